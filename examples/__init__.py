@@ -1,0 +1,1 @@
+"""Programs that use jipu. Run them from the repository's root: `python -m examples.train_gpt`."""
