@@ -15,7 +15,6 @@ import jax
 import numpy as np
 import torch
 from jax import Array
-from tokenizers import Tokenizer
 from transformers import GPT2LMHeadModel
 
 import jipu
@@ -63,7 +62,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
     folder = gpt2_checkpoint.locate(parser.parse_args().model)
     config, params = gpt2_checkpoint.load(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = gpt2_checkpoint.load_tokenizer(folder)
     seen, held_out = training.split(tokenize(tokenizer, training.read_text(None)), CONTEXT)
     windows = training.held_out_windows(held_out, 1, CONTEXT, HELD_OUT_LIMIT)
     passed = []

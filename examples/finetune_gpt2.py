@@ -7,11 +7,11 @@ import argparse
 import math
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import optax
-from tokenizers import Tokenizer
 
 import jipu
 from examples import gpt, gpt2_checkpoint, training
@@ -25,7 +25,7 @@ def make_optimizer(steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(training.schedule(2e-4, steps)))
 
 
-def tokenize(tokenizer: Tokenizer, text: bytes) -> np.ndarray:
+def tokenize(tokenizer: Any, text: bytes) -> np.ndarray:
     return np.array(tokenizer.encode(text.decode(errors="replace")).ids, np.int32)
 
 
@@ -36,7 +36,7 @@ def run(
     config, params = gpt2_checkpoint.load(folder)
     if context > config.context:
         raise SystemExit(f"--context is {context}, but the model has {config.context} positions.")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = gpt2_checkpoint.load_tokenizer(folder)
     prompt_tokens = tokenizer.encode(prompt).ids
     if not prompt_tokens:
         raise SystemExit("--prompt is empty. Give the sample a few words to start from.")

@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 from examples import gpt
 
@@ -32,8 +35,6 @@ def locate(model: str) -> Path:
     """The folder that holds a model, given as a folder or as a name on the Hugging Face Hub."""
     folder = Path(model)
     if not folder.is_dir():
-        from huggingface_hub import snapshot_download  # A local folder needs no hub client.
-
         try:
             folder = Path(snapshot_download(model, allow_patterns=FILES))
         except (OSError, ValueError) as error:
@@ -41,6 +42,13 @@ def locate(model: str) -> Path:
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         raise SystemExit(f"{model} lacks {', '.join(missing)}. Name a GPT-2 checkpoint.")
     return folder
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """An object with `encode(text).ids` and `decode(ids)`."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # tokenizers 1.0 moved both methods to a compiled form; transformers still installs 0.x.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def load(folder: Path) -> tuple[gpt.Config, gpt.Params]:
