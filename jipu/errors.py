@@ -1,0 +1,73 @@
+"""What jipu raises, and how a message finds the user's line."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import jax
+
+_MACHINERY = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Error(Exception):
+    """Everything that jipu refuses. The message names the thing, the source line and the fix."""
+
+
+def refusal(problem: str, fix: str, source: str | None = None) -> Error:
+    """An `Error` that points at `source`, or else at the user's line that is running now."""
+    return Error(f"{problem}\n  at {source or users_line(_running_frames())}\n  {fix}")
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    """Refuses a `value` that is none of `choices`."""
+    choices = tuple(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise refusal(f"Unknown {name} {value!r}.", f"Use one of {', '.join(map(repr, choices))}.")
+
+
+def check_count(name: str, value: Any, minimum: int) -> None:
+    """Refuses a `value` that is no whole number, or is below `minimum`."""
+    is_whole = hasattr(value, "__index__") and not isinstance(value, bool | jax.Array)
+    if not is_whole or value < minimum:
+        raise refusal(f"{name} is {value!r}.", f"Give a whole number, {minimum} or more.")
+
+
+def users_line(frames: Iterable[tuple[str, int]]) -> str:
+    """The innermost `file:line` of the user's own, or failing that of a library that they call."""
+    library_line = None
+    for filename, line in frames:
+        if (owner := _owner(filename)) == "user":
+            return f"{filename}:{line}"
+        if owner == "library" and library_line is None:
+            library_line = f"{filename}:{line}"
+    return library_line or "<unknown>"
+
+
+def is_users_file(filename: str) -> bool:
+    """Whether `filename` is neither Python's nor an installed package's."""
+    return _owner(filename) == "user"
+
+
+@functools.cache
+def _owner(filename: str) -> str:
+    if filename.startswith((*_MACHINERY, "<frozen")):
+        return "machinery"
+    if "site-packages" in filename or "dist-packages" in filename:
+        return "library"
+    return "machinery" if filename.startswith(_STANDARD_LIBRARY) else "user"
+
+
+def _running_frames() -> Iterator[tuple[str, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        # A dataclass's generated __init__ has no file.
+        if (frame.f_code.co_filename, frame.f_code.co_name) != ("<string>", "__init__"):
+            yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back

@@ -1,0 +1,101 @@
+"""Between regions and JAX: write ops as Python, and run a region as a function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.ir.ops import Atom, Op, Operation, Origin, Region, copy_op, substitute
+
+_CALLS = (primitives.jit_p, primitives.closed_call_p)
+
+
+def called_jaxpr(eqn: Any) -> Any | None:
+    """The closed jaxpr that `eqn` merely calls, if it is such a call."""
+    return next(compat.inner_jaxprs(eqn.params)) if eqn.primitive in _CALLS else None
+
+
+def struct(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Any:
+    """`region` as a closed jaxpr, each equation under its op's scope or under that in `scopes`."""
+    eqns = []
+    for op, scope in zip(region.ops, scopes or (op.origin.scope for op in region.ops), strict=True):
+        info = source_info_util.SourceInfo(
+            op.origin.traceback, source_info_util.new_name_stack(scope)
+        )
+        eqns.append(
+            op.operation.eqn.replace(
+                invars=list(op.inputs), outvars=list(op.outputs), source_info=info
+            )
+        )
+    return compat.make_jaxpr(region.inputs, eqns, region.outputs)
+
+
+def from_jaxpr(jaxpr: Any, inner: Callable[[Any], Any | None] = called_jaxpr) -> Region:
+    """A closed jaxpr as a region, with the jaxprs that `inner` finds in equations inlined."""
+    ops: list[Op] = []
+
+    def inline(jaxpr: Any, args: Sequence[Atom], scopes: tuple[str, ...]) -> tuple[Atom, ...]:
+        names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
+        for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
+            names[var] = Var(var.aval)
+            ops.append(Op(_constant(value), (), (names[var],), Origin("/".join(scopes))))
+        for eqn in jaxpr.jaxpr.eqns:
+            path = scopes + compat.name_stack(eqn)[0]
+            operands = substitute(eqn.invars, names)
+            if (body := inner(eqn)) is not None:
+                results = inline(body, operands, path)
+            else:
+                results = tuple(Var(var.aval) for var in eqn.outvars)
+                origin = Origin("/".join(path), eqn.source_info.traceback)
+                ops.append(Op(Operation(eqn), operands, results, origin))
+            names.update(zip(eqn.outvars, results, strict=True))
+        return substitute(jaxpr.jaxpr.outvars, names)
+
+    inputs = tuple(Var(var.aval) for var in jaxpr.jaxpr.invars)
+    outputs = inline(jaxpr, inputs, ())
+    return Region(inputs, tuple(ops), outputs)
+
+
+def emit(
+    function: Callable[..., Any],
+    args: Sequence[Atom],
+    static: tuple[Hashable, ...] = (),
+    **fields: Any,
+) -> tuple[list[Op], tuple[Atom, ...]]:
+    """The ops and results of `function(*static, *args)`. Each op takes `fields`."""
+    region = _traced(function, static, tuple(atom.aval for atom in args), _x64())
+    names = dict(zip(region.inputs, args, strict=True))
+    ops = [copy_op(op, names, **fields) for op in region.ops]
+    return ops, substitute(region.outputs, names)
+
+
+def as_function(region: Region, scopes: Sequence[str] | None = None) -> Callable[..., Any]:
+    """`region` as a function that JAX can trace."""
+    return core.jaxpr_as_fun(to_jaxpr(region, scopes))
+
+
+def _x64() -> bool:
+    return jax.dtypes.canonicalize_dtype(float).itemsize == 8
+
+
+@functools.lru_cache(maxsize=4096)
+def _traced(
+    function: Callable[..., Any], static: tuple[Hashable, ...], avals: tuple[Any, ...], x64: bool
+) -> Region:
+    del x64  # only a part of the cache's key
+    return from_jaxpr(jax.make_jaxpr(functools.partial(function, *static))(*map(struct, avals)))
+
+
+def _constant(value: Any) -> Operation:
+    (eqn,) = jax.make_jaxpr(jax.jit(lambda: value))().jaxpr.eqns
+    return Operation(eqn)

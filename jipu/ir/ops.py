@@ -1,0 +1,226 @@
+"""Ops, the straight-line regions that they form, and the two loops that jipu runs itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+from jax.extend.core import Literal, Var
+
+from jipu import compat
+from jipu.errors import users_line
+from jipu.ir.signature import Key, eqn_key, wiring_key
+
+Atom: TypeAlias = Any  # a `Var` or a `Literal`
+
+
+@dataclass(frozen=True, order=True)
+class Stage:
+    """A stage, once its mark has been given a number and an IPU."""
+
+    id: int
+    ipu: int
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"stage {self.id}" + (f" ({self.name})" if self.name else "")
+
+
+FIRST_STAGE = Stage(0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where in the user's program something was written."""
+
+    scope: str = ""
+    traceback: Any = None
+
+    @functools.cached_property
+    def source(self) -> str:
+        return users_line(compat.frames(self.traceback))
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """What an op does: an equation whose variables are ignored. Copies of an op share one."""
+
+    eqn: Any
+
+    @functools.cached_property
+    def key(self) -> Key:
+        return eqn_key(self.eqn)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """One call of the user's own `jax.checkpoint`."""
+
+    policy: Any
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """One equation, wired to its operands."""
+
+    operation: Operation
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Var, ...]
+    origin: Origin
+    stage: Stage | None = None  # None until a mark or the partitioner decides
+    phase: str = "outer"  # or, in a micro-batch loop, "forward", "recompute" or "backward"
+    transposed: bool = False  # part of the backward pass of the user's own `jax.grad`
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def primitive(self) -> Any:
+        return self.operation.eqn.primitive
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.operation.eqn.params
+
+    @property
+    def effects(self) -> Any:
+        return self.operation.eqn.effects
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Straight-line code. Only a step's outer code holds `Loop`s and `Scan`s among its ops."""
+
+    inputs: tuple[Var, ...]
+    ops: tuple[Any, ...]
+    outputs: tuple[Atom, ...]
+
+    @functools.cached_property
+    def key(self) -> Key:
+        steps = ((op.operation.key, op.inputs, op.outputs) for op in self.ops)
+        return wiring_key(self.inputs, steps, self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A value of every micro-batch, and the variable outside the loop that collects it."""
+
+    value: Atom
+    collect: str  # "sum", "stack" or "last"
+    output: Var
+    is_gradient: bool = False  # the gradient with respect to `value`, an input of the body
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A loop over micro-batches. `inputs` lie outside it and are bound to `binders` inside."""
+
+    inputs: tuple[Atom, ...]
+    binders: tuple[Var, ...]
+    sliced: frozenset[Var]  # binders that take one entry along axis 0 of their input
+    ops: tuple[Op, ...]
+    objective: Atom | None  # the scalar that is differentiated
+    results: tuple[Result, ...]
+    micro_batches: int
+    origin: Origin
+
+    @property
+    def outputs(self) -> tuple[Var, ...]:
+        return tuple(result.output for result in self.results)
+
+    @property
+    def effects(self) -> Any:
+        return effects_of(self.ops)
+
+    @property
+    def roots(self) -> list[Atom]:
+        """The body's values that leave it."""
+        values = [result.value for result in self.results if not result.is_gradient]
+        return values if self.objective is None else [self.objective, *values]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Outer code that runs `length` times. The body's outputs replace its last inputs."""
+
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Var, ...]
+    body: Region
+    length: int
+    origin: Origin
+
+    @property
+    def effects(self) -> Any:
+        return effects_of(self.body.ops)
+
+
+Node: TypeAlias = Op | Loop | Scan
+_Wired = TypeVar("_Wired", Op, Loop, Scan)
+
+
+def effects_of(nodes: Iterable[Node]) -> frozenset[Any]:
+    return frozenset().union(*(node.effects for node in nodes))
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """`atoms` without the literals."""
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def free_variables(nodes: Iterable[Node]) -> list[Var]:
+    """What `nodes` read but do not make, in order of first use."""
+    made: set[Var] = set()
+    free: dict[Var, None] = {}
+    for node in nodes:
+        free.update((var, None) for var in variables(node.inputs) if var not in made)
+        made.update(node.outputs)
+    return list(free)
+
+
+def substitute(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> tuple[Atom, ...]:
+    return tuple(a if isinstance(a, Literal) else names.get(a, a) for a in atoms)
+
+
+def rewire(node: _Wired, names: Mapping[Var, Atom]) -> _Wired:
+    """`node`, reading `names[var]` in place of each `var`."""
+    inputs = substitute(node.inputs, names)
+    unchanged = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
+    return node if unchanged else replace(node, inputs=inputs)
+
+
+def copy_op(op: Op, names: dict[Var, Atom], **fields: Any) -> Op:
+    """A copy of `op` that reads through `names`, and whose new results are added to `names`."""
+    inputs = substitute(op.inputs, names)
+    outputs = tuple(Var(var.aval) for var in op.outputs)
+    names.update(zip(op.outputs, outputs, strict=True))
+    return replace(op, inputs=inputs, outputs=outputs, **fields)
+
+
+def needed(nodes: Sequence[Any], roots: Iterable[Atom], effects: bool = True) -> list[Any]:
+    """The `nodes` that `roots` depend on and, unless told otherwise, those with effects."""
+    live = set(variables(roots))
+    kept = []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs) or (effects and node.effects):
+            live.update(variables(node.inputs))
+            kept.append(node)
+    return kept[::-1]
+
+
+def dependents(nodes: Iterable[Node], seeds: Iterable[Var]) -> set[Var]:
+    """`seeds` and all that is computed from them."""
+    reached = set(seeds)
+    for node in nodes:
+        if not reached.isdisjoint(variables(node.inputs)):
+            reached.update(node.outputs)
+    return reached
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Every node, and after each loop its contents."""
+    for node in nodes:
+        yield node
+        if isinstance(node, Loop):
+            yield from node.ops
+        elif isinstance(node, Scan):
+            yield from walk(node.body.ops)

@@ -1,0 +1,61 @@
+"""Names for the leaves of a call's arguments, and pytree prefixes over them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jipu.errors import refusal
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, bool | int | float | complex)
+
+
+def describe(leaf: Any) -> str:
+    """Such as "float32 of shape (8, 4)"."""
+    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+    return f"a {type(leaf).__name__}"
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    """What `function` calls its first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    return [*names[:count], *(f"{rest}[{i}]" for i in range(count - len(names)))]
+
+
+def leaf_names(trees: Mapping[str, Any]) -> list[str]:
+    """A path such as "params['w']" for each leaf of the named `trees`."""
+    return [
+        name + jax.tree_util.keystr(path)
+        for name, tree in trees.items()
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def spread_prefix(name: str, prefix: Any, tree: Any) -> Sequence[Any]:
+    """The entry of `prefix` that covers each leaf of `tree`. `None` is an entry too."""
+    entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except (ValueError, TypeError):
+        raise refusal(
+            f"{name}={prefix!r} does not match the structure {jax.tree.structure(tree)}.",
+            "Give one value for everything, or a prefix of that structure.",
+        ) from None
+    pairs = zip(entries, subtrees, strict=True)
+    return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]

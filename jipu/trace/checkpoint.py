@@ -1,0 +1,23 @@
+"""`jipu.recomputation_checkpoint`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+CHECKPOINT_NAME = "jipu.checkpoint"
+
+
+def recomputation_checkpoint(*values: Any) -> Any:
+    """Returns its value, or a tuple of several. Under recomputation they are kept, not recomputed.
+
+    Each value may be a pytree. A checkpoint after each layer, with `Options(recompute="stage")`,
+    leaves one layer's activations in memory at a time.
+    """
+
+    def keep(leaf: Any) -> Any:
+        return checkpoint_name(leaf, CHECKPOINT_NAME) if isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(keep, values[0] if len(values) == 1 else values)

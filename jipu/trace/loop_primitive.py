@@ -1,0 +1,160 @@
+"""The micro-batch loop as a JAX primitive. `jipu.jit` pipelines it; plain JAX runs it as a scan.
+
+Parameters:
+    body: One micro-batch's forward pass. With `wrt`, its first result is the scalar to
+        differentiate, which is not returned.
+    sliced: For each operand, whether a micro-batch takes its own entry along axis 0.
+    wrt: The positions of the operands to differentiate. Their gradients follow the results:
+        summed, or stacked if the operand is sliced.
+    collect: For each result, "sum", "stack" or "last".
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jipu import compat
+from jipu.errors import refusal
+
+
+def sum_dtype(dtype: Any) -> Any:
+    """The type that a sum over micro-batches is kept in: at least 32 bits wide."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
+    return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+def collected_aval(aval: Any, collect: str, count: int) -> Any:
+    """The type that `count` values of type `aval` are collected in."""
+    shape = (count, *aval.shape) if collect == "stack" else aval.shape
+    dtype = sum_dtype(aval.dtype) if collect == "sum" else aval.dtype
+    return jax.core.ShapedArray(shape, dtype)
+
+
+def all_results(body: Any, sliced: Any, wrt: Any, collect: Any) -> list[tuple[Any, str]]:
+    """For each of the primitive's outputs, its type in one micro-batch and how it is collected."""
+    results = zip(body.out_avals[1:] if wrt else body.out_avals, collect, strict=True)
+    return [*results, *((body.in_avals[i], "stack" if sliced[i] else "sum") for i in wrt)]
+
+
+@contextlib.contextmanager
+def replaying_rules(source: str | None = None) -> Iterator[None]:
+    """Explains the error from a custom derivative whose rule outlived the values it closed over."""
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        raise refusal(
+            "The rule of a custom derivative closes over a traced value, so it cannot be replayed "
+            "for each micro-batch.",
+            "Pass that value as an argument of the function with the custom derivative.",
+            source,
+        ) from error
+
+
+def _as_scan(
+    *operands: Any, body: Any, micro_batches: int, sliced: Any, wrt: Any, collect: Any
+) -> list[Any]:
+    forward = core.jaxpr_as_fun(body)
+    results = all_results(body, sliced, wrt, collect)
+
+    def micro_batch(args: list[Any]) -> list[Any]:
+        def objective(chosen: list[Any]) -> tuple[Any, list[Any]]:
+            replaced = dict(zip(wrt, chosen, strict=True))
+            loss, *rest = forward(*(replaced.get(i, arg) for i, arg in enumerate(args)))
+            return loss, rest
+
+        if not wrt:
+            return forward(*args)
+        with replaying_rules():
+            gradients, values = jax.grad(objective, has_aux=True)([args[i] for i in wrt])
+        return [*values, *gradients]
+
+    def step(totals: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
+        values = dict(enumerate(micro_batch([entries.get(i, x) for i, x in enumerate(operands)])))
+        totals = {
+            i: total + values[i].astype(total.dtype) if results[i][1] == "sum" else values[i]
+            for i, total in totals.items()
+        }
+        return totals, {i: value for i, value in values.items() if i not in totals}
+
+    zeros = {
+        i: jnp.zeros(aval.shape, collected_aval(aval, how, micro_batches).dtype)
+        for i, (aval, how) in enumerate(results)
+        if how != "stack"
+    }
+    batch = {i: operand for i, operand in enumerate(operands) if sliced[i]}
+    totals, stacks = jax.lax.scan(step, zeros, batch, length=micro_batches)
+    return [value for _, value in sorted((totals | stacks).items())]
+
+
+def _abstract_eval(*_: Any, body: Any, micro_batches: int, **layout: Any) -> tuple[Any, Any]:
+    avals = [collected_aval(aval, how, micro_batches) for aval, how in all_results(body, **layout)]
+    return avals, body.effects
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def run(chosen: dict[int, Any]) -> list[Any]:
+        return _as_scan(*(chosen.get(i, x) for i, x in enumerate(primals)), **params)
+
+    return jax.jvp(run, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    """Maps the body, so that the loop is still there to be pipelined."""
+    body, sliced, wrt, collect = (params[name] for name in ("body", "sliced", "wrt", "collect"))
+    # Each lane has a gradient of its own, so differentiated operands are mapped too.
+    mapped = [dim is not None or i in wrt for i, dim in enumerate(dims)]
+    operands = [
+        jnp.moveaxis(batching.bdim_at_front(x, dim, axis.size), 0, int(cut)) if is_mapped else x
+        for x, dim, cut, is_mapped in zip(operands, dims, sliced, mapped, strict=True)
+    ]
+
+    def lanes(*args: Any) -> list[Any]:
+        in_axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+        outputs = jax.vmap(core.jaxpr_as_fun(body), in_axes, 0, axis.name, axis.size)(*args)
+        return [outputs[0].sum(), *outputs[1:]] if wrt else outputs
+
+    examples = [x[0] if cut else x for x, cut in zip(operands, sliced, strict=True)]
+    outputs = bind_loop(
+        jax.make_jaxpr(lanes)(*examples), operands, params["micro_batches"], sliced, wrt, collect
+    )
+    return outputs, [int(how == "stack") for _, how in all_results(body, sliced, wrt, collect)]
+
+
+loop_p = core.Primitive("jipu_micro_batches")
+loop_p.multiple_results = True
+loop_p.def_impl(_as_scan)
+loop_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(loop_p, mlir.lower_fun(_as_scan, multiple_results=True))
+ad.primitive_jvps[loop_p] = _jvp
+batching.fancy_primitive_batchers[loop_p] = _batch
+
+
+def bind_loop(
+    body: Any,
+    operands: Sequence[Any],
+    micro_batches: int,
+    sliced: Sequence[bool],
+    wrt: Sequence[int],
+    collect: Sequence[str],
+) -> list[Any]:
+    """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
+    shift = len(body.consts)
+    bind = functools.partial(loop_p.bind, *body.consts, *operands)
+    return bind(
+        body=compat.lift_constants(body),
+        micro_batches=micro_batches,
+        sliced=(False,) * shift + tuple(sliced),
+        wrt=tuple(shift + i for i in wrt),
+        collect=tuple(collect),
+    )

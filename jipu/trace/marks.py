@@ -1,0 +1,94 @@
+"""How a mark is written into a jaxpr, so that every JAX transformation keeps it.
+
+A mark leaves two traces. A named scope, whose name spells the whole mark, covers its ops. An
+equation of `mark_p` at its start gives it a place in program order, for counting and sticking.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.interpreters import partial_eval as pe
+
+_ON = "jipu.stage"
+_OFF = "jipu.remove_stages"
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """The arguments of one `jipu.stage(...)`."""
+
+    id: int | None
+    ipu: int | None
+    name: str | None
+    sticky: bool
+
+    def __repr__(self) -> str:
+        words = [] if self.id is None else [str(self.id)]
+        words += [] if self.ipu is None else [f"ipu={self.ipu}"]
+        words += [] if self.name is None else [f"name={self.name!r}"]
+        words += ["sticky=True"] if self.sticky else []
+        return f"stage({', '.join(words)})"
+
+
+mark_p = Primitive("jipu_mark")
+mark_p.multiple_results = True
+mark_p.def_impl(lambda *, mark: [])
+mark_p.def_abstract_eval(lambda *, mark: [])
+mlir.register_lowering(mark_p, lambda ctx, *, mark: [])
+batching.fancy_primitive_batchers[mark_p] = lambda axis, args, dims, *, mark: (announce(mark), [])
+# It has no results, yet must stay. What comes before the equation differs between versions.
+pe.dce_rules[mark_p] = lambda *args: ([], args[-1])
+
+
+def announce(mark: Mark) -> Any:
+    """Records that `mark` begins here."""
+    return mark_p.bind(mark=mark)
+
+
+@contextlib.contextmanager
+def marked(mark: Mark) -> Iterator[None]:
+    """Puts `mark` on all that is traced in the block."""
+    announce(mark)
+    with jax.named_scope(_ON + json.dumps(dataclasses.astuple(mark))):
+        yield
+
+
+def switched_off(keep: Iterable[Mark] = ()) -> contextlib.AbstractContextManager[Any]:
+    """Switches off the marks in the block, except those in `keep`."""
+    return jax.named_scope(_OFF + json.dumps([dataclasses.astuple(mark) for mark in keep]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scopes:
+    """What the named scopes around an equation say."""
+
+    path: tuple[str, ...]  # the user's own scopes
+    innermost: Mark | None
+    allowed: frozenset[Mark] | None  # under `switched_off`, the marks that still count
+
+    def allows(self, mark: Mark) -> bool:
+        return self.allowed is None or mark in self.allowed
+
+
+@functools.lru_cache(maxsize=4096)
+def read_scopes(names: tuple[str, ...]) -> Scopes:
+    scopes = Scopes((), None, None)
+    for name in names:
+        if name.startswith(_ON + "["):
+            if scopes.allows(mark := Mark(*json.loads(name.removeprefix(_ON)))):
+                scopes = dataclasses.replace(scopes, innermost=mark)
+        elif name.startswith(_OFF + "["):
+            kept = (Mark(*fields) for fields in json.loads(name.removeprefix(_OFF)))
+            scopes = dataclasses.replace(scopes, allowed=frozenset(filter(scopes.allows, kept)))
+        elif name != "rematted_computation":  # `jax.checkpoint`'s, not the user's
+            scopes = dataclasses.replace(scopes, path=(*scopes.path, *name.split("/")))
+    return scopes

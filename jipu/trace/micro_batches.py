@@ -1,0 +1,190 @@
+"""`jipu.value_and_grad` and `jipu.pipeline`: a function, looped over micro-batches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jipu import compat
+from jipu.errors import check_choice, check_count, refusal
+from jipu.ir.convert import struct
+from jipu.trace.arguments import argument_names, describe, is_numeric, leaf_names, spread_prefix
+from jipu.trace.batch import check_axes, cut_batch
+from jipu.trace.loop_primitive import bind_loop
+
+# What the loop does for each `collect` word; `_finish` does the rest.
+_IN_LOOP = {"stack": "stack", "concat": "stack", "sum": "sum", "mean": "sum", "last": "last"}
+
+
+def value_and_grad(
+    f: Callable[..., Any],
+    *,
+    micro_batches: int,
+    in_axes: Any = ...,
+    has_aux: bool = False,
+    reduce: str = "mean",
+    collect: Any = "stack",
+) -> Callable[..., Any]:
+    """Like `jax.value_and_grad` of `f(params, *batch)`, accumulated over micro-batches.
+
+    Under `jipu.jit` the micro-batches flow through the stages of `f` as a pipeline. Anywhere else
+    they are an ordinary loop with the same results.
+
+    Args:
+        f: Returns a scalar loss, or with `has_aux` a pair `(loss, aux)`.
+        micro_batches: Into how many equal, consecutive parts the batch is cut.
+        in_axes: 0 (cut) or `None` (pass whole) for each argument, as a pytree prefix. The default
+            is `(None, 0, 0, ...)`. Scalars and keyword arguments are passed whole. A typed PRNG
+            key on axis 0 is split, so that each micro-batch has its own.
+        has_aux: Whether `f` returns a pair.
+        reduce: "mean" or "sum", of the loss and gradients over the micro-batches.
+        collect: What becomes of aux, as in `jipu.pipeline`.
+    """
+    check_choice("reduce", reduce, ("mean", "sum"))
+    loop = _MicroBatched(f, micro_batches, in_axes, (reduce, collect), gradient=reduce)
+
+    def checked(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return _loss_and_aux(f(*args, **kwargs), has_aux)
+
+    @functools.wraps(f, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        (loss, aux), gradients = loop.run(checked, args, kwargs)
+        return ((loss, aux) if has_aux else loss), gradients
+
+    return run
+
+
+def pipeline(
+    f: Callable[..., Any], *, micro_batches: int, in_axes: Any = ..., collect: Any = "concat"
+) -> Callable[..., Any]:
+    """Runs `f(params, *batch)` on each micro-batch, without gradients: inference, evaluation.
+
+    Args:
+        f: Returns any pytree.
+        micro_batches: Into how many equal, consecutive parts the batch is cut.
+        in_axes: As in `jipu.value_and_grad`. A function with no parameters says `in_axes=0`.
+        collect: How results are joined, as one word or a pytree prefix: "stack" (a new axis 0),
+            "concat" (along axis 0; scalars make a vector), "sum", "mean" or "last".
+    """
+    loop = _MicroBatched(f, micro_batches, in_axes, collect, gradient=None)
+
+    @functools.wraps(f, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return loop.run(f, args, kwargs)[0]
+
+    return run
+
+
+@dataclass(frozen=True)
+class _MicroBatched:
+    function: Callable[..., Any]
+    micro_batches: int
+    in_axes: Any
+    collect: Any
+    gradient: str | None  # how gradients are reduced; None if there are none
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise refusal(f"{self.function!r} is not callable.", "Give a function first.")
+        check_count("micro_batches", self.micro_batches, minimum=1)
+        check_axes(self.in_axes)
+        for word in jax.tree.leaves(self.collect):
+            check_choice("collect", word, _IN_LOOP)
+
+    def run(
+        self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """The collected results of `call`, and the gradients."""
+        count = int(self.micro_batches)
+        leaves, structure = jax.tree.flatten(args)
+        names = leaf_names(dict(zip(argument_names(self.function, len(args)), args, strict=True)))
+        cut = cut_batch(args, names, self.in_axes, count)
+        params = jax.tree.leaves(args[0]) if self.gradient else []
+        _check_differentiable(params, names)
+        # Leaves that are neither cut nor differentiated are closed over, like keyword arguments.
+        operands = {i: jnp.asarray(leaf) for i, leaf in enumerate(params)} | cut
+        traced: list[Any] = []
+
+        def body(*values: Any) -> list[Any]:
+            given = dict(zip(operands, values, strict=True))
+            merged = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+            traced.append(result := call(*merged, **kwargs))
+            arrays = [jnp.asarray(x) for x in jax.tree.leaves(result) if is_numeric(x)]
+            return [arrays[0], *arrays] if params else arrays
+
+        examples = [_entry(x) if i in cut else struct(jax.typeof(x)) for i, x in operands.items()]
+        jaxpr = jax.make_jaxpr(body)(*examples)
+        results, result_structure = jax.tree.flatten(traced[0])
+        words = spread_prefix("collect", self.collect, traced[0])
+        numeric = [i for i, result in enumerate(results) if is_numeric(result)]
+        avals = jaxpr.out_avals[1:] if params else jaxpr.out_avals
+        for i, aval in zip(numeric, avals, strict=True):
+            _check_collectable(words[i], aval)
+
+        sliced = [i in cut for i in operands]
+        in_loop = [_IN_LOOP[words[i]] for i in numeric]
+        outputs = bind_loop(jaxpr, [*operands.values()], count, sliced, range(len(params)), in_loop)
+        for i, output, aval in zip(numeric, outputs, avals, strict=False):
+            results[i] = _finish(output, words[i], aval.dtype, count)
+        gradients = [
+            _finish(output, str(self.gradient), operands[i].dtype, count).reshape(jnp.shape(param))
+            for i, (output, param) in enumerate(zip(outputs[len(numeric) :], params, strict=True))
+        ]
+        gradient_tree = jax.tree.structure(args[0]).unflatten(gradients) if self.gradient else None
+        return result_structure.unflatten(results), gradient_tree
+
+
+def _entry(stacked: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(stacked.shape[1:], stacked.dtype)
+
+
+def _finish(collected: Any, word: str, dtype: Any, count: int) -> Any:
+    if word == "concat" and collected.ndim > 1:
+        return jax.lax.collapse(collected, 0, 2)
+    if word == "mean":
+        collected = collected / count
+    if word in ("sum", "mean") and jnp.issubdtype(dtype, jnp.inexact):
+        return collected.astype(dtype)
+    return collected
+
+
+def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise refusal(
+            f"With has_aux=True the function must return a pair, but it gave {describe(result)}.",
+            "Return (loss, aux), or leave has_aux out.",
+        )
+    loss, aux = result if has_aux else (result, None)
+    if not is_numeric(loss) or jnp.shape(loss) != () or not _is(loss, jnp.floating):
+        raise refusal(
+            f"The loss must be a floating-point scalar, but it is {describe(loss)}.",
+            "Reduce it, for instance with jnp.mean. To return more, use has_aux=True.",
+        )
+    return loss, aux
+
+
+def _is(leaf: Any, kind: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, kind)
+
+
+def _check_differentiable(params: list[Any], names: list[str]) -> None:
+    for name, leaf in zip(names, params, strict=False):
+        if not is_numeric(leaf) or not _is(leaf, jnp.inexact):
+            raise refusal(
+                f"{name} is {describe(leaf)}, which has no gradient.",
+                "Keep only floating-point arrays in the first argument, and close over the rest "
+                "(in Equinox: eqx.partition(model, eqx.is_inexact_array)).",
+            )
+
+
+def _check_collectable(word: Any, aval: Any) -> None:
+    check_choice("collect", word, _IN_LOOP)
+    if _IN_LOOP[word] == "sum" and compat.is_key(aval):
+        raise refusal(
+            f"collect={word!r} cannot add up PRNG keys.", 'Use "last" or "stack" for that result.'
+        )
