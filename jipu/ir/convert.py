@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core, source_info_util
 from jax.extend.core import Var, primitives
 
 from jipu import compat
+from jipu.errors import is_users_file
 from jipu.ir.ops import Atom, Op, Operation, Origin, Region, copy_op, substitute
+from jipu.ir.signature import CUSTOM_RULES
 
+_IDENTITY = "jipu.identity"
 _CALLS = (primitives.jit_p, primitives.closed_call_p)
 
 
 def called_jaxpr(eqn: Any) -> Any | None:
     """The closed jaxpr that `eqn` merely calls, if it is such a call."""
     return next(compat.inner_jaxprs(eqn.params)) if eqn.primitive in _CALLS else None
+
+
+def is_library_call(eqn: Any) -> bool:
+    """Whether `eqn` calls a library's cached jaxpr, whose tracebacks are from its first use."""
+    jaxprs = compat.inner_jaxprs(eqn.params)
+    is_call = eqn.primitive in (*_CALLS, *CUSTOM_RULES)
+    return is_call and not is_users_file(next(jaxprs).jaxpr.debug_info.func_filename or "")
 
 
 def struct(aval: Any) -> jax.ShapeDtypeStruct:
@@ -79,9 +92,29 @@ def emit(
     return ops, substitute(region.outputs, names)
 
 
+def identity_op(value: Atom, output: Var | None = None, **fields: Any) -> Op:
+    """An op that passes `value` on, for where a value has to be some op's result."""
+    (op,), _ = emit(_pass_on, (value,), **fields)
+    return op if output is None else replace(op, outputs=(output,))
+
+
+def is_identity(op: Op) -> bool:
+    return op.primitive is primitives.name_p and op.params["name"] == _IDENTITY
+
+
+def zeros_ops(output: Var, **fields: Any) -> list[Op]:
+    """Ops that fill `output` with zeros."""
+    ops, (zeros,) = emit(jnp.zeros, (), (output.aval.shape, output.aval.dtype), **fields)
+    return [*ops, identity_op(zeros, output, **fields)]
+
+
 def as_function(region: Region, scopes: Sequence[str] | None = None) -> Callable[..., Any]:
     """`region` as a function that JAX can trace."""
     return core.jaxpr_as_fun(to_jaxpr(region, scopes))
+
+
+def _pass_on(value: Any) -> Any:
+    return checkpoint_name(value, _IDENTITY)
 
 
 def _x64() -> bool:

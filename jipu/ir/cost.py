@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import primitives
 
-from jipu import compat
-from jipu.ir.ops import Op
+from jipu.ir.ops import Op, inner_code
+from jipu.targets import Target
 
 # These change how a buffer is read, and move nothing.
 VIEWS = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim", "name", "stop_gradient"})
@@ -24,34 +24,43 @@ def total_bytes(atoms: Iterable[Any]) -> int:
     return sum(size_bytes(atom.aval) for atom in atoms)
 
 
-def work(ops: Iterable[Op]) -> tuple[int, int]:
-    """The FLOPs in the matmuls and convolutions of `ops`, and the bytes that all of them touch."""
-    return _total(op.operation.eqn for op in ops)
+class Work(NamedTuple):
+    """The FLOPs in matmuls and convolutions, by operand width, and the bytes that ops touch."""
+
+    half_flops: int = 0
+    full_flops: int = 0
+    bytes: int = 0
 
 
-def _total(eqns: Iterable[Any]) -> tuple[int, int]:
-    flops = touched = 0
-    for eqn in eqns:
-        eqn_flops, eqn_bytes = _eqn_work(eqn)
-        flops += eqn_flops
-        touched += eqn_bytes
-    return flops, touched
+def work(ops: Iterable[Op]) -> Work:
+    return _total(_eqn_work(op.operation.eqn) for op in ops)
 
 
-def _eqn_work(eqn: Any) -> tuple[int, int]:
+def modelled_seconds(ops: Iterable[Op], target: Target) -> float:
+    """How long `ops` take on the model of `target`, which computes and exchanges in turn."""
+    half_flops, full_flops, touched = work(ops)
+    computing = half_flops / target.float16_flops + full_flops / target.float32_flops
+    return computing + touched / target.exchange_bandwidth
+
+
+def _total(works: Iterable[Work], times: int = 1) -> Work:
+    return Work(*(times * sum(column) for column in zip(*works, strict=True)))
+
+
+def _eqn_work(eqn: Any) -> Work:
     name = eqn.primitive.name
     if name in VIEWS:
-        return 0, 0
+        return Work()
     if name == "gather" or name.endswith("slice"):
         moved = eqn.invars[1] if name == "dynamic_update_slice" else eqn.outvars[0]
-        return 0, 2 * size_bytes(moved.aval)
-    bodies = [_total(jaxpr.jaxpr.eqns) for jaxpr in compat.inner_jaxprs(eqn.params)]
-    if bodies and not name.startswith(("scatter", "reduce", "select_and")):
+        return Work(bytes=2 * size_bytes(moved.aval))
+    if bodies := [_total(map(_eqn_work, jaxpr.jaxpr.eqns)) for jaxpr in inner_code(eqn)]:
         if eqn.primitive is primitives.cond_p:
-            return max(bodies)
-        times = eqn.params.get("length", 1)  # a `while` counts as one trip
-        return times * sum(body[0] for body in bodies), times * sum(body[1] for body in bodies)
-    return _flops(eqn), total_bytes([*eqn.invars, *eqn.outvars])
+            return max(bodies, key=sum)
+        return _total(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
+    flops, touched = _flops(eqn), total_bytes([*eqn.invars, *eqn.outvars])
+    is_half = flops > 0 and eqn.invars[0].aval.dtype.itemsize <= 2
+    return Work(flops, 0, touched) if is_half else Work(0, flops, touched)
 
 
 def _flops(eqn: Any) -> int:

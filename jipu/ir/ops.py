@@ -117,7 +117,7 @@ class Loop:
 
     inputs: tuple[Atom, ...]
     binders: tuple[Var, ...]
-    sliced: frozenset[Var]  # binders that take one entry along axis 0 of their input
+    sliced: frozenset[Var]  # binders that take the next part of their input, in row-major order
     ops: tuple[Op, ...]
     objective: Atom | None  # the scalar that is differentiated
     results: tuple[Result, ...]
@@ -167,13 +167,14 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def free_variables(nodes: Iterable[Node]) -> list[Var]:
-    """What `nodes` read but do not make, in order of first use."""
+def free_variables(nodes: Iterable[Node], results: Iterable[Atom] = ()) -> list[Var]:
+    """What `nodes` read, or `results` name, that `nodes` do not make; in order of first use."""
     made: set[Var] = set()
     free: dict[Var, None] = {}
     for node in nodes:
         free.update((var, None) for var in variables(node.inputs) if var not in made)
         made.update(node.outputs)
+    free.update((var, None) for var in variables(results) if var not in made)
     return list(free)
 
 
@@ -186,6 +187,14 @@ def rewire(node: _Wired, names: Mapping[Var, Atom]) -> _Wired:
     inputs = substitute(node.inputs, names)
     unchanged = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
     return node if unchanged else replace(node, inputs=inputs)
+
+
+def rename(op: Op, names: Mapping[Var, Atom]) -> Op:
+    """`op`, both reading and making `names[var]` in place of each `var`."""
+    op = rewire(op, names)
+    if names.keys().isdisjoint(op.outputs):
+        return op
+    return replace(op, outputs=substitute(op.outputs, names))
 
 
 def copy_op(op: Op, names: dict[Var, Atom], **fields: Any) -> Op:
@@ -224,3 +233,27 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from node.ops
         elif isinstance(node, Scan):
             yield from walk(node.body.ops)
+
+
+def inner_code(eqn: Any) -> list[Any]:
+    """The closed jaxprs that `eqn` runs, without the scalar combiners of scatters and reductions."""
+    if eqn.primitive.name.startswith(("scatter", "reduce", "select_and")):
+        return []
+    return list(compat.inner_jaxprs(eqn.params))
+
+
+def nested_eqns(eqn: Any) -> Iterator[Any]:
+    """`eqn` and every equation inside it."""
+    yield eqn
+    for jaxpr in inner_code(eqn):
+        for inner in jaxpr.jaxpr.eqns:
+            yield from nested_eqns(inner)
+
+
+def readers(nodes: Iterable[Node]) -> dict[Var, list[int]]:
+    """For each variable, the positions of the `nodes` that read it."""
+    positions: dict[Var, list[int]] = {}
+    for position, node in enumerate(nodes):
+        for var in variables(node.inputs):
+            positions.setdefault(var, []).append(position)
+    return positions

@@ -23,6 +23,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jipu import compat
 from jipu.errors import refusal
+from jipu.ir.ops import Origin
 
 
 def sum_dtype(dtype: Any) -> Any:
@@ -46,7 +47,7 @@ def all_results(body: Any, sliced: Any, wrt: Any, collect: Any) -> list[tuple[An
 
 
 @contextlib.contextmanager
-def replaying_rules(source: str | None = None) -> Iterator[None]:
+def replaying_rules(origin: Origin | None = None) -> Iterator[None]:
     """Explains the error from a custom derivative whose rule outlived the values it closed over."""
     try:
         yield
@@ -55,7 +56,7 @@ def replaying_rules(source: str | None = None) -> Iterator[None]:
             "The rule of a custom derivative closes over a traced value, so it cannot be replayed "
             "for each micro-batch.",
             "Pass that value as an argument of the function with the custom derivative.",
-            source,
+            origin and origin.source,
         ) from error
 
 

@@ -1,0 +1,1 @@
+"""Reads a `Plan`, and works out what the `Report` says."""

@@ -1,0 +1,61 @@
+"""From a `Plan` to its `Report`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from jipu.analyse import placement
+from jipu.plan.types import Plan, PlannedLoop, Transfer
+from jipu.report.report import Report
+from jipu.report.text import counted
+
+_WEIGHTS_NAMED = 3
+
+
+def describe(plan: Plan, name: str, device_count: int) -> Report:
+    loops = [loop for each in plan.plans() for loop in each.loops]
+    main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
+    return Report(
+        name=name,
+        ipus=plan.ipus * plan.replicas,
+        replicas=plan.replicas,
+        pipelined=any(_overlaps(loop, plan.replicas) for loop in loops),
+        ops=tuple(placement.op_records(plan.ops)),
+        stages=tuple(placement.stage_records(main.ops if main else plan.ops, main)),
+        flows=tuple(placement.flow_records(main)) if main else (),
+        stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
+        schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
+        notes=(*_shared_devices(plan, device_count), *_copied_weights(plan)),
+    )
+
+
+def _overlaps(loop: PlannedLoop, replicas: int) -> bool:
+    chain = loop.schedule.chain
+    return (
+        loop.schedule.overlaps and len(set(chain.ipus)) > 1 and chain.micro_batches * replicas > 1
+    )
+
+
+def _shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
+    if (ipus := plan.ipus * plan.replicas) > device_count:
+        yield (
+            f"{ipus} virtual IPUs share {counted(device_count, 'device')}: the same numbers, with "
+            "less overlap. On a CPU, jipu.configure(devices=...) makes more."
+        )
+
+
+def _copied_weights(plan: Plan) -> Iterator[str]:
+    routes = defaultdict(list)
+    for each in plan.plans():
+        for transfer in each.instructions:
+            if isinstance(transfer, Transfer):
+                source, target = each.buffers[transfer.inputs[0]], each.buffers[transfer.outputs[0]]
+                if source.role == "weight":
+                    routes[source.ipu, target.ipu].append(source.name)
+    for (home, reader), names in routes.items():
+        more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
+        yield (
+            f"Copied whole from IPU {home}, where it lives, to IPU {reader} once a step: "
+            f"{', '.join(names[:_WEIGHTS_NAMED])}{more}."
+        )

@@ -1,0 +1,257 @@
+"""`jipu.jit`."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import logging
+import threading
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import jax
+
+from jipu.analyse.describe import describe
+from jipu.analyse.placement import op_records
+from jipu.api.executable import Executable
+from jipu.api.signature import LeafType, Signature, leaf_types, merge_static, split_static
+from jipu.errors import refusal
+from jipu.options import Options
+from jipu.plan.build import build_plan
+from jipu.plan.types import Plan
+from jipu.report.report import Report
+from jipu.trace.arguments import argument_names, leaf_names, spread_prefix
+from jipu.trace.naming import reduce_by_name
+from jipu.trace.step import trace
+
+_logger = logging.getLogger("jipu")
+_being_traced: contextvars.ContextVar[Options | None] = contextvars.ContextVar("jipu", default=None)
+
+
+@overload
+def jit(f: Callable[..., Any], options: Options | None = None, **keywords: Any) -> Jitted: ...
+@overload
+def jit(
+    f: Options | None = None, options: Options | None = None, **keywords: Any
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    f: Any = None,
+    options: Options | None = None,
+    *,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    out_shardings: Any = None,
+) -> Any:
+    """Like `jax.jit`, but each marked stage runs on its own device and micro-batches overlap.
+
+    It is also a decorator, with or without arguments. The result compiles once for each set of
+    argument types, and accepts arguments from any device.
+
+    Args:
+        f: A pure function of pytrees.
+        options: How to lay it out; see `Options`.
+        donate_argnums: Positional arguments whose memory the results may take over.
+        static_argnums: Positional arguments that are hashable Python values, fixed at compile time.
+        out_shardings: A pytree prefix of shardings for the results. By default each stays on the
+            devices of the stage that made it.
+    """
+    if isinstance(f, Options) and options is None:
+        f, options = None, f
+    if not isinstance(options, Options | None):
+        raise refusal(f"options is {options!r}.", "Give a jipu.Options(...).")
+    donated, static = _positions("donate", donate_argnums), _positions("static", static_argnums)
+
+    def decorate(function: Callable[..., Any]) -> Jitted:
+        if not callable(function):
+            raise refusal(f"jipu.jit was given {function!r}.", "Give it a function.")
+        return Jitted(function, options or Options(), donated, static, out_shardings)
+
+    return decorate if f is None else decorate(f)
+
+
+@dataclass(frozen=True, eq=False)
+class _Planned:
+    """A step that is planned for one set of argument types, and compiled when first needed."""
+
+    name: str
+    plan: Plan
+    signature: Signature
+    donated: frozenset[int]
+    out_shardings: Sequence[Any] | None
+
+    @functools.cached_property
+    def report(self) -> Report:
+        return describe(self.plan, self.name, jax.device_count())
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        return Executable(
+            self.name,
+            self.plan,
+            self.signature,
+            self.donated,
+            lambda: self.report,
+            self.out_shardings,
+        )
+
+
+class Jitted:
+    """What `jipu.jit` returns."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        donated: tuple[int, ...],
+        static: tuple[int, ...],
+        out_shardings: Any,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.options = options
+        self._function = function
+        self._donated = donated
+        self._static = static
+        self._out_shardings = out_shardings
+        self._planned: dict[Any, _Planned] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (outer := _being_traced.get()) is not None:
+            if self.options not in (outer, Options()):
+                raise refusal(
+                    f"{self!r} is called inside another jipu.jit, whose options differ.",
+                    "Give the options to the outer one alone.",
+                )
+            return self._function(*args, **kwargs)
+        planned, leaves = self._look_up(args, kwargs)
+        return self._compiled(planned)._run(leaves)
+
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s, and compiles nothing."""
+        return self._look_up(args, kwargs)[0].report
+
+    def compile(self, *args: Any, **kwargs: Any) -> Executable:
+        """Compiles for these arguments' types. It takes arrays or `jax.ShapeDtypeStruct`s."""
+        return self._compiled(self._look_up(args, kwargs)[0])
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        options = "" if self.options == Options() else f", {self.options}"
+        return f"jipu.jit({self._function!r}{options})"
+
+    def __reduce__(self) -> Any:
+        settings = self._function, self.options, self._donated, self._static, self._out_shardings
+        return reduce_by_name(self) or (Jitted, settings)
+
+    def _compiled(self, planned: _Planned) -> Executable:
+        with self._lock:
+            return planned.executable
+
+    def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Planned, list[Any]]:
+        static_at = _within(self._static, len(args))
+        traced, static = split_static(args, static_at)
+        leaves, tree = jax.tree.flatten((traced, kwargs))
+
+        def names() -> list[str]:
+            labels, _ = split_static(argument_names(self._function, len(args)), static_at)
+            return leaf_names(dict(zip(labels, traced, strict=True)) | dict(sorted(kwargs.items())))
+
+        key = tree, leaf_types(leaves, names), static, _settings()
+        with self._lock:
+            if (planned := self._planned.get(key)) is None:
+                planned = self._planned[key] = self._plan(tree, key[1], static, names())
+        return planned, leaves
+
+    def _plan(
+        self, tree: Any, leaves: tuple[LeafType, ...], static: Any, names: list[str]
+    ) -> _Planned:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return self._function(*merge_static(args, static), **kwargs)
+
+        donated = self._donated_leaves(tree, static)
+        structs = [jax.ShapeDtypeStruct(*leaf[:2], weak_type=leaf[2]) for leaf in leaves]
+        token = _being_traced.set(self.options)
+        try:
+            step = trace(function, tree, structs, names, self.options)
+        finally:
+            _being_traced.reset(token)
+        shardings = self._result_shardings(step.out_tree)
+        plan = build_plan(step, self.options, _ipus_of(shardings or (), self.options))
+        if _logger.isEnabledFor(logging.DEBUG):
+            for op in op_records(plan.ops):
+                _logger.debug(
+                    "IPU %d, stage %d: %s %s (%s)",
+                    op.ipu,
+                    op.stage,
+                    op.phase,
+                    op.primitive,
+                    op.source,
+                )
+        name = getattr(self, "__name__", type(self._function).__name__)
+        signature = Signature(tree, step.out_tree, step.names, leaves)
+        return _Planned(name, plan, signature, donated, shardings)
+
+    def _donated_leaves(self, tree: Any, static: Any) -> frozenset[int]:
+        numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)
+        donated = _within(self._donated, len(numbered))
+        for name, positions in (("donate", self._donated), ("static", self._static)):
+            for position in positions:
+                if not -len(numbered) <= position < len(numbered):
+                    raise refusal(
+                        f"{name}_argnums holds {position}, but the call has {len(numbered)} "
+                        "positional arguments.",
+                        "Pass that argument by position.",
+                    )
+        if both := donated & _within(self._static, len(numbered)):
+            raise refusal(f"Argument {min(both)} is both static and donated.", "Choose one.")
+        return frozenset(jax.tree.leaves([numbered[position] for position in donated]))
+
+    def _result_shardings(self, out_tree: Any) -> Sequence[Any] | None:
+        if self._out_shardings is None:
+            return None
+        results = out_tree.unflatten(range(out_tree.num_leaves))
+        shardings = spread_prefix("out_shardings", self._out_shardings, results)
+        for sharding in shardings:
+            if not isinstance(sharding, jax.sharding.Sharding | None):
+                raise refusal(
+                    f"out_shardings holds {sharding!r}.",
+                    "Give shardings, such as those in an Executable's input_shardings.",
+                )
+        return shardings
+
+
+def _ipus_of(shardings: Sequence[Any], options: Options) -> dict[int, int]:
+    """The IPU on each sharding's first device, so that a result is made where it is wanted."""
+    if options.replicas > 1 or not shardings:
+        return {}
+    numbers = {device: number for number, device in enumerate(jax.devices())}
+    return {
+        position: min(numbers.get(device, 0) for device in sharding.device_set)
+        for position, sharding in enumerate(shardings)
+        if sharding is not None
+    }
+
+
+def _settings() -> tuple[Any, ...]:
+    """The JAX settings that users switch between calls, and that change what is traced."""
+    config: Any = jax.config
+    return (
+        config.jax_enable_x64,
+        config.jax_default_matmul_precision,
+        config.jax_threefry_partitionable,
+    )
+
+
+def _positions(kind: str, argnums: Any) -> tuple[int, ...]:
+    positions = tuple(argnums) if isinstance(argnums, Sequence | set) else (argnums,)
+    if not all(type(position) is int for position in positions):
+        raise refusal(f"{kind}_argnums is {argnums!r}.", "Give positions, such as (0, 1).")
+    return positions
+
+
+def _within(positions: tuple[int, ...], count: int) -> set[int]:
+    return {position + count if position < 0 else position for position in positions}

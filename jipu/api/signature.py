@@ -1,0 +1,113 @@
+"""The arguments that a compiled step takes, and the checks on them before anything runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+
+from jipu.errors import refusal
+from jipu.trace.arguments import describe
+
+LeafType: TypeAlias = tuple[tuple[int, ...], Any, bool]  # shape, dtype, whether weakly typed
+
+
+def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tuple[LeafType, ...]:
+    """The types of arrays, scalars or `jax.ShapeDtypeStruct`s. `names` is called on an error."""
+    types = []
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.core.Tracer):
+            raise refusal(
+                f"{names()[position]} is a traced value: jipu.jit is under a JAX transformation.",
+                "Make jipu.jit the outermost one, and transform the plain function.",
+            )
+        try:
+            aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        except (TypeError, OverflowError):
+            raise refusal(
+                f"{names()[position]} is {describe(leaf)}, which JAX cannot hold in an array.",
+                "List that argument in static_argnums, or close over it (in Equinox: "
+                "eqx.partition(model, eqx.is_array)).",
+            ) from None
+        dtype = aval.dtype
+        if aval is leaf:
+            dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+        types.append((aval.shape, dtype, aval.weak_type))
+    return tuple(types)
+
+
+def check_alive(leaves: Sequence[Any], names: Sequence[str]) -> None:
+    """Refuses leaves that hold no data."""
+    for name, leaf in zip(names, leaves, strict=True):
+        if isinstance(leaf, jax.Array):
+            if leaf.is_deleted():
+                raise refusal(
+                    f"{name} has been deleted, most likely by a call that it was donated to.",
+                    "Pass the value which that call returned, or leave it out of donate_argnums.",
+                )
+        elif isinstance(leaf, jax.ShapeDtypeStruct):
+            raise refusal(
+                f"{name} is a ShapeDtypeStruct, which has no values to run on.",
+                "Pass an array. Shapes are enough for .report and .compile.",
+            )
+
+
+def split_static(
+    args: Sequence[Any], positions: Collection[int]
+) -> tuple[tuple[Any, ...], tuple[tuple[int, type, Any], ...]]:
+    """The arguments that are traced; and the static ones, with their positions and types."""
+    static = tuple((i, type(arg), arg) for i, arg in enumerate(args) if i in positions)
+    for position, kind, value in static:
+        try:
+            hash(value)
+        except TypeError:
+            raise refusal(
+                f"Argument {position} is static, but a {kind.__name__} cannot be hashed.",
+                "Pass a hashable value, or take it out of static_argnums.",
+            ) from None
+    return tuple(arg for i, arg in enumerate(args) if i not in positions), static
+
+
+def merge_static(args: Iterable[Any], static: Iterable[tuple[int, type, Any]]) -> list[Any]:
+    merged = list(args)
+    for position, _, value in static:
+        merged.insert(position, value)
+    return merged
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments, other than static ones, and the results of one compiled step."""
+
+    in_tree: Any  # of `(args, kwargs)`
+    out_tree: Any
+    names: tuple[str, ...]  # of the arguments' leaves
+    types: tuple[LeafType, ...]
+
+    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The leaves of a call's arguments, once they are known to fit."""
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        if tree != self.in_tree:
+            raise refusal(
+                f"The arguments have the structure {_outline(tree)}, but the program was compiled "
+                f"for {_outline(self.in_tree)}.",
+                "Pass arguments of that structure, or compile it again.",
+            )
+        types = leaf_types(leaves, lambda: self.names)
+        if types != self.types:
+            for name, given, wanted in zip(self.names, types, self.types, strict=True):
+                if given[:2] != wanted[:2]:
+                    raise refusal(
+                        f"{name} is {given[1]} of shape {given[0]}, but the program was compiled "
+                        f"for {wanted[1]} of shape {wanted[0]}.",
+                        "Pass that shape and dtype, or compile it again.",
+                    )
+        return leaves
+
+
+def _outline(tree: Any) -> str:
+    args, kwargs = tree.children()
+    text = str(tree if kwargs.num_leaves else args).removeprefix("PyTreeDef(").removesuffix(")")
+    return text if len(text) <= 300 else text[:300] + "..."

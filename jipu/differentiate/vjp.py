@@ -1,0 +1,186 @@
+"""`jax.vjp` of one piece, as two lists of ops. Pieces that are alike are traced once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Var, primitives
+
+from jipu.differentiate.pieces import Piece
+from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, struct
+from jipu.ir.ops import Atom, Op, Region, copy_op, inner_code, nested_eqns, rewire, substitute
+from jipu.ir.signature import CUSTOM_RULES
+from jipu.trace.loop_primitive import replaying_rules
+
+_BACKWARD = "jipu.backward"
+_OP_SCOPE = re.compile(r"jipu\.op(\d+)")
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """A piece's two passes, wired to the values around it."""
+
+    forward: list[Op]
+    outputs: tuple[Atom, ...]
+    backward: list[Op]  # with its recomputation
+    gradients: dict[Var, Atom]  # those that are not known to be zero
+
+
+@dataclass(frozen=True)
+class _Template:
+    """The passes of a region. Its inputs are the region's, then the cotangents."""
+
+    region: Region  # its outputs are the region's, then a gradient for each active input
+    sources: tuple[int, ...]  # for each op, the position of the op that it derives from
+    nonzero: tuple[bool, ...]  # for each gradient
+
+
+class Differentiator:
+    """Differentiates pieces, and remembers those that it has traced."""
+
+    def __init__(self) -> None:
+        self._templates: dict[Hashable, list[tuple[Region, _Template]]] = {}
+        self._rules: dict[Hashable, Hashable] = {}
+
+    def __call__(
+        self, piece: Piece, outputs: Sequence[Var], active: Collection[Var], seeds: dict[Var, Atom]
+    ) -> Derivative:
+        """The passes that give `outputs`, and from their cotangents `seeds`, gradients."""
+        region, args = _abstract(piece.ops, outputs)
+        moving = tuple(isinstance(arg, Var) and arg in active for arg in args)
+        seeded = tuple(var in seeds for var in outputs)
+        alike = self._templates.setdefault((region.key, moving, seeded, piece.policy), [])
+        template = next((t for other, t in alike if self._same_rules(region, other, active)), None)
+        if template is None:
+            template = _trace(region, moving, seeded, piece.policy)
+            alike.append((region, template))
+
+        cotangents = [seeds[var] for var in outputs if var in seeds]
+        names = dict(zip(template.region.inputs, [*args, *cotangents], strict=True))
+        ops = []
+        for op, position in zip(template.region.ops, template.sources, strict=True):
+            source = piece.ops[position]
+            fields = {"origin": source.origin, "checkpoint": source.checkpoint}
+            ops.append(copy_op(op, names, stage=source.stage, **fields))
+        results = substitute(template.region.outputs, names)
+        wrt = (arg for arg, is_moving in zip(args, moving, strict=True) if is_moving)
+        gradients = zip(wrt, results[len(outputs) :], template.nonzero, strict=True)
+        return Derivative(
+            forward=[op for op in ops if op.phase == "forward"],
+            outputs=results[: len(outputs)],
+            backward=[op for op in ops if op.phase != "forward"],
+            gradients={var: gradient for var, gradient, nonzero in gradients if nonzero},
+        )
+
+    def _same_rules(self, region: Region, other: Region, active: Collection[Var]) -> bool:
+        """Custom rules are new objects at each call, so they are compared by what they trace to."""
+        for op, twin in zip(region.ops, other.ops, strict=True):
+            if op.operation is not twin.operation and _has_custom_rule(op):
+                moving = tuple(isinstance(atom, Var) and atom in active for atom in op.inputs)
+                if any(moving) and self._rule_key(op, moving) != self._rule_key(twin, moving):
+                    return False
+        return True
+
+    def _rule_key(self, op: Op, moving: tuple[bool, ...]) -> Hashable:
+        if (op.operation, moving) not in self._rules:
+            inputs = tuple(Var(atom.aval) for atom in op.inputs)
+            region = Region(inputs, (replace(op, inputs=inputs),), op.outputs)
+            key: Hashable
+            try:
+                key = _trace(region, moving, tuple(map(is_float, op.outputs)), None).region.key
+            except Exception:  # if its derivative is needed, tracing the whole piece says why not
+                key = op.operation
+            self._rules[op.operation, moving] = key
+        return self._rules[op.operation, moving]
+
+
+def is_float(atom: Atom) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+
+
+def _has_custom_rule(op: Op) -> bool:
+    return any(eqn.primitive in CUSTOM_RULES for eqn in nested_eqns(op.operation.eqn))
+
+
+def _abstract(ops: Sequence[Op], outputs: Sequence[Var]) -> tuple[Region, list[Atom]]:
+    """`ops` as a region in which literals are inputs too, and the arguments that restore them."""
+    bound: dict[Var, Atom] = {}
+    made: set[Var] = set()
+    lifted = []
+    for op in ops:
+        inputs = tuple(Var(a.aval) if isinstance(a, Literal) else a for a in op.inputs)
+        bound.update(pair for pair in zip(inputs, op.inputs, strict=True) if pair[0] not in made)
+        made.update(op.outputs)
+        lifted.append(replace(op, inputs=inputs))
+    return Region(tuple(bound), tuple(lifted), tuple(outputs)), list(bound.values())
+
+
+def _trace(
+    region: Region,
+    moving: tuple[bool, ...],
+    seeded: tuple[bool, ...],
+    policy: Callable[..., Any] | None,
+) -> _Template:
+    function = as_function(region, [f"jipu.op{i}" for i in range(len(region.ops))])
+
+    def both_passes(args: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+        def forward(chosen: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+            outputs = function(*(chosen.get(i, arg) for i, arg in enumerate(args)))
+            return [x for x, has_seed in zip(outputs, seeded, strict=True) if has_seed], outputs
+
+        if policy is not None:
+            forward = jax.checkpoint(forward, policy=policy, prevent_cse=False)
+        chosen = {i: arg for i, arg in enumerate(args) if moving[i]}
+        _, pull_back, outputs = jax.vjp(forward, chosen, has_aux=True)
+        with jax.named_scope(_BACKWARD):
+            return outputs, pull_back(cotangents)
+
+    def inner(eqn: Any) -> Any:
+        is_ours = eqn.primitive is primitives.remat_p and eqn.params["policy"] is policy
+        return inner_code(eqn)[0] if is_ours and policy is not None else called_jaxpr(eqn)
+
+    seeds = [struct(var.aval) for var, has in zip(region.outputs, seeded, strict=True) if has]
+    with replaying_rules(next((op.origin for op in region.ops if _has_custom_rule(op)), None)):
+        jaxpr = jax.make_jaxpr(both_passes)([struct(var.aval) for var in region.inputs], seeds)
+    traced = _without_no_ops(from_jaxpr(jaxpr, inner))
+    made_by = {var: op for op in traced.ops for var in op.outputs}
+    matches = [_OP_SCOPE.search(op.origin.scope) for op in traced.ops]
+    return _Template(
+        replace(traced, ops=tuple(replace(op, phase=_phase(op)) for op in traced.ops)),
+        tuple(int(match[1]) if match else -1 for match in matches),
+        tuple(not _is_zero(atom, made_by) for atom in traced.outputs[len(region.outputs) :]),
+    )
+
+
+def _phase(op: Op) -> str:
+    if not op.origin.scope.startswith(_BACKWARD):
+        return "forward"
+    return "recompute" if "rematted_computation" in op.origin.scope else "backward"
+
+
+def _is_zero(atom: Atom, made_by: dict[Var, Op]) -> bool:
+    if isinstance(atom, Literal):
+        return not np.any(atom.val)
+    op = made_by.get(atom)
+    is_spread = op is not None and op.primitive is primitives.broadcast_in_dim_p
+    return op is not None and is_spread and _is_zero(op.inputs[0], made_by)
+
+
+def _without_no_ops(region: Region) -> Region:
+    """Drops the rounding that `jax.checkpoint` puts on what it keeps, where it rounds nothing."""
+    names: dict[Var, Atom] = {}
+    ops = []
+    for op in (rewire(op, names) for op in region.ops):
+        is_rounding = op.primitive is primitives.reduce_precision_p
+        if is_rounding and op.params == {"exponent_bits": 8, "mantissa_bits": 23}:
+            if op.outputs[0].aval.dtype == jnp.float32:
+                names[op.outputs[0]] = op.inputs[0]
+                continue
+        ops.append(op)
+    return Region(region.inputs, tuple(ops), substitute(region.outputs, names))

@@ -1,0 +1,86 @@
+"""`jipu.Options`: where, when and in how much memory a program runs, never what it computes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from jipu.errors import check_choice, check_count, refusal
+
+Recompute: TypeAlias = str | Callable[..., Any]
+
+SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble")
+RECOMPUTE_MODES = ("none", "elementwise", "stage")
+DEFAULT_RECOMPUTE = "elementwise"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How `jipu.jit` lays a program out. No option changes its results beyond rounding.
+
+    Attributes:
+        schedule: "1f1b", "gpipe", "sequential" or "zero_bubble". "1f1b" interleaves where an IPU
+            holds several stages.
+        replicas: Copies of the pipeline. Micro-batch `i` goes to replica `i % replicas`.
+        recompute: What is computed again in the backward pass: "none"; "elementwise", all but
+            matmuls and convolutions; "stage", all but a stage's inputs and the checkpoints; a
+            `jax.checkpoint` policy; or a mapping from stage id to any of these.
+        auto_stage: The id of a mark that has none: "same_as_ipu", or "increment" to count
+            1, 2, 3 in program order.
+        strict_stages: Whether an op of the model outside every mark, after the first mark, is an
+            error.
+        place: Sticky marks for code that cannot be edited: from a `jax.named_scope` path, such as
+            "Net/Block_4", to an IPU.
+        outlining: Whether repeated work is compiled once.
+        shard_optimizer_state: Whether state that only the update reads is split over the replicas.
+    """
+
+    schedule: str = "1f1b"
+    replicas: int = 1
+    recompute: Recompute | Mapping[int, Recompute] = dataclasses.field(
+        default=DEFAULT_RECOMPUTE, hash=False
+    )
+    auto_stage: str = "same_as_ipu"
+    strict_stages: bool = False
+    place: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    outlining: bool = True
+    shard_optimizer_state: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_count("replicas", self.replicas, minimum=1)
+        check_choice("auto_stage", self.auto_stage, ("same_as_ipu", "increment"))
+        _check_recompute(self.recompute)
+        _check_place(self.place)
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type == "bool" and not isinstance(value, bool):
+                raise refusal(f"{field.name} is {value!r}.", "Use True or False.")
+            if isinstance(value, Mapping):  # the caller may go on to change theirs
+                object.__setattr__(self, field.name, dict(value))
+
+    def __repr__(self) -> str:
+        defaults = vars(Options())
+        given = (f"{name}={x!r}" for name, x in vars(self).items() if x != defaults[name])
+        return f"Options({', '.join(given)})"
+
+
+def recompute_for(options: Options, stage_id: int) -> Recompute:
+    if isinstance(options.recompute, Mapping):
+        return options.recompute.get(stage_id, DEFAULT_RECOMPUTE)
+    return options.recompute
+
+
+def _check_recompute(recompute: Any) -> None:
+    for stage_id, mode in recompute.items() if isinstance(recompute, Mapping) else [(0, recompute)]:
+        check_count("A stage id in recompute", stage_id, minimum=0)
+        if not callable(mode):
+            check_choice("recompute", mode, RECOMPUTE_MODES)
+
+
+def _check_place(place: Any) -> None:
+    if not isinstance(place, Mapping) or not all(isinstance(path, str) for path in place):
+        raise refusal(f"place is {place!r}.", 'Map scope paths to IPUs: {"Net/Block_4": 1}.')
+    for path, ipu in place.items():
+        check_count(f"place[{path!r}]", ipu, minimum=0)

@@ -1,0 +1,97 @@
+"""Refuses marks and options that cannot hold together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from jipu import compat
+from jipu.errors import refusal
+from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
+from jipu.options import Options
+
+
+def check_strict(region: Region) -> None:
+    """Refuses an unmarked op of the model after the first mark."""
+    nodes = list(walk(region.ops))
+    models = [node.ops for node in nodes if isinstance(node, Loop)]
+    for ops in models or [tuple(node for node in nodes if isinstance(node, Op))]:
+        started = False
+        for op in ops:
+            if op.transposed:  # the model ends where the user's own backward pass begins
+                break
+            if started and op.stage is None:
+                raise refusal(
+                    f"No active stage for {op.primitive.name}, and strict_stages is on.",
+                    "Move it into a marked function or `with` block, or make the mark before it "
+                    "sticky.",
+                    op.origin.source,
+                )
+            started |= op.stage is not None
+
+
+def unify_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Gives all ops with one stage id the same IPU and name, within each loop and outside them."""
+    stages: dict[int, Stage] = {}
+    for node in nodes:
+        if isinstance(node, Op) and node.stage is not None:
+            known = stages.setdefault(node.stage.id, node.stage)
+            if known.ipu != node.stage.ipu:
+                raise refusal(
+                    f"Stage {known.id} is marked for both IPU {known.ipu} and IPU {node.stage.ipu}.",
+                    "A stage runs on one IPU: give both marks the same ipu, or different ids.",
+                    node.origin.source,
+                )
+            if not known.name:
+                stages[known.id] = node.stage
+
+    def unified(node: Node) -> Node:
+        if isinstance(node, Loop):
+            return replace(node, ops=unify_stages(node.ops))  # type: ignore[arg-type]
+        if isinstance(node, Scan):
+            return replace(node, body=replace(node.body, ops=unify_stages(node.body.ops)))
+        stage = node.stage and stages[node.stage.id]
+        return node if stage == node.stage else replace(node, stage=stage)
+
+    return tuple(map(unified, nodes))
+
+
+def check_options(region: Region, options: Options) -> None:
+    """Refuses options that the partitioned `region` cannot honour."""
+    nodes = list(walk(region.ops))
+    ops = [node for node in nodes if isinstance(node, Op)]
+    stages = {op.stage or FIRST_STAGE for op in ops} or {FIRST_STAGE}
+    _check_replicas([node for node in nodes if isinstance(node, Loop)], options)
+    if isinstance(options.recompute, Mapping):
+        ids = sorted({stage.id for stage in stages})
+        for missing in sorted(set(options.recompute) - set(ids)):
+            raise refusal(
+                f"recompute names stage {missing}, which does not exist.",
+                f"The stages are {', '.join(map(str, ids))}.",
+            )
+    if len({stage.id for stage in stages}) > 1 or options.replicas > 1:
+        for op in ops:
+            if any(map(compat.is_ordered, op.effects)):
+                raise refusal(
+                    f"{op.primitive.name} has an ordered effect, but stages and replicas run in "
+                    "no fixed order.",
+                    "Leave out ordered=True.",
+                    op.origin.source,
+                )
+
+
+def _check_replicas(loops: Sequence[Loop], options: Options) -> None:
+    for loop in loops:
+        if loop.micro_batches % options.replicas:
+            raise refusal(
+                f"{loop.micro_batches} micro-batches cannot be shared equally by "
+                f"{options.replicas} replicas.",
+                f"Make micro_batches a multiple of {options.replicas}, or change replicas.",
+                loop.origin.source,
+            )
+    if options.replicas > 1 and not loops:
+        raise refusal(
+            f"replicas={options.replicas}, but there is no micro-batch loop to share out.",
+            "Call jipu.value_and_grad or jipu.pipeline, outside any cond or while_loop, or leave "
+            "replicas at 1.",
+        )

@@ -1,0 +1,73 @@
+"""Drops what no result needs, so that it costs no stage, transfer or backward pass."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jax.extend.core import Var
+from jax.lax import reshape_p
+
+from jipu.ir.convert import zeros_ops
+from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, free_variables, needed, variables
+
+
+def prune(region: Region) -> Region:
+    live = set(variables(region.outputs))
+    kept: list[Node] = []
+    reshaped = {
+        op.outputs[0]: op.inputs[0]
+        for op in region.ops
+        if isinstance(op, Op)
+        and op.primitive is reshape_p
+        and op.params["dimensions"] is None
+        and isinstance(op.inputs[0], Var)
+    }
+    for node in reversed(region.ops):
+        if live.isdisjoint(node.outputs) and not node.effects:
+            continue
+        if isinstance(node, Loop):
+            node, zeros = _prune_loop(_cut_in_place(node, reshaped), live)
+            kept += reversed(zeros)
+        elif isinstance(node, Scan):
+            node = _prune_scan(node)
+        live.update(variables(node.inputs))
+        kept.append(node)
+    return replace(region, ops=tuple(reversed(kept)))
+
+
+def _cut_in_place(loop: Loop, reshaped: dict[Var, Atom]) -> Loop:
+    """Hands the loop the batch itself, since reshaping it in a task would copy it."""
+    pairs = zip(loop.inputs, loop.binders, strict=True)
+    return replace(
+        loop, inputs=tuple(reshaped.get(x, x) if b in loop.sliced else x for x, b in pairs)
+    )
+
+
+def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
+    """The loop, and ops that stand in for the gradients of parameters that it never reads."""
+    results = [result for result in loop.results if result.output in live]
+    objective = loop.objective if any(result.is_gradient for result in results) else None
+    loop = replace(loop, results=tuple(results), objective=objective)
+    ops = needed(loop.ops, loop.roots)
+    read = set(free_variables(ops, loop.roots))
+    unread = [result for result in results if result.is_gradient and result.value not in read]
+    bound = [
+        (x, binder) for x, binder in zip(loop.inputs, loop.binders, strict=True) if binder in read
+    ]
+    pruned = replace(
+        loop,
+        inputs=tuple(x for x, _ in bound),
+        binders=tuple(binder for _, binder in bound),
+        ops=tuple(ops),
+        results=tuple(result for result in results if result not in unread),
+    )
+    return pruned, [op for r in unread for op in zeros_ops(r.output, origin=loop.origin)]
+
+
+def _prune_scan(scan: Scan) -> Scan:
+    body = prune(scan.body)
+    read = set(free_variables(body.ops, body.outputs))
+    fixed = len(body.inputs) - len(body.outputs)
+    kept = [i for i, var in enumerate(body.inputs) if i >= fixed or var in read]
+    body = replace(body, inputs=tuple(body.inputs[i] for i in kept))
+    return replace(scan, inputs=tuple(scan.inputs[i] for i in kept), body=body)

@@ -1,0 +1,89 @@
+"""Tells weights from optimizer state and batches, by what the step does with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Var
+
+from jipu.ir.cost import CONTRACTIONS
+from jipu.ir.ops import Loop, Node, Op, Region, Scan, nested_eqns, variables, walk
+from jipu.trace.step import Step
+
+
+def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
+    """Each argument's role, and for each result that is an argument's next value, that argument.
+
+    A "weight" is read by the model and is not cut into micro-batches. "state" comes back
+    updated, though the model never reads it. The rest is "input".
+    """
+    successors = _successors(step)
+    has_loop = any(isinstance(node, Loop) for node in walk(step.region.ops))
+    whole, cut = _read_by_model(step.region, has_loop)
+    updated = {step.arguments[position] for position in successors.values()}
+
+    def role(var: Var) -> str:
+        if var in whole and var not in cut:
+            return "weight" if has_loop or not updated or var in updated else "input"
+        return "state" if var in updated and var not in cut else "input"
+
+    return {var: role(var) for var in step.arguments}, successors
+
+
+def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
+    """What reaches the model whole, and what reaches it cut, other than through a loop's result."""
+    whole: set[Var] = set()
+    cut: set[Var] = set()
+    for node in reversed(region.ops):
+        if isinstance(node, Op):
+            for reached in (whole, cut):
+                if not reached.isdisjoint(node.outputs):
+                    reached.update(variables(node.inputs))
+            if not has_loop and _is_model(node):
+                whole.update(variables(node.inputs))
+            continue
+        if isinstance(node, Scan):
+            binders, inner = node.body.inputs, _read_by_model(node.body, has_loop)
+        else:
+            binders, inner = node.binders, (set(node.binders) - node.sliced, set(node.sliced))
+        for reached, inside in zip((whole, cut), inner, strict=True):
+            pairs = zip(node.inputs, binders, strict=True)
+            reached.update(variables(atom for atom, binder in pairs if binder in inside))
+    return whole, cut
+
+
+def _is_model(node: Node) -> bool:
+    """With no loop to say so, the model is what leads up to a matmul or convolution."""
+    return isinstance(node, Op) and any(
+        eqn.primitive in CONTRACTIONS for eqn in nested_eqns(node.operation.eqn)
+    )
+
+
+def _successors(step: Step) -> dict[int, int]:
+    """Pairs the largest subtrees of the arguments and results that have one structure and type."""
+    results: dict[Any, list[range]] = {}
+    for tree, span in _subtrees(step.out_tree, 0):
+        results.setdefault(_shape_of(tree, span, step.region.outputs), []).append(span)
+    successors: dict[int, int] = {}
+    paired: set[int] = set()
+    for tree, span in _subtrees(step.in_tree, 0):
+        if span and span.start not in paired:
+            candidates = results.get(_shape_of(tree, span, step.arguments), [])
+            while candidates and any(position in successors for position in candidates[0]):
+                candidates.pop(0)
+            if candidates:
+                successors.update(zip(candidates[0], span, strict=True))
+                paired.update(span)
+    return successors
+
+
+def _subtrees(tree: Any, start: int) -> Iterator[tuple[Any, range]]:
+    yield tree, range(start, start + tree.num_leaves)
+    for child in tree.children():
+        yield from _subtrees(child, start)
+        start += child.num_leaves
+
+
+def _shape_of(tree: Any, span: range, atoms: Sequence[Any]) -> Any:
+    return tree.num_nodes, tuple((atoms[i].aval.shape, atoms[i].aval.dtype) for i in span)

@@ -1,0 +1,161 @@
+"""Lays a micro-batch loop out: its schedule, its tasks, and the outer ops on either side."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jipu.differentiate.passes import Passes, StagePasses
+from jipu.ir.convert import emit, zeros_ops
+from jipu.ir.cost import total_bytes
+from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire
+from jipu.options import Options
+from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
+from jipu.plan.drafts import Draft, interfaces
+from jipu.plan.outline import outline
+from jipu.plan.pack import before_first_use, pack
+from jipu.plan.totals import Total, accumulate, finish
+from jipu.plan.types import PlannedLoop
+from jipu.schedule.actions import Chain
+from jipu.schedule.presets import PRESETS
+from jipu.schedule.simulate import simulate
+from jipu.targets import MK2
+
+# Where a micro-batch leaves more than this between tasks, the host must not run far ahead.
+_WORTH_PACING = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """A loop, ready to be written into a plan."""
+
+    planned: PlannedLoop
+    drafts: tuple[Draft, ...]
+    index: Var  # the drafts' count of this replica's micro-batches
+    totals: Mapping[Total, Var]  # each with the outer variable for its last value
+    scattered: Mapping[Var, Var]  # outer variables, and each replica's part of them
+    receipts: frozenset[Var]  # results of the drafts that tell the host how far they are
+    before: tuple[Op, ...]
+    after: tuple[Op, ...]
+    operands: Mapping[Var, Atom]  # what each of the loop's binders stands for
+
+    @property
+    def inputs(self) -> tuple[Atom, ...]:
+        return (*self.operands.values(), *self.scattered)
+
+
+def plan_loop(
+    loop: Loop,
+    passes: Passes,
+    homes: Mapping[Var, Stage],
+    options: Options,
+    constants: dict[Var, Any],
+) -> Pipeline:
+    count = loop.micro_batches // options.replicas
+    index = Var(jax.core.ShapedArray((), jnp.int32))
+    operands, scattered, before = _share_out(loop, options.replicas)
+    ops = passes.ops
+    passes = replace(
+        passes, stages=tuple(_bind(s, loop, operands, index, count) for s in passes.stages)
+    )
+    stages = tuple(stage.stage for stage in passes.stages) or (FIRST_STAGE,)
+    chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
+    schedule = PRESETS[options.schedule](chain)
+    actions = split_actions(passes, schedule.splits_backward)
+    costs = model_costs(actions, stages, MK2)
+    planned = PlannedLoop(
+        stages=stages,
+        ops=ops,
+        schedule=schedule,
+        costs=costs,
+        timeline=simulate(schedule, costs),
+        working=frozenset(actions),
+        stashes=tuple(find_stashes(actions, stages, schedule)),
+        flows=flows(actions),
+    )
+
+    drafts = action_drafts(actions, stages)
+    if options.outlining:
+        drafts = [part for draft in drafts for part in outline(draft, constants)]
+    terms = defaultdict(list)
+    for term in passes.terms:
+        terms[term.value].append(term)
+    accumulating = [accumulate(draft, terms, index, count) for draft in drafts]
+    drafts = pack([draft for draft, _ in accumulating], keep=())
+    totals = {t: _last_value(t, options.replicas) for _, made in accumulating for t in made}
+
+    receipts = []
+    between = sum(total_bytes(region.outputs) for region in interfaces(drafts, keep=()))
+    if between >= _WORTH_PACING or not schedule.overlaps:
+        receipts = [Var(index.aval) for _ in drafts]
+        drafts = [
+            replace(draft, ops=(*draft.ops, *zeros_ops(receipt, origin=loop.origin)))
+            for draft, receipt in zip(drafts, receipts, strict=True)
+        ]
+    return Pipeline(
+        planned=planned,
+        drafts=tuple(drafts),
+        index=index,
+        totals=totals,
+        scattered=scattered,
+        receipts=frozenset(receipts),
+        before=tuple(before),
+        after=tuple(finish(loop, totals, homes, options.replicas)),
+        operands=operands,
+    )
+
+
+def _share_out(loop: Loop, replicas: int) -> tuple[dict[Var, Atom], dict[Var, Var], list[Op]]:
+    """What each binder stands for; and with replicas, the ops that deal the batch out to them."""
+    operands = dict(zip(loop.binders, loop.inputs, strict=True))
+    scattered, ops = {}, []
+    for binder in loop.binders if replicas > 1 else ():
+        if binder in loop.sliced:
+            stage = next(op.stage for op in loop.ops if any(x is binder for x in op.inputs))
+            shape = (loop.micro_batches // replicas, replicas, *binder.aval.shape)
+            dealing, (dealt,) = emit(
+                _deal, (operands[binder],), (shape,), origin=loop.origin, stage=stage
+            )
+            ops += dealing
+            operands[binder] = scattered[dealt] = Var(dealt.aval.update(shape=dealt.aval.shape[1:]))
+    return operands, scattered, ops
+
+
+def _bind(
+    passes: StagePasses, loop: Loop, operands: Mapping[Var, Atom], index: Var, count: int
+) -> StagePasses:
+    """The stage, reading the loop's operands. It cuts its micro-batch out of the batch itself."""
+    names = dict(operands)
+    cutting = {}
+    backward = [op for block in passes.backward for op in block]
+    for binder in free_variables([*passes.forward, *backward]):
+        if binder in loop.sliced:
+            shape = (count, *binder.aval.shape)
+            ops, (entry,) = emit(_entry, (operands[binder], index), (shape,), origin=loop.origin)
+            names[binder], cutting[entry] = entry, ops
+    forward = before_first_use([rewire(op, names) for op in passes.forward], cutting)
+    forward += [op for ops in cutting.values() if ops[-1] not in forward for op in ops]
+    blocks = (tuple(rewire(op, names) for op in block) for block in passes.backward)
+    return StagePasses(passes.stage, tuple(forward), tuple(blocks))
+
+
+def _last_value(total: Total, replicas: int) -> Var:
+    aval = total.before.aval
+    is_gathered = replicas > 1 and total.collect != "sum"
+    return Var(aval.update(shape=(replicas, *aval.shape)) if is_gathered else aval)
+
+
+def _deal(shape: tuple[int, ...], batch: Any) -> Any:
+    return jnp.swapaxes(batch.reshape(shape), 0, 1)
+
+
+def _entry(shape: tuple[int, ...], batch: Any, index: Any) -> Any:
+    return jax.lax.dynamic_index_in_dim(
+        batch.reshape(shape), index, keepdims=False, allow_negative_indices=False
+    )

@@ -1,0 +1,1 @@
+"""The `Report`: plain frozen data, and its views."""

@@ -1,0 +1,95 @@
+"""The parts of a `Report`. Times are modelled, never measured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_GRID_COLUMNS = 100
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    """One op: where it was written, and where it runs."""
+
+    primitive: str
+    scope: str
+    source: str
+    stage: int
+    ipu: int
+    phase: str  # "forward", "recompute" or "backward" in a micro-batch loop, else "outer"
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    """One stage. Its times are for one micro-batch."""
+
+    id: int
+    ipu: int
+    name: str
+    source: str  # of its first op
+    ops: int
+    modelled_forward_seconds: float
+    modelled_backward_seconds: float
+
+
+@dataclass(frozen=True)
+class FlowRecord:
+    """What one stage sends another for each micro-batch."""
+
+    source: int
+    target: int
+    phase: str  # "forward" or "backward"
+    bytes: int
+
+
+@dataclass(frozen=True)
+class StashRecord:
+    """A value that waits for the backward pass."""
+
+    stage: int
+    shape: tuple[int, ...]
+    dtype: str
+    depth: int  # copies in flight
+    bytes: int  # of all copies
+    source: str
+
+
+@dataclass(frozen=True)
+class ActionRecord:
+    """One pass of one stage over one of a replica's micro-batches."""
+
+    kind: str  # "F" forward; "B" backward; "W" weight gradients, where they are split from B
+    stage: int
+    micro_batch: int
+    column: int  # in the grid, where every action takes the same time
+    modelled_start: float
+    modelled_end: float
+
+
+@dataclass(frozen=True)
+class ScheduleRecord:
+    """What each IPU does in a micro-batch loop. `str` gives a grid."""
+
+    name: str
+    micro_batches: int  # of one replica
+    actions: tuple[tuple[ActionRecord, ...], ...]  # by IPU
+    modelled_seconds: float
+    bubble: float  # the idle share of the modelled time
+
+    def __str__(self) -> str:
+        shows_stage = any(len({action.stage for action in row}) > 1 for row in self.actions)
+        cells = [
+            {a.column: f"{a.stage if shows_stage else ''}{a.kind}{a.micro_batch}" for a in row}
+            for row in self.actions
+        ]
+        width = max((len(text) for row in cells for text in row.values()), default=1)
+        columns = sorted({column for row in cells for column in row})
+        room = (_GRID_COLUMNS - 10) // (width + 1)
+        shown: list[int | None] = [*columns]
+        if len(columns) > room:  # the middle is the steady state
+            shown = [*columns[: room // 2], None, *columns[-(room // 2) :]]
+        lines = []
+        for ipu, row in enumerate(cells):
+            words = ("…" if c is None else row.get(c, "·").ljust(width) for c in shown)
+            lines.append(f"IPU {ipu:<{len(str(len(cells) - 1))}}  {' '.join(words)}".rstrip())
+        return "\n".join(lines)

@@ -1,0 +1,75 @@
+"""A report as text."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jipu.report.report import Report
+
+
+def render(report: Report) -> str:
+    sections = [_headline(report), _stages(report), *_schedules(report), _notes(report)]
+    return "\n\n".join(filter(None, sections))
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= scale:
+            return f"{seconds / scale:.1f} {unit}"
+    return f"{seconds * 1e9:.0f} ns"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _headline(report: Report) -> str:
+    replicas = f" in {report.replicas} replicas" if report.replicas > 1 else ""
+    overlap = "pipelined" if report.pipelined else "not pipelined"
+    return f"{report.name}: {counted(report.ipus, 'virtual IPU')}{replicas}, {overlap}"
+
+
+def _stages(report: Report) -> str:
+    rows = [
+        (
+            f"{stage.id} {stage.name}".rstrip(),
+            stage.ipu,
+            stage.ops,
+            format_seconds(stage.modelled_forward_seconds + stage.modelled_backward_seconds),
+            format_bytes(sum(stash.bytes for stash in report.stashes if stash.stage == stage.id)),
+            os.path.basename(stage.source),
+        )
+        for stage in report.stages
+    ]
+    return table(("stage", "IPU", "ops", "modelled time", "stashed", "from"), rows) if rows else ""
+
+
+def _schedules(report: Report) -> list[str]:
+    each = " for each replica" if report.replicas > 1 else ""
+    return [
+        f"Schedule {schedule.name}, {counted(schedule.micro_batches, 'micro-batch')}{each}, "
+        f"modelled bubble {schedule.bubble:.0%}\n{schedule}"
+        for schedule in report.schedules
+    ]
+
+
+def _notes(report: Report) -> str:
+    return "\n".join(textwrap.fill(f"Note: {note}", 100) for note in report.notes)

@@ -1,0 +1,1 @@
+"""The executor: maps a `Plan` onto JAX devices, compiles its programs and dispatches them."""

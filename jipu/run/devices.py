@@ -1,0 +1,76 @@
+"""Which JAX devices stand in for each virtual IPU."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jipu.errors import check_count, refusal
+from jipu.plan.types import Buffer
+
+REPLICA_AXIS = "replica"
+
+
+def configure(*, devices: int) -> None:
+    """Asks JAX for `devices` CPU devices. Call it before anything else uses JAX.
+
+    Calling it again with the same count does nothing, so a notebook's cell can be run twice.
+    """
+    check_count("devices", devices, minimum=1)
+    try:
+        jax.config.update("jax_num_cpu_devices", int(devices))
+    except RuntimeError:
+        if (started := jax.local_device_count("cpu")) != devices:
+            raise refusal(
+                f"JAX has already started with {started} CPU device(s), so it cannot have {devices}.",
+                "Call jipu.configure before creating any array; in a notebook, restart the kernel. "
+                "Or leave it out: IPUs share the devices that there are.",
+            ) from None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The devices of each IPU's replicas. With too few, replicas fold and then IPUs share."""
+
+    ipus: int
+    replicas: int
+    devices: tuple[Any, ...]
+
+    @functools.cached_property
+    def width(self) -> int:
+        """How many devices one IPU's replicas are spread over."""
+        room = max(1, len(self.devices) // self.ipus)
+        return max(n for n in range(1, room + 1) if self.replicas % n == 0)
+
+    def devices_of(self, ipu: int) -> tuple[Any, ...]:
+        start = ipu % (len(self.devices) // self.width) * self.width
+        return self.devices[start : start + self.width]
+
+    def sharding(self, buffer: Buffer) -> Sharding:
+        axis = 0 if buffer.per_replica else buffer.split_axis
+        return _sharding(self.devices_of(buffer.ipu), axis)
+
+    def struct(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
+        """The array that holds `buffer` for all replicas."""
+        aval = buffer.aval
+        shape = (self.replicas, *aval.shape) if buffer.per_replica else aval.shape
+        return jax.ShapeDtypeStruct(
+            shape, aval.dtype, sharding=self.sharding(buffer), weak_type=aval.weak_type
+        )
+
+
+def mesh_of(devices: tuple[Any, ...]) -> Mesh:
+    return Mesh(np.array(devices), (REPLICA_AXIS,))
+
+
+@functools.cache
+def _sharding(devices: tuple[Any, ...], axis: int | None) -> Sharding:
+    if len(devices) == 1:
+        return jax.sharding.SingleDeviceSharding(devices[0])
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, REPLICA_AXIS)
+    return NamedSharding(mesh_of(devices), spec)

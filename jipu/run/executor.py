@@ -1,0 +1,108 @@
+"""The hot path. Dispatch is asynchronous, so the devices overlap as the host walks the calls."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jipu.plan.types import Iterate, Plan, Transfer, Wait
+from jipu.run.compile import Unit, compile_units
+from jipu.run.devices import Layout
+from jipu.run.link import Call, Linked, link
+
+
+def load_plan(plan: Plan, donated: Collection[int]) -> Executor:
+    """Compiles `plan` for the devices that there are. It may use up the `donated` arguments."""
+    layout = Layout(plan.ipus, plan.replicas, tuple(jax.devices()))
+    linked = link(plan, layout, donated)
+    return Executor(linked, layout, compile_units(linked.units()))
+
+
+class Executor:
+    """Runs one plan on flat arguments. A call keeps no state here, so threads may share one."""
+
+    def __init__(self, linked: Linked, layout: Layout, compiled: Mapping[Unit, Any]) -> None:
+        plan = linked.plan
+        self.linked = linked
+        self.layout = layout
+        self.compiled = compiled
+        self.input_shardings = tuple(map(layout.sharding, plan.arguments))
+        used = {slot for call in linked.calls for slot in call.inputs}.union(linked.results)
+        self._arguments = [
+            (slot, self.input_shardings[slot], buffer.aval)
+            for slot, buffer in enumerate(plan.arguments)
+            if slot in used
+        ]
+        self._slots: list[Any] = [None] * len(plan.buffers)
+        for slot, value in plan.constants.items():
+            buffer = plan.buffers[slot]
+            self._slots[slot] = _place(value, layout.sharding(buffer), buffer.aval)
+        self._calls = [(self._function(c), c.inputs, c.outputs, c.frees) for c in linked.calls]
+
+    def __call__(self, leaves: Sequence[Any]) -> list[Any]:
+        slots = self._slots.copy()
+        for slot, sharding, aval in self._arguments:
+            leaf = leaves[slot]
+            is_there = isinstance(leaf, jax.Array) and leaf.sharding == sharding
+            slots[slot] = leaf if is_there else _place(leaf, sharding, aval)
+        if self.linked.donated and len(set(map(id, leaves))) < len(leaves):
+            uses = Counter(map(id, leaves))
+            for slot in self.linked.donated:
+                if uses[id(leaves[slot])] > 1 and slots[slot] is not None:
+                    slots[slot] = _copy(slots[slot])
+
+        for function, inputs, outputs, frees in self._calls:
+            for slot, value in zip(outputs, function(*[slots[i] for i in inputs]), strict=True):
+                slots[slot] = value
+            for slot in frees:
+                slots[slot] = None
+
+        results = [slots[slot] for slot in self.linked.results]
+        for position in self.linked.borrowed:  # or donating it later would delete the other's
+            results[position] = _copy(results[position])
+        return results
+
+    def _function(self, call: Call) -> Callable[..., Sequence[Any]]:
+        instruction, buffers = call.instruction, self.linked.plan.buffers
+        if isinstance(instruction, Transfer):
+            sharding = self.layout.sharding(buffers[call.outputs[0]])
+            return lambda value: (jax.device_put(value, sharding),)
+        if isinstance(instruction, Wait):
+            return _wait
+        if isinstance(instruction, Iterate):
+            body = Executor(call.target, self.layout, self.compiled)
+            shardings = [self.layout.sharding(buffers[slot]) for slot in call.outputs]
+            return functools.partial(_iterate, body, instruction.length, call.spare, shardings)
+        return self.compiled[call.target]
+
+
+_copy = jax.jit(lambda value: value.copy())
+
+
+def _place(value: Any, sharding: Any, aval: Any) -> jax.Array:
+    if not isinstance(value, jax.Array):
+        # A copy, since a device may adopt host memory, which its owner could go on to change.
+        value = np.array(value, aval.dtype)
+        value = value.item() if aval.weak_type and value.ndim == 0 else value
+    return jax.device_put(value, sharding)
+
+
+def _wait(*values: jax.Array) -> tuple[()]:
+    for value in values:
+        value.block_until_ready()
+    return ()
+
+
+def _iterate(
+    body: Executor, length: int, spare: Collection[int], shardings: list[Any], *values: Any
+) -> list[Any]:
+    fixed = len(values) - len(shardings)
+    state = [x if i in spare else _copy(x) for i, x in enumerate(values) if i >= fixed]
+    for _ in range(length):
+        state = body([*values[:fixed], *state])
+    return jax.device_put(state, shardings)

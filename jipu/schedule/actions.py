@@ -1,0 +1,83 @@
+"""What a schedule is, and which actions must come before which."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Action(NamedTuple):
+    """One pass of one stage over one micro-batch."""
+
+    kind: str  # "F" forward; "B" backward; "W" the weight gradients, where they are split from B
+    stage: int  # the position in the chain of stages
+    micro_batch: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.kind}{self.micro_batch}"
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The work to be scheduled, for one replica."""
+
+    ipus: tuple[int, ...]  # of each stage
+    micro_batches: int
+    training: bool
+
+    @property
+    def last(self) -> int:
+        return len(self.ipus) - 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The actions of each IPU, in order."""
+
+    name: str
+    chain: Chain
+    rows: Mapping[int, tuple[Action, ...]]
+    splits_backward: bool = False
+    overlaps: bool = True  # whether a micro-batch may start before the one before it has ended
+
+    def __str__(self) -> str:
+        return "\n".join(f"IPU {ipu}: {' '.join(map(str, row))}" for ipu, row in self.rows.items())
+
+    @property
+    def kinds(self) -> str:
+        return "F" if not self.chain.training else "FBW" if self.splits_backward else "FB"
+
+    def required(self) -> Iterator[Action]:
+        """Every action that has to be done."""
+        stages, micro_batches = range(len(self.chain.ipus)), range(self.chain.micro_batches)
+        return itertools.starmap(Action, itertools.product(self.kinds, stages, micro_batches))
+
+    def prerequisite(self, action: Action) -> Action | None:
+        """The action that must end before `action` starts."""
+        kind, stage, micro_batch = action
+        last = self.chain.last
+        if kind == "W":
+            return Action("B", stage, micro_batch)
+        if kind == "B":
+            return (
+                Action("F", last, micro_batch)
+                if stage == last
+                else action._replace(stage=stage + 1)
+            )
+        if stage > 0:
+            return Action("F", stage - 1, micro_batch)
+        if self.overlaps or micro_batch == 0:
+            return None
+        return (
+            Action("B", 0, micro_batch - 1)
+            if self.chain.training
+            else Action("F", last, micro_batch - 1)
+        )
+
+    def depth(self, stage: int, since: str = "F", until: str = "B") -> int:
+        """The most micro-batches at once that have had `since` in `stage`, but not yet `until`."""
+        row = self.rows[self.chain.ipus[stage]]
+        changes = ((a.kind == since) - (a.kind == until) for a in row if a.stage == stage)
+        return max(itertools.accumulate(changes), default=0)

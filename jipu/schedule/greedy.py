@@ -1,0 +1,61 @@
+"""List scheduling: whenever an IPU is free, it takes the most urgent action that is ready."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+from jipu.schedule.actions import Action, Chain, Schedule
+from jipu.schedule.simulate import Costs
+
+
+def list_schedule(
+    name: str, chain: Chain, costs: Costs, depths: Sequence[int], splits_backward: bool = False
+) -> Schedule:
+    """A schedule in which stage `s` never holds more than `depths[s]` micro-batches.
+
+    Backward passes come first, then forward passes; weight gradients fill the gaps.
+    """
+    shell = Schedule(name, chain, {}, splits_backward)
+    costs = costs if splits_backward else costs.joined()
+    rows: dict[int, list[Action]] = {ipu: [] for ipu in sorted(set(chain.ipus))}
+    lanes = {
+        ipu: [(kind, s) for kind in shell.kinds for s, at in enumerate(chain.ipus) if at == ipu]
+        for ipu in rows
+    }
+    done = {lane: 0 for ipu in rows for lane in lanes[ipu]}
+    ends: dict[Action, float] = {}
+    free_at = dict.fromkeys(rows, 0.0)
+
+    def earliest(action: Action) -> float | None:
+        kind, stage, micro_batch = action
+        is_full = kind == "F" and micro_batch - done[shell.kinds[-1], stage] >= depths[stage]
+        if micro_batch == chain.micro_batches or (chain.training and is_full):
+            return None
+        if (before := shell.prerequisite(action)) is None:
+            return 0.0
+        return ends[before] + costs.delays.get((kind, stage), 0.0) if before in ends else None
+
+    def best(ipu: int) -> tuple[float, int, int, Action] | None:
+        actions = (Action(kind, stage, done[kind, stage]) for kind, stage in lanes[ipu])
+        options = [
+            (max(start, free_at[ipu]), "BFW".index(action.kind), action.micro_batch, action)
+            for action in actions
+            if (start := earliest(action)) is not None
+        ]
+        return min(options, default=None)
+
+    queue = [choice for ipu in rows if (choice := best(ipu))]
+    heapq.heapify(queue)
+    while queue:
+        choice = heapq.heappop(queue)
+        start, *_, action = choice
+        if choice != best(ipu := chain.ipus[action.stage]):
+            continue  # something better came up after it was queued
+        rows[ipu].append(action)
+        done[action[:2]] += 1
+        ends[action] = free_at[ipu] = start + costs.durations.get(action[:2], 0.0)
+        for neighbour in set(chain.ipus[max(0, action.stage - 1) : action.stage + 2]):
+            if choice := best(neighbour):
+                heapq.heappush(queue, choice)
+    return Schedule(name, chain, {ipu: tuple(row) for ipu, row in rows.items()}, splits_backward)

@@ -1,0 +1,251 @@
+"""Flattens a jaxpr into ops that know their stage, opening up whatever spans stages."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.errors import Error, refusal
+from jipu.ir.convert import called_jaxpr, is_library_call, struct
+from jipu.ir.ops import (
+    FIRST_STAGE,
+    Atom,
+    Checkpoint,
+    Loop,
+    Node,
+    Op,
+    Operation,
+    Origin,
+    Region,
+    Result,
+    Scan,
+    Stage,
+    free_variables,
+    inner_code,
+    substitute,
+    walk,
+)
+from jipu.ir.signature import CUSTOM_RULES
+from jipu.options import Options
+from jipu.trace import scans
+from jipu.trace.loop_primitive import all_results, loop_p
+from jipu.trace.marks import mark_p, read_scopes
+from jipu.trace.numbering import Numbering
+
+
+def flatten(jaxpr: Any, options: Options) -> tuple[Region, dict[Var, Any]]:
+    """The closed `jaxpr` as a region, and the values of the constants that end its inputs."""
+    walker = _Walker(options)
+    region = walker.region(jaxpr, _Context())
+    walker.numbering.check_places_matched()
+    constants = dict(walker.constants.values())
+    return replace(region, inputs=(*region.inputs, *constants)), constants
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the equations around an equation pass down to it."""
+
+    scopes: tuple[str, ...] = ()
+    transforms: tuple[str, ...] = ()
+    traceback: Any = None  # of the call, inside a library's jit: its own is from its first use
+    in_loop: bool = False
+    differentiating: bool = False
+    checkpoint: Checkpoint | None = None
+
+
+class _Walker:
+    def __init__(self, options: Options) -> None:
+        self.numbering = Numbering(options)
+        self.constants: dict[int, tuple[Var, Any]] = {}
+        self._operations: dict[int, Operation] = {}
+
+    def region(self, jaxpr: Any, context: _Context) -> Region:
+        inputs = _fresh(jaxpr.jaxpr.invars)
+        nodes: list[Node] = []
+        outputs = self._inline(jaxpr, inputs, context, nodes)
+        return Region(inputs, tuple(nodes), outputs)
+
+    def _inline(
+        self, jaxpr: Any, args: Sequence[Atom], context: _Context, nodes: list[Node]
+    ) -> tuple[Atom, ...]:
+        names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
+        for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
+            names[var], _ = self.constants.setdefault(id(value), (Var(var.aval), value))
+        for eqn in jaxpr.jaxpr.eqns:
+            scopes, transforms = compat.name_stack(eqn)
+            inner = context
+            if scopes or transforms:
+                inner = replace(
+                    context,
+                    scopes=context.scopes + scopes,
+                    transforms=context.transforms + transforms,
+                )
+            results = self._equation(eqn, substitute(eqn.invars, names), inner, nodes)
+            names.update(zip(eqn.outvars, results, strict=True))
+        return substitute(jaxpr.jaxpr.outvars, names)
+
+    def _equation(
+        self, eqn: Any, args: tuple[Atom, ...], context: _Context, nodes: list[Node]
+    ) -> Sequence[Atom]:
+        scopes = read_scopes(context.scopes)
+        origin = Origin("/".join(scopes.path), context.traceback or eqn.source_info.traceback)
+        transposed = "transpose" in context.transforms
+        if eqn.primitive is mark_p:
+            if scopes.allows(eqn.params["mark"]) and not transposed:
+                self.numbering.begin(eqn.params["mark"], origin, "jvp" in context.transforms)
+            return ()
+        if (called := called_jaxpr(eqn)) is not None:
+            if is_library_call(eqn):
+                context = replace(context, traceback=origin.traceback)
+            return self._inline(called, args, context, nodes)
+        if eqn.primitive is loop_p:
+            nodes.append(self._loop(eqn, args, context, origin))
+            return nodes[-1].outputs
+        if eqn.primitive is primitives.remat_p and not eqn.params["differentiated"]:
+            if context.differentiating and context.checkpoint is None:
+                context = replace(context, checkpoint=Checkpoint(eqn.params["policy"]))
+                return self._inline(inner_code(eqn)[0], args, context, nodes)
+            if not context.differentiating:
+                return self._inline(inner_code(eqn)[0], args, context, nodes)
+
+        _check_supported(eqn, origin)
+        stage = self.numbering.stage_of(scopes, origin, transposed)
+        if bodies := inner_code(eqn):
+            before = self.numbering.position
+            inside = [node for body in bodies for node in walk(self.region(body, context).ops)]
+            stages = _stages(inside)
+            has_loop = any(isinstance(node, Loop) for node in inside)
+            if eqn.params.get("length") != 0 and (len(stages) > 1 or has_loop):
+                self.numbering.position = before
+                if (results := self._open(eqn, args, context, origin, nodes)) is not None:
+                    return results
+                if len(stages) > 1:
+                    raise _cannot_split(eqn, stages, origin)
+            stage = min(stages, default=stage)
+        operation = self._operations.setdefault(id(eqn), Operation(eqn))
+        phase = "forward" if context.in_loop else "outer"
+        outputs = _fresh(eqn.outvars)
+        nodes.append(
+            Op(operation, args, outputs, origin, stage, phase, transposed, context.checkpoint)
+        )
+        return outputs
+
+    def _open(
+        self, eqn: Any, args: tuple[Atom, ...], context: _Context, origin: Origin, nodes: list[Node]
+    ) -> Sequence[Atom] | None:
+        """Brings the inside of `eqn` to light, if that can be done."""
+        if eqn.primitive is primitives.remat_p:
+            return self._inline(inner_code(eqn)[0], args, context, nodes)
+        if eqn.primitive is not primitives.scan_p:
+            return None
+        if context.in_loop:
+            return self._inline(_rewritten(scans.unrolled, eqn, args), args, context, nodes)
+        state = self._inline(_rewritten(scans.initial_state, eqn, args), args, context, nodes)
+        before = self.numbering.position
+        body = self.region(_rewritten(scans.one_trip, eqn, (*args, *state)), context)
+        self.numbering.position = before
+        captured = _captured(body)
+        body = replace(body, inputs=(*captured, *body.inputs))
+        outputs = _fresh(body.outputs)
+        nodes.append(Scan((*captured, *args, *state), outputs, body, eqn.params["length"], origin))
+        return outputs[1:]
+
+    def _loop(self, eqn: Any, args: tuple[Atom, ...], context: _Context, origin: Origin) -> Node:
+        layout = {name: eqn.params[name] for name in ("body", "sliced", "wrt", "collect")}
+        wrt = layout["wrt"]
+        inside = replace(context, in_loop=True, differentiating=bool(wrt), checkpoint=None)
+        before = self.numbering.position
+        body = self.region(layout["body"], inside)
+        self.numbering.position = before  # a sticky mark ends with the loop
+        outputs = _fresh(eqn.outvars)
+        if context.in_loop:
+            stages = _stages([*walk(body.ops)]) or {FIRST_STAGE}
+            if len(stages) > 1:
+                raise _cannot_split(eqn, stages, origin)
+            return Op(Operation(eqn), args, outputs, origin, min(stages), "forward")
+
+        values = body.outputs[1:] if wrt else body.outputs
+        collected = zip(
+            [*values, *(body.inputs[i] for i in wrt)], all_results(**layout), outputs, strict=True
+        )
+        results = [
+            Result(value, how, output, is_gradient=position >= len(values))
+            for position, (value, (_, how), output) in enumerate(collected)
+        ]
+        captured = _captured(body)
+        return Loop(
+            inputs=(*args, *captured),
+            binders=(*body.inputs, *captured),
+            sliced=frozenset(
+                v for v, cut in zip(body.inputs, layout["sliced"], strict=True) if cut
+            ),
+            ops=body.ops,
+            objective=body.outputs[0] if wrt else None,
+            results=tuple(results),
+            micro_batches=eqn.params["micro_batches"],
+            origin=origin,
+        )
+
+
+def _fresh(atoms: Sequence[Atom]) -> tuple[Var, ...]:
+    return tuple(Var(atom.aval) for atom in atoms)
+
+
+def _captured(region: Region) -> list[Var]:
+    """The constants that `region` reads."""
+    inputs = set(region.inputs)
+    return [var for var in free_variables(region.ops, region.outputs) if var not in inputs]
+
+
+def _rewritten(function: Callable[..., Any], eqn: Any, args: Sequence[Atom]) -> Any:
+    with source_info_util.user_context(eqn.source_info.traceback):
+        return jax.make_jaxpr(functools.partial(function, eqn))(*(struct(a.aval) for a in args))
+
+
+def _stages(nodes: Sequence[Node]) -> set[Stage]:
+    """The stages marked on `nodes`. A micro-batch loop that starts unmarked has a stage 0."""
+    stages = {node.stage for node in nodes if isinstance(node, Op) and node.stage is not None}
+    if any(isinstance(n, Loop) and n.ops and n.ops[0].stage is None for n in nodes):
+        stages.add(FIRST_STAGE)
+    return set({(stage.id, stage.ipu): stage for stage in sorted(stages)}.values())
+
+
+def _cannot_split(eqn: Any, stages: set[Stage], origin: Origin) -> Error:
+    if eqn.primitive in CUSTOM_RULES:
+        thing, fix = "function with a custom derivative", "give each stage a function of its own"
+    elif eqn.primitive is primitives.while_p:
+        thing, fix = "while_loop", "use lax.scan or a Python loop"
+    elif eqn.primitive is primitives.cond_p:
+        thing, fix = "cond", "give each stage a cond of its own, or use jnp.where"
+    elif eqn.primitive is loop_p:
+        thing, fix = "micro-batch loop inside another", "use a single loop"
+    else:
+        thing, fix = eqn.primitive.name, "give each stage one of its own"
+    return refusal(
+        f"A {thing} cannot be split, but this one spans {' and '.join(map(str, sorted(stages)))}.",
+        f"Keep it inside one stage, or {fix}.",
+        origin.source,
+    )
+
+
+def _check_supported(eqn: Any, origin: Origin) -> None:
+    if eqn.primitive.name in ("shard_map", "sharding_constraint"):
+        raise refusal(
+            f"A {eqn.primitive.name} chooses devices, which under jipu.jit the stages do.",
+            "Remove it; for data parallelism, use Options(replicas=...).",
+            origin.source,
+        )
+    if any(not isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
+        raise refusal(
+            f"{eqn.primitive.name} works on a mutable Ref or a token, which cannot be pipelined.",
+            "Pass arrays in and return their new values.",
+            origin.source,
+        )

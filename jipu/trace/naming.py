@@ -1,0 +1,15 @@
+"""Pickling for wrappers that have taken over their function's name."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def reduce_by_name(wrapper: Any) -> str | None:
+    """The name by which pickle finds `wrapper`, if a decorator put it where its function was."""
+    found: Any = sys.modules.get(getattr(wrapper, "__module__", ""))
+    name = getattr(wrapper, "__qualname__", "")
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is wrapper else None

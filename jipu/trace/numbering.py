@@ -1,0 +1,101 @@
+"""Turns the marks met on a walk through a jaxpr into a stage for each op."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field, replace
+
+from jipu.errors import refusal
+from jipu.ir.ops import Origin, Stage
+from jipu.options import Options
+from jipu.trace.marks import Mark, Scopes
+
+
+@dataclass(frozen=True)
+class Position:
+    """What the marks so far leave in force. A walk saves one to come back to."""
+
+    sticky: Stage | None = None
+    highest_id: int = 0
+    inside: tuple[str, ...] = ()  # the `place` paths that the last op was under
+
+
+@dataclass
+class Numbering:
+    options: Options
+    position: Position = Position()
+    _stages: dict[Mark, Stage] = field(default_factory=dict)
+    _stage_at: dict[tuple[str, ...], Stage | None] = field(default_factory=dict)
+
+    def begin(self, mark: Mark, origin: Origin, differentiated: bool = False) -> None:
+        """Notes that `mark` starts here."""
+        if mark.sticky and differentiated:
+            raise refusal(
+                f"The sticky mark {mark} is under jax.grad, whose backward pass it cannot follow.",
+                "Use jipu.value_and_grad, or a decorator or `with` block that is not sticky.",
+                origin.source,
+            )
+        stage = self._stages[mark] = self._number(mark, origin)
+        highest_id = max(self.position.highest_id, stage.id)
+        self.position = replace(
+            self.position, sticky=stage if mark.sticky else None, highest_id=highest_id
+        )
+
+    def stage_of(self, scopes: Scopes, origin: Origin, transposed: bool) -> Stage | None:
+        """The stage that marks give the next op, if any does."""
+        if transposed:
+            # The user's own backward pass goes where the forward pass of the same scope went.
+            self.position = replace(self.position, sticky=None)
+            return self._scoped(scopes, origin) or self._stage_at.get(scopes.path)
+        if not self.options.place:
+            return self.position.sticky or self._scoped(scopes, origin)
+        self._enter_places(scopes.path, origin)
+        stage = self._stage_at[scopes.path] = self.position.sticky or self._scoped(scopes, origin)
+        return stage
+
+    def check_places_matched(self) -> None:
+        for path in self.options.place:
+            if all(_match_end(path, seen) is None for seen in self._stage_at):
+                scopes = {"/".join(seen[:n]) for seen in self._stage_at for n in range(1, 9)} - {""}
+                nearest = difflib.get_close_matches(path, scopes, n=5, cutoff=0)
+                raise refusal(
+                    f"The place path {path!r} matches no op.",
+                    f"The nearest scopes are {', '.join(map(repr, nearest))}."
+                    if nearest
+                    else "This function has no named scopes; add them with jax.named_scope.",
+                )
+
+    def _scoped(self, scopes: Scopes, origin: Origin) -> Stage | None:
+        if (mark := scopes.innermost) is not None and mark not in self._stages:
+            self._stages[mark] = self._number(mark, origin)
+        return None if mark is None else self._stages[mark]
+
+    def _enter_places(self, path: tuple[str, ...], origin: Origin) -> None:
+        ends = {name: _match_end(name, path) for name in self.options.place}
+        inside = tuple(name for _, name in sorted((e, n) for n, e in ends.items() if e is not None))
+        for name in inside:
+            if name not in self.position.inside:
+                self.begin(Mark(None, self.options.place[name], None, sticky=True), origin)
+        self.position = replace(self.position, inside=inside)
+
+    def _number(self, mark: Mark, origin: Origin) -> Stage:
+        if mark.id is not None:
+            number = mark.id
+        elif self.options.auto_stage == "increment":
+            number = self.position.highest_id + 1
+        elif mark.ipu is not None:
+            number = mark.ipu
+        else:
+            raise refusal(
+                f"The mark {mark} has neither an id nor an IPU.",
+                'Give it one, or use Options(auto_stage="increment").',
+                origin.source,
+            )
+        return Stage(number, number if mark.ipu is None else mark.ipu, mark.name or "")
+
+
+def _match_end(name: str, path: tuple[str, ...]) -> int | None:
+    """Where in `path` the whole scopes of `name` first end."""
+    parts = tuple(name.strip("/").split("/"))
+    ends = range(len(parts), len(path) + 1)
+    return next((end for end in ends if path[end - len(parts) : end] == parts), None)

@@ -1,0 +1,54 @@
+"""Two other ways to write a `lax.scan` that spans stages, as functions of its operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jipu import compat
+
+
+def unrolled(eqn: Any, *operands: Any) -> list[Any]:
+    """The scan's results, with its body written out once for each trip."""
+    constants, carry, xs = _split(eqn, operands)
+    trips = range(eqn.params["length"])
+    ys = {}
+    for trip in reversed(trips) if eqn.params["reverse"] else trips:
+        entries = [jax.lax.index_in_dim(x, trip, keepdims=False) for x in xs]
+        carry, ys[trip] = _call_body(eqn, constants, carry, entries)
+    return [*carry, *map(jnp.stack, zip(*(ys[trip] for trip in trips), strict=True))]
+
+
+def initial_state(eqn: Any, *operands: Any) -> list[Any]:
+    """What `one_trip` carries at first: the trip count, the scan's carry and room for its ys."""
+    _, carry, _ = _split(eqn, operands)
+    ys = [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[len(carry) :]]
+    return [jnp.int32(0), *carry, *ys]
+
+
+def one_trip(eqn: Any, *operands_and_state: Any) -> list[Any]:
+    """The next state, from the scan's operands followed by a state."""
+    constants, carry, xs = _split(eqn, operands_and_state[: len(eqn.invars)])
+    trip, *state = operands_and_state[len(eqn.invars) :]
+    carry, ys = state[: len(carry)], state[len(carry) :]
+    index = eqn.params["length"] - 1 - trip if eqn.params["reverse"] else trip
+    entries = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in xs]
+    carry, new = _call_body(eqn, constants, carry, entries)
+    ys = [
+        jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in zip(ys, new, strict=True)
+    ]
+    return [trip + 1, *carry, *ys]
+
+
+def _split(eqn: Any, operands: Any) -> tuple[Any, Any, Any]:
+    constants, carried = compat.scan_layout(eqn.params)
+    end = constants + carried
+    return operands[:constants], operands[constants:end], operands[end:]
+
+
+def _call_body(eqn: Any, constants: Any, carry: Any, entries: Any) -> tuple[Any, Any]:
+    results = core.jaxpr_as_fun(eqn.params["jaxpr"])(*constants, *carry, *entries)
+    return results[: len(carry)], results[len(carry) :]
