@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 
 from jipu.errors import check_count, refusal
 
@@ -33,7 +32,7 @@ class Target:
             value = getattr(self, field.name)
             if field.type == "int":
                 check_count(f"Target.{field.name}", value, minimum=1)
-            elif field.type == "float" and not (isinstance(value, numbers.Real) and value > 0):
+            elif field.type == "float" and not (isinstance(value, int | float) and value > 0):
                 raise refusal(f"Target.{field.name} is {value!r}.", "Give a number above 0.")
 
 

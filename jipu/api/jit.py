@@ -129,7 +129,7 @@ class Jitted:
         return self._compiled(planned)._run(leaves)
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
-        """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s, and compiles nothing."""
+        """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s; nothing compiles."""
         return self._look_up(args, kwargs)[0].report
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:

@@ -71,8 +71,8 @@ def differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
     ]
     values = [result for result in loop.results if not result.is_gradient]
     if loop.objective is None:
-        stages = tuple(StagePasses(stage, tuple(ops)) for stage, ops in chain)
-        return Passes(stages, tuple(Term(result, result.value) for result in values))
+        forward = tuple(StagePasses(stage, tuple(ops)) for stage, ops in chain)
+        return Passes(forward, tuple(Term(result, result.value) for result in values))
 
     sweep = _Sweep(loop, vjp)
     swept = [

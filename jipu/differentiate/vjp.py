@@ -177,10 +177,12 @@ def _without_no_ops(region: Region) -> Region:
     names: dict[Var, Atom] = {}
     ops = []
     for op in (rewire(op, names) for op in region.ops):
-        is_rounding = op.primitive is primitives.reduce_precision_p
-        if is_rounding and op.params == {"exponent_bits": 8, "mantissa_bits": 23}:
-            if op.outputs[0].aval.dtype == jnp.float32:
-                names[op.outputs[0]] = op.inputs[0]
-                continue
-        ops.append(op)
+        if (
+            op.primitive is primitives.reduce_precision_p
+            and op.params == {"exponent_bits": 8, "mantissa_bits": 23}
+            and op.outputs[0].aval.dtype == jnp.float32
+        ):
+            names[op.outputs[0]] = op.inputs[0]
+        else:
+            ops.append(op)
     return Region(region.inputs, tuple(ops), substitute(region.outputs, names))

@@ -236,7 +236,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def inner_code(eqn: Any) -> list[Any]:
-    """The closed jaxprs that `eqn` runs, without the scalar combiners of scatters and reductions."""
+    """The closed jaxprs that `eqn` runs, without the combiners of scatters and reductions."""
     if eqn.primitive.name.startswith(("scatter", "reduce", "select_and")):
         return []
     return list(compat.inner_jaxprs(eqn.params))

@@ -38,7 +38,7 @@ def unify_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:
             known = stages.setdefault(node.stage.id, node.stage)
             if known.ipu != node.stage.ipu:
                 raise refusal(
-                    f"Stage {known.id} is marked for both IPU {known.ipu} and IPU {node.stage.ipu}.",
+                    f"Stage {known.id} is marked for IPU {known.ipu} and for IPU {node.stage.ipu}.",
                     "A stage runs on one IPU: give both marks the same ipu, or different ids.",
                     node.origin.source,
                 )

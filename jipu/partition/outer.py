@@ -51,7 +51,8 @@ def partition_outer(
     `wanted` names stages where results should be made, if nothing else decides.
     """
     homes: dict[Var, Stage] = {}
-    nodes, reads, anchors = [], [], {}
+    anchors: dict[Var, _Anchor] = {}
+    nodes, reads = [], []
     inputs = set(region.inputs)
     for node in region.ops:
         if not isinstance(node, Op):
@@ -169,7 +170,7 @@ def _place_leftovers(
 
 
 def _few(op: Op, stages: list[Stage]) -> list[Stage]:
-    """Where a floating op is worth repeating: not if its result is cheaper to send than its input."""
+    """Where a floating op is worth repeating: not if its result is smaller than its input."""
     shrinks = sum(var.aval.size for var in op.outputs) < max(
         (atom.aval.size for atom in op.inputs), default=0
     )

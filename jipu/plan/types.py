@@ -60,7 +60,7 @@ class Run(NamedTuple):
 class Transfer(NamedTuple):
     """Copies a buffer to another IPU of the same replica."""
 
-    inputs: tuple[int]
+    inputs: tuple[int, ...]  # just one
     outputs: range
 
 

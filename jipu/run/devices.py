@@ -27,7 +27,7 @@ def configure(*, devices: int) -> None:
     except RuntimeError:
         if (started := jax.local_device_count("cpu")) != devices:
             raise refusal(
-                f"JAX has already started with {started} CPU device(s), so it cannot have {devices}.",
+                f"JAX has already started with {started} CPU device(s), not {devices}.",
                 "Call jipu.configure before creating any array; in a notebook, restart the kernel. "
                 "Or leave it out: IPUs share the devices that there are.",
             ) from None

@@ -56,7 +56,7 @@ def replaying_rules(origin: Origin | None = None) -> Iterator[None]:
             "The rule of a custom derivative closes over a traced value, so it cannot be replayed "
             "for each micro-batch.",
             "Pass that value as an argument of the function with the custom derivative.",
-            origin and origin.source,
+            origin.source if origin else None,
         ) from error
 
 
