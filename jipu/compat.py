@@ -71,3 +71,8 @@ def is_ordered(effect: Any) -> bool:
 def is_key(value: Any) -> bool:
     """Whether an array or abstract value holds typed PRNG keys."""
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def single_device_sharding(device: Any) -> Any:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or vars(jax.sharding)["SingleDeviceSharding"])(device)

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.core import primitives
 
+from jipu import compat
 from jipu.ir.cost import CONTRACTIONS
 from jipu.ir.ops import Op, nested_eqns
 from jipu.ir.repeats import find_repeats
@@ -54,6 +55,8 @@ def is_checkpoint(primitive: Any, params: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _policy(mode: Recompute) -> Callable[..., Any]:
     def keeps(primitive: Any, *avals: Any, **params: Any) -> Any:
+        if any(aval.dtype.kind == "c" for aval in avals if not compat.is_key(aval)):
+            return False  # `jax.checkpoint` rounds what it keeps, and cannot round these
         if is_checkpoint(primitive, params):
             return True
         if callable(mode):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jipu import compat
 from jipu.errors import check_count, refusal
 from jipu.plan.types import Buffer
 
@@ -71,6 +72,6 @@ def mesh_of(devices: tuple[Any, ...]) -> Mesh:
 @functools.cache
 def _sharding(devices: tuple[Any, ...], axis: int | None) -> Sharding:
     if len(devices) == 1:
-        return jax.sharding.SingleDeviceSharding(devices[0])
+        return compat.single_device_sharding(devices[0])
     spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, REPLICA_AXIS)
     return NamedSharding(mesh_of(devices), spec)
