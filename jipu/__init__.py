@@ -5,6 +5,7 @@ from jipu.api.jit import jit
 from jipu.errors import Error
 from jipu.options import Options
 from jipu.report.report import Report
+from jipu.run.collectives import device_get
 from jipu.run.devices import configure
 from jipu.trace.checkpoint import recomputation_checkpoint
 from jipu.trace.micro_batches import pipeline, value_and_grad
@@ -16,6 +17,7 @@ __all__ = [
     "Options",
     "Report",
     "configure",
+    "device_get",
     "jit",
     "pipeline",
     "recomputation_checkpoint",

@@ -11,7 +11,9 @@ import jax
 from jipu.api.signature import Signature, check_alive
 from jipu.plan.types import Plan
 from jipu.report.report import Report
+from jipu.run.collectives import move
 from jipu.run.executor import load_plan
+from jipu.run.processes import SpreadExecutor
 
 
 class Executable:
@@ -32,7 +34,8 @@ class Executable:
         self._donated = frozenset(donated)
         self._report = report
         self._out_shardings = out_shardings
-        self._executor = load_plan(plan, donated)
+        load = load_plan if jax.process_count() == 1 else SpreadExecutor
+        self._executor = load(plan, donated)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._signature.flatten(args, kwargs))
@@ -56,8 +59,5 @@ class Executable:
         check_alive(leaves, self._signature.names)
         results = self._executor(leaves)
         if self._out_shardings is not None:
-            pairs = zip(results, self._out_shardings, strict=True)
-            results = [
-                x if sharding is None else jax.device_put(x, sharding) for x, sharding in pairs
-            ]
+            results = move(results, self._out_shardings)
         return self._signature.out_tree.unflatten(results)
