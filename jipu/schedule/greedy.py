@@ -14,7 +14,8 @@ def list_schedule(
 ) -> Schedule:
     """A schedule in which stage `s` never holds more than `depths[s]` micro-batches.
 
-    Backward passes come first, then forward passes; weight gradients fill the gaps.
+    An action is as urgent as it is early in plain 1F1B with an IPU for each stage. Weight
+    gradients only fill the gaps.
     """
     shell = Schedule(name, chain, {}, splits_backward)
     costs = costs if splits_backward else costs.joined()
@@ -36,10 +37,14 @@ def list_schedule(
             return 0.0
         return ends[before] + costs.delays.get((kind, stage), 0.0) if before in ends else None
 
-    def best(ipu: int) -> tuple[float, int, int, Action] | None:
+    def turn(action: Action) -> int:
+        hops = action.stage if action.kind == "F" else 2 * chain.last + 1 - action.stage
+        return 2 * action.micro_batch + hops
+
+    def best(ipu: int) -> tuple[float, bool, int, Action] | None:
         actions = (Action(kind, stage, done[kind, stage]) for kind, stage in lanes[ipu])
         options = [
-            (max(start, free_at[ipu]), "BFW".index(action.kind), action.micro_batch, action)
+            (max(start, free_at[ipu]), action.kind == "W", turn(action), action)
             for action in actions
             if (start := earliest(action)) is not None
         ]

@@ -1,0 +1,33 @@
+# Each target makes the virtual environment that it needs. PYTHON picks the interpreter for a new
+# one, and VENV its folder.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench clean
+.PRECIOUS: $(VENV)/.has-%
+
+# make demo TEXT=my_book.txt trains on a file of your own.
+demo: $(VENV)/.has-examples
+	$(BIN)/python -m examples.train_gpt $(if $(TEXT),"$(TEXT)")
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.step_time
+
+clean:
+	rm -rf $(VENV) build dist .*_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

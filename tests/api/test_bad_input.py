@@ -1,0 +1,99 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jipu
+from tests.oracle import compilations
+
+
+def loss(w, batch):
+    return (batch["x"] * w).sum()
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+BATCHES = {
+    "does not divide": (loss, {"x": ones(6, 3)}, r"batch\['x'\].*\(6, 3\).*multiple of 4"),
+    "sizes differ": (
+        loss,
+        {"x": ones(8, 3), "y": ones(4)},
+        r"\(8, 3\).*batch\['y'\].*\(4,\).*None",
+    ),
+    "empty": (loss, {"x": ones(0, 3)}, r"empty: batch\['x'\].*\(0, 3\).*at least one"),
+    "nothing to cut": (loss, {"x": ones()}, r"nothing to cut.*batch\['x'\].*\(\).*in_axes=0"),
+    "untyped key": (
+        loss,
+        {"x": ones(8, 3), "key": np.zeros(2, np.uint32)},
+        r"batch\['key'\].*\(2,\).*jax.random.key",
+    ),
+    "loss is no scalar": (lambda w, b: b["x"] * w, {"x": ones(8, 3)}, r"loss.*\(2, 3\).*jnp.mean"),
+}
+
+
+@pytest.mark.parametrize("case", BATCHES)
+def test_a_bad_batch_is_refused_before_anything_runs_or_is_donated(case):
+    function, batch, message = BATCHES[case]
+    w = jnp.ones(3)
+
+    def step(w, batch):
+        return w - jipu.value_and_grad(function, micro_batches=4)(w, batch)[1]
+
+    with compilations() as compiled, pytest.raises(jipu.Error, match="(?s)" + message) as caught:
+        jipu.jit(step, donate_argnums=0)(w, batch)
+
+    assert f"{__file__}:{step.__code__.co_firstlineno + 1}" in str(caught.value)
+    assert compiled == []
+    assert w.sum() == 3
+
+
+def call(function, *args, **keywords):
+    return jipu.value_and_grad(function, micro_batches=2, **keywords)(*args)
+
+
+REFUSALS = {
+    "'1f1b', 'gpipe', 'sequential'": lambda: jipu.Options(schedule="1F1B"),
+    "'none', 'elementwise', 'stage'": lambda: jipu.Options(recompute={0: True}),
+    "'same_as_ipu', 'increment'": lambda: jipu.Options(auto_stage="count"),
+    "replicas is 0": lambda: jipu.Options(replicas=0),
+    "True or False": lambda: jipu.Options(outlining="no"),
+    "stage id is -1": lambda: jipu.stage(-1),
+    "micro_batches is 0": lambda: jipu.pipeline(loss, micro_batches=0),
+    "'stack', 'concat'": lambda: jipu.pipeline(loss, micro_batches=1, collect="first"),
+    "'mean', 'sum'": lambda: jipu.value_and_grad(loss, micro_batches=1, reduce="max"),
+    "in_axes holds 1": lambda: jipu.pipeline(loss, micro_batches=1, in_axes=(None, 1)),
+    "does not match": lambda: call(loss, 1.0, {"x": ones(2)}, in_axes=(None, 0, 0)),
+    "w is int32 .* no gradient": lambda: call(loss, np.ones(1, np.int32), {"x": ones(2)}),
+    "must return a pair": lambda: call(loss, 1.0, {"x": ones(2)}, has_aux=True),
+    "already started with 8": lambda: (jax.devices(), jipu.configure(devices=3)),
+    "devices is 0": lambda: jipu.configure(devices=0),
+    "jipu.Options": lambda: jipu.jit(loss, {"replicas": 2}),
+    "batch is a str.*static_argnums": lambda: jipu.jit(loss)(1.0, "text"),
+    "cannot be hashed": lambda: jipu.jit(loss, static_argnums=1)(1.0, {}),
+    "donate_argnums holds 2": lambda: jipu.jit(loss, donate_argnums=2)(1.0, {"x": 1.0}),
+    "outermost": lambda: jax.grad(jipu.jit(loss))(1.0, {"x": 1.0}),
+    "no values to run on": lambda: jipu.jit(jnp.sin)(jax.ShapeDtypeStruct((), jnp.float32)),
+    r"compiled for float32 of shape \(2,\)": lambda: jipu.jit(jnp.sin).compile(ones(2))(ones(3)),
+    "structure": lambda: jipu.jit(jnp.sin).compile(ones(2))([ones(2)]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refusal_names_the_thing_and_the_line(message):
+    with pytest.raises(jipu.Error, match="(?s)" + message) as caught:
+        REFUSALS[message]()
+
+    assert f"at {__file__}:" in str(caught.value)
+
+
+def test_a_deleted_argument_is_refused_before_the_others_are_donated():
+    step = jipu.jit(lambda a, b: (a + 1, b + 1), donate_argnums=(0, 1))
+    kept, gone = jnp.ones(3), jnp.ones(3)
+    gone.delete()
+
+    with pytest.raises(jipu.Error, match="b has been deleted"):
+        step(kept, gone)
+
+    assert kept.sum() == 3

@@ -1,0 +1,87 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jipu
+from jipu.plan.types import Exchange
+from tests.oracle import assert_close, chain, check, device_ids, python_loop, training_step
+
+
+@pytest.mark.parametrize("device_count", [8, 1])
+def test_4_stages_by_16_replicas_fold_onto_the_devices_there_are(device_count, monkeypatch):
+    devices = jax.devices()[:device_count]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    loss, params, batch = chain(stages=4, batch=64)
+
+    results, report = check(
+        jipu.value_and_grad(loss, micro_batches=32), params, *batch, replicas=16
+    )
+
+    assert_close(results, python_loop(loss, 32, params, *batch))
+    assert report.ipus == 64
+    expected = [[2 * s, 2 * s + 1] if device_count == 8 else [0] for s in range(4)]
+    assert [device_ids(layer["w"]) for layer in results[1]] == expected
+
+
+def test_gradients_are_reduced_once_a_step():
+    loss, params, batch = chain(stages=2, batch=32)
+    step = jipu.jit(jipu.value_and_grad(loss, micro_batches=16), jipu.Options(replicas=2))
+    compiled = step.compile(params, *batch)
+
+    sums = [i for i in compiled._plan.instructions if isinstance(i, Exchange) and i.how == "sum"]
+    reducing = [
+        unit.program.name
+        for unit, program in compiled._executor.compiled.items()
+        if "all-reduce" in program.as_text()
+    ]
+    assert len(sums) == 2
+    assert reducing == ["sum_replicas"] * 2
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 6])
+def test_results_come_back_in_the_order_of_the_batch(replicas):
+    def model(x):
+        with jipu.stage(0):
+            h = x + 1
+        with jipu.stage(1):
+            h = h * 2
+        return dict.fromkeys(["stack", "concat", "sum", "mean", "last"], h)
+
+    collect = {word: word for word in ["stack", "concat", "sum", "mean", "last"]}
+    function = jipu.pipeline(model, micro_batches=6, in_axes=0, collect=collect)
+    results, _ = check(function, jnp.arange(12), replicas=replicas)
+
+    parts = (2 * np.arange(12, dtype=np.int32) + 2).reshape(6, 2)
+    expected = {"stack": parts, "concat": parts.ravel(), "last": parts[-1]}
+    expected |= {"sum": parts.sum(0, np.int32), "mean": parts.mean(0, np.float32)}
+    assert_close(results, expected)
+
+
+def test_optimizer_state_is_split_over_the_replicas():
+    loss, params, batch = chain(stages=2, width=8)
+    optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.1))
+    function = training_step(loss, optimizer)
+    options = jipu.Options(replicas=4, shard_optimizer_state=True)
+    step, oracle = jipu.jit(function, options, donate_argnums=1), jax.jit(function)
+    got, wanted = (params, optimizer.init(params)), (params, optimizer.init(params))
+
+    for _ in range(2):
+        got, wanted = step(*got, *batch)[:2], oracle(*wanted, *batch)[:2]
+
+    assert_close(got, wanted, 1e-4)
+    weight, moment = got[0][1]["w"], got[1][1][0].mu[1]["w"]
+    assert device_ids(weight) == device_ids(moment) == [4, 5, 6, 7]
+    assert {shard.data.shape for shard in weight.addressable_shards} == {(8, 8)}
+    assert {shard.data.shape for shard in moment.addressable_shards} == {(2, 8)}
+
+
+def test_replicas_that_cannot_share_the_work_are_refused():
+    loss, params, batch = chain(stages=2)
+    options = jipu.Options(replicas=3)
+
+    with pytest.raises(jipu.Error, match=r"(?s)4 micro-batches .* 3 replicas.*multiple of 3"):
+        jipu.jit(jipu.value_and_grad(loss, micro_batches=4), options)(params, *batch)
+    with pytest.raises(jipu.Error, match="no micro-batch loop"):
+        jipu.jit(loss, options)(params, *batch)

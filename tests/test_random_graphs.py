@@ -1,0 +1,82 @@
+"""Random stage graphs, under every option, against a Python loop that uses no jipu."""
+
+import contextlib
+import random
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jipu
+from jipu.options import SCHEDULES
+from tests.oracle import assert_close, device_ids, normal, python_loop, training_step
+
+WIDTH = 3
+RECOMPUTE = ("none", "elementwise", "stage", jax.checkpoint_policies.dots_saveable, "mixed")
+BLOCKS = (
+    lambda w, a, b: jnp.tanh(a @ w),
+    lambda w, a, b: jax.nn.relu(a @ w.T) + b,
+    lambda w, a, b: jnp.sin(a) * (b @ w),
+    lambda w, a, b: jnp.where(a > 0, b, a @ w),
+    lambda w, a, b: jax.lax.stop_gradient(a) * b + w[0],
+    lambda w, a, b: jax.checkpoint(lambda a: jnp.cos(a @ w) @ w)(a) - b,
+    lambda w, a, b: a + b,
+)
+
+
+def random_model(rng, stages, ipus):
+    """Blocks that read any earlier value and any weight: skips, ties and unused values."""
+    weights = stages + 1
+    blocks = []
+    for stage in range(stages):
+        for _ in range(rng.randint(1, 2)):
+            weight = stage if rng.random() < 0.7 else rng.randrange(weights)
+            operands = [rng.choice([len(blocks), rng.randint(0, len(blocks))]) for _ in range(2)]
+            blocks.append((stage, rng.choice(BLOCKS), weight, operands, rng.random() < 0.3))
+    early = rng.randint(1, len(blocks))
+
+    def loss(params, x, y, marks=True):
+        values = [x]
+        for stage, block, weight, (a, b), is_kept in blocks:
+            with jipu.stage(stage, ipu=ipus[stage]) if marks else contextlib.nullcontext():
+                value = block(params[weight], values[a], values[b])
+                values.append(jipu.recomputation_checkpoint(value) if marks and is_kept else value)
+        return jnp.mean((values[-1] - y) ** 2) + jnp.mean(values[early] ** 2)
+
+    return loss, [normal(i, WIDTH, WIDTH) for i in range(weights)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_trains_as_a_python_loop_does(seed):
+    rng = random.Random(seed)
+    stages = 1 + seed % 5
+    replicas = (1, 1, 2, 1, 3, 1, 4)[seed % 7]
+    micro_batches = replicas * rng.randint(1, 7 if replicas == 1 else 3)
+    ipus = [rng.randrange(3) for _ in range(stages)] if rng.random() < 0.4 else range(stages)
+    loss, params = random_model(rng, stages, ipus)
+    x, y = (normal(seed + i, 2 * micro_batches, WIDTH) for i in (100, 200))
+    optimizer = optax.sgd(0.1, momentum=0.5)
+    step = training_step(loss, optimizer, micro_batches)
+
+    recompute = RECOMPUTE[(seed + seed // 5) % 5]
+    if recompute == "mixed":
+        used = {op.stage for op in jipu.jit(step).report(params, optimizer.init(params), x, y).ops}
+        recompute = {stage: rng.choice(RECOMPUTE[:4]) for stage in sorted(used)}
+    options = jipu.Options(
+        schedule=SCHEDULES[(seed + seed // 10) % len(SCHEDULES)],
+        replicas=replicas,
+        recompute=recompute,
+        shard_optimizer_state=rng.random() < 0.5,
+    )
+    value, gradients = python_loop(lambda *a: loss(*a, marks=False), micro_batches, params, x, y)
+    expected = [w - 0.1 * gradient for w, gradient in zip(params, gradients, strict=True)]
+
+    compiled = jipu.jit(step, options, donate_argnums=(0, 1)).compile(
+        params, optimizer.init(params), x, y
+    )
+    trained, _, result = compiled(params, optimizer.init(params), x, y)
+
+    assert_close((trained, result), (expected, value))
+    wanted = [sorted(d.id for d in sharding.device_set) for sharding in compiled.input_shardings[0]]
+    assert [device_ids(weight) for weight in trained] == wanted
