@@ -55,7 +55,7 @@ def run(text: bytes, steps: int, config: gpt.Config = CONFIG, sample_length: int
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, help="the text to learn")
-    parser.add_argument("--steps", type=training.positive, default=500)
+    parser.add_argument("--steps", type=training.positive, default=400)
     args = parser.parse_args(argv)
     run(training.read_text(args.file), args.steps)
 
