@@ -57,6 +57,14 @@ def move(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[An
     if jax.process_count() == 1:
         pairs = zip(values, shardings, strict=True)
         return [x if sharding is None else jax.device_put(x, sharding) for x, sharding in pairs]
+    with watching_peers():
+        wanted = [s and _parts(s, x.shape) for x, s in zip(values, shardings, strict=True)]
+        agree({"the call that it makes": "move", "out_shardings": wanted})
+        return spread(values, shardings)
+
+
+def spread(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
+    """`move`, for shardings that the processes are known to agree on."""
     chosen = [i for i, sharding in enumerate(shardings) if sharding is not None]
     moved = list(values)
     readable = _readable([values[i] for i in chosen], [shardings[i] for i in chosen])
@@ -177,8 +185,11 @@ def _readable(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> li
 def _whereabouts(value: Any) -> Any:
     if not isinstance(value, jax.Array):
         return None
-    parts = value.sharding.devices_indices_map(value.shape)
-    return value.shape, value.dtype, [(device.id, index) for device, index in parts.items()]
+    return value.shape, value.dtype, _parts(value.sharding, value.shape)
+
+
+def _parts(sharding: Sharding, shape: tuple[int, ...]) -> list[Any]:
+    return [(device.id, index) for device, index in sharding.devices_indices_map(shape).items()]
 
 
 def _add_up(array: np.ndarray) -> np.ndarray:

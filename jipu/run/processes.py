@@ -42,7 +42,7 @@ class SpreadExecutor:
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         # Again, since one process may have gone on to another step, or to other shapes.
         collectives.agree(self._fingerprint)
-        results = self._part(collectives.move(leaves, self._wanted))
+        results = self._part(collectives.spread(leaves, self._wanted))
         scalars = [i for i, aval in enumerate(self._results) if not aval.shape]
         for i, value in zip(scalars, collectives.share([results[i] for i in scalars]), strict=True):
             results[i] = jnp.asarray(value.item()) if self._results[i].weak_type else value

@@ -1,0 +1,163 @@
+"""One of the processes that test_processes.py starts. It writes what it saw to a pickle.
+
+Usage: process_worker.py FOLDER PORT INDEX PROCESSES DEVICES_EACH CASE...
+"""
+
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jipu
+from tests.oracle import compilations, normal
+
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.01))
+# The IPU of each stage, and the options.
+LAYOUTS = {
+    "stages": ((0, 1), {}),
+    "replicas": ((0, 0), {"replicas": 2, "shard_optimizer_state": True}),
+    "both": ((0, 1), {"replicas": 2}),
+    "three_stages": ((0, 1, 2), {"schedule": "sequential"}),
+}
+
+
+def model(ipus):
+    """The first stage's matrix is also the last one's, and each stage draws a dropout mask."""
+
+    def loss(params, x, y, key):
+        for number, ipu in enumerate(ipus):
+            with jipu.stage(number, ipu=ipu):
+                key, own = jax.random.split(key)
+                x = jnp.tanh(x @ params["w"][number]) * jax.random.bernoulli(own, 0.9, x.shape)
+                if number == len(ipus) - 1:
+                    return jnp.mean((x @ params["w"][0].T - y) ** 2)
+
+    def step(params, state, key, x, y):
+        key, own = jax.random.split(key)
+        value, gradients = jipu.value_and_grad(loss, micro_batches=4)(params, x, y, own)
+        updates, state = OPTIMIZER.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, key, value
+
+    return step
+
+
+def start(ipus):
+    params = {"w": [normal(number, 4, 4) for number in range(len(ipus))]}
+    return params, OPTIMIZER.init(params), jax.random.key(0)
+
+
+def batch(number):
+    return np.asarray(normal(10 + number, 8, 4)), np.asarray(normal(20 + number, 8, 4))
+
+
+def train(layout, jit=None):
+    ipus, options = LAYOUTS[layout]
+    step = model(ipus)
+    step = jit(step) if jit else jipu.jit(step, jipu.Options(**options), donate_argnums=(0, 1, 2))
+    carry, losses = start(ipus), []
+    for number in range(3):
+        before = carry[0]["w"]
+        *carry, loss = step(*carry, *batch(number))
+        losses.append(float(loss))
+    params, state, key = carry
+    return {
+        "values": jipu.device_get((params, state, jax.random.key_data(key), np.array(losses))),
+        "holders": [sorted({d.process_index for d in w.sharding.device_set}) for w in params["w"]],
+        "donated": [w.is_deleted() for w in before if w.sharding.addressable_devices],
+    }
+
+
+def iterated(x, keys):
+    """A loop whose state crosses between the stages on every turn."""
+
+    def turn(carry, _):
+        with jipu.stage(0):
+            h = jnp.sin(carry) + np.arange(4.0)
+        with jipu.stage(1):
+            return 2 * jnp.cos(h), None
+
+    x = jax.lax.scan(turn, x, length=3)[0]
+    with jipu.stage(1):
+        return x, jax.vmap(jax.random.fold_in, (0, None))(keys, 1), jnp.full(2, 1.5), x.sum() > 0
+
+
+def swapped(x, keys, weak, flag):
+    """Wants on the first IPU what `iterated` left on the second."""
+    with jipu.stage(0):
+        return x * flag + weak.sum(), jax.vmap(jax.random.uniform)(keys), keys
+
+
+def odds_and_ends(jit=jipu.jit):
+    results = jit(iterated)(np.ones(4, np.float32), jax.random.split(jax.random.key(1)))
+    return jipu.device_get((results, jit(swapped)(*results)))
+
+
+def initialise_in_place():
+    ipus = LAYOUTS["stages"][0]
+    wanted = jipu.jit(model(ipus)).compile(*start(ipus), *batch(0)).input_shardings[:2]
+    carry = jipu.jit(lambda: start(ipus)[:2], out_shardings=wanted)()
+    in_place = jax.tree.map(lambda x, sharding: x.sharding == sharding, carry, wanted)
+    return jipu.device_get(carry), all(jax.tree.leaves(in_place))
+
+
+def compiled_programs():
+    with compilations() as names:
+        jipu.jit(jipu.stage(1)(jnp.tan)).compile(np.ones(3, np.float32))
+    return sum("jipu_" in name for name in names)
+
+
+def differ():
+    """The errors when the processes disagree, and whether the argument outlived them."""
+    index, x = jax.process_index(), jnp.ones(4)
+    table = np.arange(4.0) + index
+    sine, cosine = (jipu.jit(f, donate_argnums=0).compile(x) for f in (jnp.sin, jnp.cos))
+    mistakes = {
+        "shape": lambda: jipu.jit(jnp.sin)(np.ones(4 + index)),
+        "ipus": lambda: jipu.jit(jipu.stage(index)(jnp.sin))(x),
+        "literal": lambda: jipu.jit(lambda x: x * (2.0 + index), donate_argnums=0)(x),
+        "constant": lambda: jipu.jit(lambda x: x * table, donate_argnums=0)(x),
+        "compiled": lambda: (sine, cosine)[index](x),
+        "call": lambda: (sine, jipu.device_get)[index](x),
+    }
+    messages = {}
+    for name, mistake in mistakes.items():
+        try:
+            mistake()
+        except jipu.Error as error:
+            messages[name] = str(error)
+    return messages, x.is_deleted()
+
+
+def die():
+    step = jipu.jit(lambda x: jipu.stage(1)(jnp.sum)(jipu.stage(0)(jnp.sin)(x)))
+    for number in range(1000):
+        if number == 2 and jax.process_index() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        step(np.ones(4))
+
+
+def main(folder, port, index, processes, devices, *cases):
+    jipu.configure(devices=int(devices))
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        int(processes),
+        int(index),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=10,
+        shutdown_timeout_seconds=2,
+    )
+    for case in cases:
+        seen = train(case) if case in LAYOUTS else globals()[case]()
+        Path(folder, f"{case}.{index}").write_bytes(pickle.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,124 @@
+"""Two processes over loopback. They are started once, run every case, and then one is killed."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+
+import jipu
+from tests.oracle import assert_close
+from tests.run import process_worker as worker
+
+CASES = "stages replicas odds_and_ends initialise_in_place compiled_programs differ die"
+
+
+def test_two_processes(tmp_path):
+    """One test, so that parallel test runners do not each start a pair."""
+    run = launch(tmp_path)
+    check_training_matches_one_process(run, "stages", holders=[[0], [1]])
+    check_training_matches_one_process(run, "replicas", holders=[[0, 1], [0, 1]])
+    check_loops_keys_and_results_that_change_process(run)
+    check_out_shardings_reach_other_processes(run)
+    check_a_process_compiles_only_its_own_tasks(run)
+    check_processes_that_differ_are_all_refused_before_anything_runs(run)
+    check_the_survivor_of_a_killed_process_ends_with_an_error(run)
+
+
+def launch(folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "no_proxy": "127.0.0.1",
+    }
+    processes = []
+    try:
+        for index in range(2):
+            arguments = map(str, (folder, port, index, 2, 1, *CASES.split()))
+            with open(folder / f"log.{index}", "w") as log:
+                processes.append(
+                    subprocess.Popen(
+                        [sys.executable, worker.__file__, *arguments],
+                        # A fingerprint must not depend on the order of a set.
+                        env=os.environ | settings | {"PYTHONHASHSEED": str(index + 1)},
+                        stdout=log,
+                        stderr=log,
+                    )
+                )
+        killed = processes[1].wait(timeout=300)
+        survivor = processes[0].wait(timeout=60)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    logs = [(folder / f"log.{index}").read_text() for index in range(2)]
+
+    def seen(case):
+        paths = [folder / f"{case}.{index}" for index in range(2)]
+        assert all(path.exists() for path in paths), "\n".join(logs)
+        return [pickle.loads(path.read_bytes()) for path in paths]
+
+    return SimpleNamespace(seen=seen, logs=logs, killed=killed, survivor=survivor)
+
+
+def check_training_matches_one_process(run, layout, holders):
+    expected = worker.train(layout, jax.jit)["values"]
+    for seen in run.seen(layout):
+        assert_close(seen["values"], expected)
+        assert seen["holders"] == holders
+        assert set(seen["donated"]) == {True}
+
+
+def check_loops_keys_and_results_that_change_process(run):
+    expected = worker.odds_and_ends(jax.jit)
+    for seen in run.seen("odds_and_ends"):
+        assert_close(seen, expected)
+
+
+def check_out_shardings_reach_other_processes(run):
+    for values, in_place in run.seen("initialise_in_place"):
+        assert_close(values, worker.start((0, 1))[:2])
+        assert in_place
+
+
+def check_a_process_compiles_only_its_own_tasks(run):
+    assert run.seen("compiled_programs") == [0, 1]
+
+
+def check_processes_that_differ_are_all_refused_before_anything_runs(run):
+    differences = {
+        "shape": "the arguments' shapes or dtypes",
+        "ipus": "the number of IPUs or replicas",
+        "literal": "the function or its options",
+        "constant": "the values that the function closes over",
+        "compiled": "the function or its options",
+        "call": "the call that it makes",
+    }
+    for messages, was_donated in run.seen("differ"):
+        assert messages.keys() == differences.keys()
+        for name, difference in differences.items():
+            assert f"Process 1 differs from process 0 in {difference}" in messages[name]
+            assert "process_worker.py:" in messages[name]
+        assert not was_donated
+
+
+def check_the_survivor_of_a_killed_process_ends_with_an_error(run):
+    assert run.killed == -signal.SIGKILL, run.logs[1]
+    assert run.survivor != 0
+    assert "Error: Process 0 cannot reach another process" in run.logs[0]
+
+
+def test_device_get_in_one_process():
+    fetched = jipu.device_get({"x": jipu.jit(jipu.stage(1)(abs))(np.float32([-1, 2])), "n": 3})
+    assert isinstance(fetched["x"], np.ndarray)
+    assert (fetched["x"].tolist(), fetched["n"]) == ([1, 2], 3)
