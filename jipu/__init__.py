@@ -1,26 +1,32 @@
 """Pipeline parallelism for plain JAX, in the programming model of the IPU."""
 
+from jipu import targets
 from jipu.api.executable import Executable
 from jipu.api.jit import jit
-from jipu.errors import Error
+from jipu.errors import Error, OutOfMemoryError
 from jipu.options import Options
 from jipu.report.report import Report
 from jipu.run.collectives import device_get
 from jipu.run.devices import configure
+from jipu.targets import Target
 from jipu.trace.checkpoint import recomputation_checkpoint
 from jipu.trace.micro_batches import pipeline, value_and_grad
-from jipu.trace.stage import stage
+from jipu.trace.stage import remove_stages, stage
 
 __all__ = [
     "Error",
     "Executable",
     "Options",
+    "OutOfMemoryError",
     "Report",
+    "Target",
     "configure",
     "device_get",
     "jit",
     "pipeline",
     "recomputation_checkpoint",
+    "remove_stages",
     "stage",
+    "targets",
     "value_and_grad",
 ]

@@ -20,6 +20,17 @@ class Error(Exception):
     """Everything that jipu refuses. The message names the thing, the source line and the fix."""
 
 
+class OutOfMemoryError(Error):
+    """A step does not fit its target's tiles. `report` says where the memory goes."""
+
+    def __init__(self, message: str, report: Any) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> Any:
+        return type(self), (*self.args, self.report)
+
+
 def refusal(problem: str, fix: str, source: str | None = None) -> Error:
     """An `Error` that points at `source`, or else at the user's line that is running now."""
     return Error(f"{problem}\n  at {source or users_line(_running_frames())}\n  {fix}")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from jipu.errors import check_choice, check_count, refusal
+from jipu.targets import Target
 
 Recompute: TypeAlias = str | Callable[..., Any]
 
@@ -32,6 +33,10 @@ class Options:
             error.
         place: Sticky marks for code that cannot be edited: from a `jax.named_scope` path, such as
             "Net/Block_4", to an IPU.
+        target: The chip whose limits hold, such as `jipu.targets.MK2`. With None there are no
+            limits, and the report predicts bytes per device.
+        auto_round_ipus: With a target, whether to reserve the next power of two of IPUs rather
+            than refuse another count.
         outlining: Whether repeated work is compiled once.
         shard_optimizer_state: Whether state that only the update reads is split over the replicas.
     """
@@ -44,6 +49,8 @@ class Options:
     auto_stage: str = "same_as_ipu"
     strict_stages: bool = False
     place: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    target: Target | None = None
+    auto_round_ipus: bool = False
     outlining: bool = True
     shard_optimizer_state: bool = False
 
@@ -53,6 +60,8 @@ class Options:
         check_choice("auto_stage", self.auto_stage, ("same_as_ipu", "increment"))
         _check_recompute(self.recompute)
         _check_place(self.place)
+        if not isinstance(self.target, Target | None):
+            raise refusal(f"target is {self.target!r}.", "Give a chip, such as jipu.targets.MK2.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type == "bool" and not isinstance(value, bool):

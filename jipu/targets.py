@@ -48,3 +48,23 @@ MK1 = Target(
 )
 BOW = Target(name="BOW", clock_hz=1.85e9, float16_flops=350e12, float32_flops=87e12)
 C600 = Target(name="C600", clock_hz=1.5e9, float16_flops=280e12, float32_flops=70e12)
+
+
+def reserved_ipus(used: int, target: Target | None, round_up: bool) -> int:
+    """How many IPUs a program that uses `used` of them takes. Chips come in powers of two."""
+    if target is None:
+        return used
+    reserved = 1 << (used - 1).bit_length()
+    if reserved > target.max_ipus:
+        raise refusal(
+            f"{used} IPUs are used, replicas included, but {target.name} allows a power of two, "
+            f"{target.max_ipus} at most.",
+            "Use fewer IPUs or replicas, or no target.",
+        )
+    if reserved != used and not round_up:
+        raise refusal(
+            f"{used} IPUs are used, but {reserved} must be reserved: {target.name} allows a power "
+            f"of two, {target.max_ipus} at most.",
+            f"Use {reserved} IPUs, or allow idle ones with Options(auto_round_ipus=True).",
+        )
+    return reserved

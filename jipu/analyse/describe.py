@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from jipu.analyse import placement
+from jipu.analyse.kernels import kernel_records
+from jipu.analyse.memory import MemoryModel
+from jipu.options import Options
 from jipu.plan.types import Plan, PlannedLoop, Transfer
 from jipu.report.report import Report
 from jipu.report.text import counted
+from jipu.targets import reserved_ipus
 
 _WEIGHTS_NAMED = 3
 
 
-def describe(plan: Plan, name: str, device_count: int) -> Report:
+def describe(
+    plan: Plan, options: Options, donated: Collection[int], name: str, device_count: int
+) -> Report:
+    ipus = reserved_ipus(plan.ipus * plan.replicas, options.target, options.auto_round_ipus)
+    model = MemoryModel(plan, options, donated)
     loops = [loop for each in plan.plans() for loop in each.loops]
     main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
     return Report(
         name=name,
-        ipus=plan.ipus * plan.replicas,
+        ipus=ipus,
         replicas=plan.replicas,
         pipelined=any(_overlaps(loop, plan.replicas) for loop in loops),
         ops=tuple(placement.op_records(plan.ops)),
@@ -27,6 +35,10 @@ def describe(plan: Plan, name: str, device_count: int) -> Report:
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
         schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
         notes=(*_shared_devices(plan, device_count), *_copied_weights(plan)),
+        target=options.target,
+        memory=tuple(map(model.record, range(ipus // plan.replicas))),
+        kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
+        unmodelled=model.primitives_without_rule(),
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any, overload
 
 import jax
 
+from jipu.analyse.advice import out_of_memory
 from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
@@ -77,16 +78,19 @@ class _Planned:
 
     name: str
     plan: Plan
+    options: Options
     signature: Signature
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
 
     @functools.cached_property
     def report(self) -> Report:
-        return describe(self.plan, self.name, jax.device_count())
+        return describe(self.plan, self.options, self.donated, self.name, jax.device_count())
 
     @functools.cached_property
     def executable(self) -> Executable:
+        if self.options.target is not None and not self.report.fits:
+            raise out_of_memory(self.report)
         return Executable(
             self.name,
             self.plan,
@@ -193,7 +197,7 @@ class Jitted:
                 )
         name = getattr(self, "__name__", type(self._function).__name__)
         signature = Signature(tree, step.out_tree, step.names, leaves)
-        return _Planned(name, plan, signature, donated, shardings)
+        return _Planned(name, plan, self.options, signature, donated, shardings)
 
     def _donated_leaves(self, tree: Any, static: Any) -> frozenset[int]:
         numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)

@@ -24,6 +24,7 @@ from jipu.plan.outline import outline
 from jipu.plan.pack import pack
 from jipu.plan.types import Iterate, Plan
 from jipu.plan.writer import Label, Writer
+from jipu.targets import reserved_ipus
 from jipu.trace.step import Step
 
 
@@ -43,7 +44,9 @@ def build_plan(step: Step, options: Options, result_ipus: Mapping[int, int] | No
         *homes.values(),
         *(n.stage for n in walk(region.ops) if isinstance(n, Op) and n.stage),
     ]
-    builder = _Builder(options, homes, step.constants, 1 + max((s.ipu for s in stages), default=0))
+    ipus = 1 + max((stage.ipu for stage in stages), default=0)
+    reserved_ipus(ipus * options.replicas, options.target, options.auto_round_ipus)  # or refuses
+    builder = _Builder(options, homes, step.constants, ipus)
     labels = _labels(replace(step, region=region), options)
     return builder.plan(replace(region, inputs=step.arguments), labels)
 

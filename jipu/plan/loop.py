@@ -68,7 +68,7 @@ def plan_loop(
     chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
     schedule = PRESETS[options.schedule](chain)
     actions = split_actions(passes, schedule.splits_backward)
-    costs = model_costs(actions, stages, MK2)
+    costs = model_costs(actions, stages, options.target or MK2)
     planned = PlannedLoop(
         stages=stages,
         ops=ops,

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
+from jipu.errors import refusal
 from jipu.report import text
+from jipu.report.data import to_dict
+from jipu.report.memory import KernelRecord, MemoryRecord
 from jipu.report.records import FlowRecord, OpRecord, ScheduleRecord, StageRecord, StashRecord
+from jipu.targets import Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +30,11 @@ class Report:
         stashes: What waits for a backward pass; never weights.
         schedules: One for each micro-batch loop.
         notes: What may surprise: shared devices, weights that are copied.
+        target: The chip that was modelled, or None.
+        memory: The modelled peak of each IPU.
+        kernels: The distinct matmul and convolution code on each IPU.
+        unmodelled: Primitives that the memory model has no rule for. Each is taken to need its
+            results and nothing more.
     """
 
     name: str
@@ -35,6 +47,15 @@ class Report:
     stashes: tuple[StashRecord, ...]
     schedules: tuple[ScheduleRecord, ...]
     notes: tuple[str, ...]
+    target: Target | None = None
+    memory: tuple[MemoryRecord, ...] = ()
+    kernels: tuple[KernelRecord, ...] = ()
+    unmodelled: tuple[str, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        """Whether every tile holds what it must. With no target, it does."""
+        return all(memory.fits for memory in self.memory)
 
     @property
     def schedule(self) -> ScheduleRecord:
@@ -42,5 +63,22 @@ class Report:
         empty = ScheduleRecord("none", 0, (), 0.0, 0.0)
         return max(self.schedules, key=lambda schedule: schedule.modelled_seconds, default=empty)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report in the format that the suffix of `path` names."""
+        file = Path(path)
+        if (view := _VIEWS.get(file.suffix.lower())) is None:
+            raise refusal(
+                f"A report cannot be saved as {file.name!r}.",
+                f"End the name with {' or '.join(_VIEWS)}.",
+            )
+        file.write_text(view(self), encoding="utf-8")
+
     def __repr__(self) -> str:
         return text.render(self)
+
+
+def _as_json(report: Report) -> str:
+    return json.dumps({"fits": report.fits, **to_dict(report)})
+
+
+_VIEWS = {".json": _as_json}

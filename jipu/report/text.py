@@ -7,12 +7,15 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from jipu.report.memory import CATEGORIES, BufferRecord
+
 if TYPE_CHECKING:
     from jipu.report.report import Report
 
 
 def render(report: Report) -> str:
-    sections = [_headline(report), _stages(report), *_schedules(report), _notes(report)]
+    sections = [_headline(report), _stages(report), *_schedules(report)]
+    sections += [_memory(report), _notes(report)]
     return "\n\n".join(filter(None, sections))
 
 
@@ -39,6 +42,21 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def buffer_table(buffers: Iterable[BufferRecord]) -> str:
+    rows = [
+        (
+            format_bytes(buffer.bytes),
+            buffer.category.replace("_", " "),
+            buffer.name,
+            (f"{buffer.copies} x " if buffer.copies > 1 else "")
+            + (f"{buffer.dtype}{list(buffer.shape)}" if buffer.dtype else ""),
+            buffer.source,
+        )
+        for buffer in buffers
+    ]
+    return table(("size", "category", "name", "type", "from"), rows)
 
 
 def _headline(report: Report) -> str:
@@ -71,5 +89,29 @@ def _schedules(report: Report) -> list[str]:
     ]
 
 
+def _memory(report: Report) -> str:
+    if not report.memory:
+        return ""
+    used = [name for name in CATEGORIES if any(m.by_category.get(name) for m in report.memory)]
+    header = ["IPU", "peak", *(name.split("_")[-1] for name in used)]
+    rows = [
+        [m.ipu, format_bytes(m.total), *(format_bytes(m.by_category.get(name, 0)) for name in used)]
+        for m in report.memory
+    ]
+    if report.target is None:
+        return f"Modelled memory per device\n{table(header, rows)}"
+    header.insert(2, "max tile")
+    for row, memory in zip(rows, report.memory, strict=True):
+        row.insert(2, f"{memory.max_tile / report.target.bytes_per_tile:.0%}")
+    verdict = "fits" if report.fits else "does not fit"
+    return f"Modelled memory on {report.target.name}: {verdict}\n{table(header, rows)}"
+
+
 def _notes(report: Report) -> str:
-    return "\n".join(textwrap.fill(f"Note: {note}", 100) for note in report.notes)
+    notes = list(report.notes)
+    if report.unmodelled:
+        notes.append(
+            f"The memory model has no rule for {', '.join(report.unmodelled)}, and counts only "
+            "their results."
+        )
+    return "\n".join(textwrap.fill(f"Note: {note}", 100) for note in notes)

@@ -1,0 +1,98 @@
+"""A task's ops with calls inlined and values numbered: the form that the memory model reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal, primitives
+
+from jipu.ir.convert import called_jaxpr
+from jipu.ir.ops import Origin, Region, inner_code
+from jipu.ir.signature import CUSTOM_RULES
+
+_WRAPPERS = (*CUSTOM_RULES, primitives.remat_p)
+
+
+class Node(NamedTuple):
+    name: str  # the primitive's
+    eqn: Any
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # The position of its op in the region, so that all tasks with one program can share the node;
+    # in the body of a loop or branch, its own origin.
+    site: int | Origin
+    bodies: tuple[Flat, ...]  # of a loop or branch
+
+
+@dataclass(frozen=True, eq=False)
+class Flat:
+    """Straight-line code. Its first values are its inputs; literals are values that none makes."""
+
+    avals: Sequence[Any]
+    input_count: int
+    nodes: Sequence[Node]
+    outputs: tuple[int, ...]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those in bodies too."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def flatten(region: Region) -> Flat:
+    builder = _Builder(region.inputs)
+    names = {var: number for number, var in enumerate(region.inputs)}
+    for site, op in enumerate(region.ops):
+        results = builder.add(op.operation.eqn, builder.read(op.inputs, names), site)
+        names.update(zip(op.outputs, results, strict=True))
+    outputs = builder.read(region.outputs, names)
+    return Flat(builder.avals, len(region.inputs), builder.nodes, outputs)
+
+
+def origin_of(site: int | Origin | None, region: Region | None) -> Origin | None:
+    if isinstance(site, int):
+        return region.ops[site].origin if region else None
+    return site
+
+
+class _Builder:
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.avals = [var.aval for var in inputs]
+        self.nodes: list[Node] = []
+
+    def read(self, atoms: Sequence[Any], names: dict[Any, int]) -> tuple[int, ...]:
+        return tuple([self._new(a) if isinstance(a, Literal) else names[a] for a in atoms])
+
+    def add(self, eqn: Any, args: tuple[int, ...], site: int | Origin) -> tuple[int, ...]:
+        bodies = inner_code(eqn)
+        if bodies and (eqn.primitive in _WRAPPERS or called_jaxpr(eqn) is not None):
+            return self.inline(bodies[0], args, site)
+        outputs = tuple([self._new(var) for var in eqn.outvars])
+        flats = tuple(map(_flatten_body, bodies))
+        self.nodes.append(Node(eqn.primitive.name, eqn, args, outputs, site, flats))
+        return outputs
+
+    def inline(self, closed: Any, args: Sequence[int], site: int | Origin | None) -> Any:
+        jaxpr = closed.jaxpr
+        names = dict(zip(jaxpr.invars, args, strict=True))
+        names.update((var, self._new(var)) for var in jaxpr.constvars)
+        for eqn in jaxpr.eqns:
+            at = Origin("", eqn.source_info.traceback) if site is None else site
+            results = self.add(eqn, self.read(eqn.invars, names), at)
+            names.update(zip(eqn.outvars, results, strict=True))
+        return self.read(jaxpr.outvars, names)
+
+    def _new(self, atom: Any) -> int:
+        self.avals.append(atom.aval)
+        return len(self.avals) - 1
+
+
+def _flatten_body(closed: Any) -> Flat:
+    inputs = closed.jaxpr.invars
+    builder = _Builder(inputs)
+    outputs = builder.inline(closed, range(len(inputs)), None)
+    return Flat(builder.avals, len(inputs), builder.nodes, outputs)

@@ -1,0 +1,168 @@
+"""The peak within one task on a chip: ops run in order, and a buffer dies when last read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jipu import compat
+from jipu.analyse.flat import Flat, Node
+from jipu.analyse.kernels import normal_form
+from jipu.analyse.primitives import CONTRACTIONS, ELEMENTWISE, NEIGHBOURHOODS, UPDATES, VIEWS
+from jipu.analyse.tiles import Footprint, kernel_temporaries, spread
+from jipu.ir.cost import size_bytes
+from jipu.ir.ops import Origin
+from jipu.targets import Target
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the options say about one IPU's memory."""
+
+    target: Target | None
+    proportion: float
+    in_place: bool
+    replicas: int
+
+
+class Interface(NamedTuple):
+    """What a task's callers decide about its inputs and outputs, by position."""
+
+    spare: frozenset[int] = frozenset()  # inputs that nothing needs afterwards
+    reuse: tuple[tuple[int, int], ...] = ()  # (output, input) pairs that are donated
+    split_inputs: frozenset[int] = frozenset()  # each replica holds a part
+    split_outputs: frozenset[int] = frozenset()
+
+
+class Block(NamedTuple):
+    """Memory that a task takes for itself."""
+
+    footprint: Footprint
+    category: str
+    name: str
+    site: int | Origin | None = None
+    aval: Any = None
+
+
+class Profile(NamedTuple):
+    """A task at its peak."""
+
+    extra: int  # bytes, beyond what its IPU held when it began
+    blocks: tuple[Block, ...] = ()
+    made: Collection[int] = ()  # positions of the outputs that exist by then
+    freed: Collection[int] = ()  # positions of the inputs that are gone by then
+    site: int | Origin | None = None
+
+
+def value_sizes(flat: Flat, interface: Interface, replicas: int) -> list[int]:
+    """The bytes of each value. What is computed elementwise from a split value is split too."""
+    sizes = [size_bytes(aval) for aval in flat.avals]
+    if split := set(interface.split_inputs):
+        for node in flat.nodes:
+            is_local = node.name in ELEMENTWISE or node.name in VIEWS
+            if is_local and not split.isdisjoint(node.inputs):
+                split.update(node.outputs)
+        split.difference_update(flat.outputs)
+    for value in split.union(flat.outputs[i] for i in interface.split_outputs):
+        sizes[value] //= replicas
+    return sizes
+
+
+def chip_profile(flat: Flat, interface: Interface, rules: Rules) -> Profile:
+    footprints = [spread(n, rules.target) for n in value_sizes(flat, interface, rules.replicas)]
+    sizes = [footprint.bytes for footprint in footprints]
+    results, end = set(flat.outputs), len(flat.nodes)
+    base = list(range(len(sizes)))
+    born = dict.fromkeys(interface.spare, -1)  # only what the task may free
+    last_read = {}
+    working = []
+    for time, node in enumerate(flat.nodes):
+        if node.name in VIEWS and node.outputs[0] not in results:
+            base[node.outputs[0]] = base[node.inputs[0]]
+            continue
+        working.append((time, node))
+        for value in (*node.inputs, *node.outputs):
+            last_read[base[value]] = time
+        born.update(dict.fromkeys(node.outputs, time))
+    last_read.update(dict.fromkeys(results, end))
+    dying: dict[int, list[int]] = {}
+    for value in born:
+        dying.setdefault(last_read.setdefault(value, -1), []).append(value)
+
+    level = -sum(sizes[value] for value in dying.get(-1, ()))
+    peak: tuple[int, int, tuple[Block, ...]] = (0, -1, ())
+    for time, node in working:
+        dead = dying.get(time, [])
+        for output, operands in _overwritable(node) if rules.in_place else ():
+            for value in (base[operand] for operand in operands):
+                if value in dead and sizes[value] == sizes[output]:
+                    dead.remove(value)
+                    last_read[value] = time - 1
+                    level -= sizes[value]
+                    break
+        level += sum(sizes[value] for value in node.outputs)
+        scratch = _scratch(node, rules)
+        if (needed := level + sum(block.footprint.bytes for block in scratch)) > peak[0]:
+            peak = needed, time, scratch
+        level -= sum(sizes[value] for value in dead)
+
+    extra, time, scratch = peak
+    if time < 0:
+        return Profile(0)
+    live = {value for value, since in born.items() if since <= time <= last_read[value]}
+    blocks = [
+        Block(footprints[value], "activations", node.name, node.site, flat.avals[value])
+        for value in sorted(live - results)
+        if born[value] >= 0 and (node := flat.nodes[born[value]])
+    ]
+    made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
+    return Profile(extra, (*blocks, *scratch), made, interface.spare - live, flat.nodes[time].site)
+
+
+def carried(node: Node) -> list[tuple[int, int]]:
+    """A loop's (result, operand) pairs that are one buffer from trip to trip."""
+    if node.name == "while":
+        return list(zip(node.outputs, node.inputs[-len(node.outputs) :], strict=False))
+    if node.name == "scan":
+        constants, count = compat.scan_layout(node.eqn.params)
+        return list(zip(node.outputs[:count], node.inputs[constants:], strict=False))
+    return []
+
+
+def _overwritable(node: Node) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Results, each with the operands that it could be written over."""
+    if node.name in ELEMENTWISE or node.name in VIEWS:
+        yield node.outputs[0], node.inputs
+    elif node.name in UPDATES:
+        yield node.outputs[0], node.inputs[:1]
+    elif node.bodies:
+        yield from ((result, (operand,)) for result, operand in carried(node))
+
+
+def _scratch(node: Node, rules: Rules) -> tuple[Block, ...]:
+    """What `node` needs while it runs, beside its operands and results."""
+    if node.bodies:
+        return max((_body_blocks(body, rules) for body in node.bodies), key=total_bytes)
+    if rules.target is None:
+        return ()
+    if node.name in CONTRACTIONS:
+        parts = kernel_temporaries(normal_form(node.eqn), rules.target, rules.proportion)
+    elif node.name in NEIGHBOURHOODS:
+        parts = (("exchange buffer", spread(size_bytes(node.eqn.invars[0].aval), rules.target)),)
+    else:
+        return ()
+    return tuple(
+        Block(footprint, "temporaries", f"{node.name} {what}", node.site)
+        for what, footprint in parts
+        if footprint.bytes
+    )
+
+
+def _body_blocks(body: Flat, rules: Rules) -> tuple[Block, ...]:
+    """A body writes its results into those of its loop or branch, which are already counted."""
+    return chip_profile(body, Interface(), rules).blocks
+
+
+def total_bytes(blocks: Collection[Block]) -> int:
+    return sum(block.footprint.bytes for block in blocks)
