@@ -13,8 +13,9 @@ import numpy as np
 from jax.extend.core import Literal, Var, primitives
 
 from jipu.differentiate.pieces import Piece
+from jipu.differentiate.tidy import tidy
 from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, struct
-from jipu.ir.ops import Atom, Op, Region, copy_op, inner_code, nested_eqns, rewire, substitute
+from jipu.ir.ops import Atom, Op, Region, copy_op, inner_code, nested_eqns, substitute
 from jipu.ir.signature import CUSTOM_RULES
 from jipu.trace.loop_primitive import replaying_rules
 
@@ -148,7 +149,7 @@ def _trace(
     seeds = [struct(var.aval) for var, has in zip(region.outputs, seeded, strict=True) if has]
     with replaying_rules(next((op.origin for op in region.ops if _has_custom_rule(op)), None)):
         jaxpr = jax.make_jaxpr(both_passes)([struct(var.aval) for var in region.inputs], seeds)
-    traced = _without_no_ops(from_jaxpr(jaxpr, inner))
+    traced = tidy(from_jaxpr(jaxpr, inner))
     made_by = {var: op for op in traced.ops for var in op.outputs}
     matches = [_OP_SCOPE.search(op.origin.scope) for op in traced.ops]
     return _Template(
@@ -170,19 +171,3 @@ def _is_zero(atom: Atom, made_by: dict[Var, Op]) -> bool:
     op = made_by.get(atom)
     is_spread = op is not None and op.primitive is primitives.broadcast_in_dim_p
     return op is not None and is_spread and _is_zero(op.inputs[0], made_by)
-
-
-def _without_no_ops(region: Region) -> Region:
-    """Drops the rounding that `jax.checkpoint` puts on what it keeps, where it rounds nothing."""
-    names: dict[Var, Atom] = {}
-    ops = []
-    for op in (rewire(op, names) for op in region.ops):
-        if (
-            op.primitive is primitives.reduce_precision_p
-            and op.params == {"exponent_bits": 8, "mantissa_bits": 23}
-            and op.outputs[0].aval.dtype == jnp.float32
-        ):
-            names[op.outputs[0]] = op.inputs[0]
-        else:
-            ops.append(op)
-    return Region(region.inputs, tuple(ops), substitute(region.outputs, names))

@@ -1,0 +1,63 @@
+"""Clean-ups of what JAX's autodiff emits. They change no number, and spare XLA a copy each."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var, primitives
+
+from jipu.ir.convert import emit
+from jipu.ir.ops import Atom, Op, Region, needed, rewire, substitute
+
+
+def tidy(region: Region) -> Region:
+    names: dict[Var, Atom] = {}
+    made_by: dict[Var, Op] = {}
+    ops: list[Op] = []
+    for op in (rewire(op, names) for op in region.ops):
+        source = made_by.get(op.inputs[0]) if op.inputs and isinstance(op.inputs[0], Var) else None
+        if _rounds_nothing(op):
+            names[op.outputs[0]] = op.inputs[0]
+        elif source is not None and _is_weight_gradient(source, op):
+            settings = source.params["precision"], source.params["preferred_element_type"]
+            direct, (names[op.outputs[0]],) = emit(
+                _outer, source.inputs, settings, origin=op.origin
+            )
+            ops += direct
+        else:
+            ops.append(op)
+            made_by.update(dict.fromkeys(op.outputs, op))
+    outputs = substitute(region.outputs, names)
+    return Region(region.inputs, tuple(needed(ops, outputs)), outputs)
+
+
+def _rounds_nothing(op: Op) -> bool:
+    """`jax.checkpoint` rounds what it keeps to its own type."""
+    return (
+        op.primitive is primitives.reduce_precision_p
+        and op.params == {"exponent_bits": 8, "mantissa_bits": 23}
+        and op.outputs[0].aval.dtype == jnp.float32
+    )
+
+
+def _is_weight_gradient(product: Op, op: Op) -> bool:
+    """Whether `op` is `(cotangent.T @ x).T`, which is how JAX writes the gradient of `x @ w`."""
+    if (
+        op.primitive is not primitives.transpose_p
+        or product.primitive is not primitives.dot_general_p
+    ):
+        return False
+    leading = tuple(tuple(range(atom.aval.ndim - 1)) for atom in product.inputs)
+    contracted, batch = product.params["dimension_numbers"]
+    is_outer = tuple(map(tuple, contracted)) == leading and not batch[0]
+    return is_outer and tuple(op.params["permutation"]) == (1, 0)
+
+
+def _outer(precision: Any, dtype: Any, cotangent: Any, x: Any) -> Any:
+    """`x.T @ cotangent`, on matrices: with more axes XLA would transpose an operand in memory."""
+    x, cotangent = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, cotangent))
+    precision = precision[::-1] if isinstance(precision, tuple) else precision
+    return jax.lax.dot_general(x, cotangent, (((0,), (0,)), ((), ())), precision, dtype)
