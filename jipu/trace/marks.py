@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from jax.interpreters import partial_eval as pe
 
 _ON = "jipu.stage"
 _OFF = "jipu.remove_stages"
+_entries = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Mark:
     ipu: int | None
     name: str | None
     sticky: bool
+    on_instance: bool = False  # so that `switched_off` can tell it from a `with` block's
+    entry: int = 0  # tells apart equal marks with no id, for the user's own backward pass
 
     def __repr__(self) -> str:
         words = [] if self.id is None else [str(self.id)]
@@ -57,6 +61,8 @@ def announce(mark: Mark) -> Any:
 @contextlib.contextmanager
 def marked(mark: Mark) -> Iterator[None]:
     """Puts `mark` on all that is traced in the block."""
+    if mark.id is None:
+        mark = dataclasses.replace(mark, entry=next(_entries))
     announce(mark)
     with jax.named_scope(_ON + json.dumps(dataclasses.astuple(mark))):
         yield
@@ -76,7 +82,7 @@ class Scopes:
     allowed: frozenset[Mark] | None  # under `switched_off`, the marks that still count
 
     def allows(self, mark: Mark) -> bool:
-        return self.allowed is None or mark in self.allowed
+        return self.allowed is None or dataclasses.replace(mark, entry=0) in self.allowed
 
 
 @functools.lru_cache(maxsize=4096)
