@@ -3,11 +3,16 @@
 from jipu import targets
 from jipu.api.executable import Executable
 from jipu.api.jit import jit
+from jipu.api.load import load
 from jipu.errors import Error, OutOfMemoryError
 from jipu.options import Options
 from jipu.report.report import Report
 from jipu.run.collectives import device_get
 from jipu.run.devices import configure
+from jipu.serve.infeed import Infeed
+from jipu.serve.outfeed import Outfeed
+from jipu.serve.repeat import repeat
+from jipu.serve.runtime import Runtime
 from jipu.targets import Target
 from jipu.trace.checkpoint import recomputation_checkpoint
 from jipu.trace.micro_batches import pipeline, value_and_grad
@@ -16,16 +21,21 @@ from jipu.trace.stage import remove_stages, stage
 __all__ = [
     "Error",
     "Executable",
+    "Infeed",
     "Options",
     "OutOfMemoryError",
+    "Outfeed",
     "Report",
+    "Runtime",
     "Target",
     "configure",
     "device_get",
     "jit",
+    "load",
     "pipeline",
     "recomputation_checkpoint",
     "remove_stages",
+    "repeat",
     "stage",
     "targets",
     "value_and_grad",

@@ -34,7 +34,7 @@ def describe(
         flows=tuple(placement.flow_records(main)) if main else (),
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
         schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
-        notes=(*_shared_devices(plan, device_count), *_copied_weights(plan)),
+        notes=(*shared_devices(plan, device_count), *_copied_weights(plan)),
         target=options.target,
         memory=tuple(map(model.record, range(ipus // plan.replicas))),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
@@ -49,7 +49,7 @@ def _overlaps(loop: PlannedLoop, replicas: int) -> bool:
     )
 
 
-def _shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
+def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
     if (ipus := plan.ipus * plan.replicas) > device_count:
         yield (
             f"{ipus} virtual IPUs share {counted(device_count, 'device')}: the same numbers, with "

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
+from jipu.analyse.describe import shared_devices
+from jipu.api.binding import Binder
 from jipu.api.signature import Signature, check_alive
+from jipu.errors import refusal
+from jipu.ir.convert import struct
 from jipu.plan.types import Plan
 from jipu.report.report import Report
-from jipu.run.collectives import move
+from jipu.run.collectives import is_readable, move
 from jipu.run.executor import load_plan
 from jipu.run.processes import SpreadExecutor
+from jipu.save import file, trees
+from jipu.save.container import path_text
+from jipu.trace.arguments import describe
 
 
 class Executable:
@@ -34,6 +43,9 @@ class Executable:
         self._donated = frozenset(donated)
         self._report = report
         self._out_shardings = out_shardings
+        # Saving lowers the programs again, and these settings change what they lower to.
+        config: Any = jax.config
+        self._settings = config.jax_enable_x64, config.jax_threefry_partitionable
         load = load_plan if jax.process_count() == 1 else SpreadExecutor
         self._executor = load(plan, donated)
 
@@ -52,8 +64,65 @@ class Executable:
         """
         return self._signature.in_tree.unflatten(self._executor.input_shardings)[0]
 
+    def save(self, path: str | os.PathLike[str], *, frozen: Sequence[Any] = ()) -> None:
+        """Writes one file, which `jipu.load` and `jipu.Runtime` run without the model's source.
+
+        A file that is already there stays whole until the new one is complete.
+
+        Args:
+            path: The file to write.
+            frozen: Leading arguments to store too, such as `(params,)`. The loaded program takes
+                the rest.
+        """
+        path = path_text(path)
+        if type(frozen) not in (tuple, list):
+            raise refusal(
+                f"frozen is {describe(frozen)}.",
+                "Give a tuple of leading arguments, such as frozen=(params,).",
+            )
+        saved = self._as_saved()
+        x64, partitionable = self._settings
+        with jax.enable_x64(x64), jax.threefry_partitionable(partitionable):
+            leaves, rest = Binder(saved, saved.frozen_count).bind_leading(frozen, "frozen")
+            leaves = [*saved.frozen, *leaves]
+            if not all(map(is_readable, leaves)):
+                raise refusal(
+                    "frozen holds arrays that are on another process's devices.",
+                    "Fetch them first, with jipu.device_get in every process.",
+                )
+            file.write(path, replace(saved, frozen_count=rest.start, frozen=tuple(leaves)))
+
     def __repr__(self) -> str:
         return f"<jipu.Executable {self._name}>"
+
+    def _as_saved(self) -> file.Saved:
+        plan, signature = self._plan, self._signature
+        arguments, results = map(trees.from_treedef, (signature.in_tree, signature.out_tree))
+        result_types = [(result.shape, result.dtype) for result in self._result_structs()]
+        types = result_types, [leaf[:2] for leaf in signature.types]
+        local = set(shared_devices(plan, jax.device_count()))  # the loading process writes its own
+        notes = tuple(note for note in self.report.notes if note not in local)
+        return file.Saved(
+            name=self._name,
+            plan=plan,
+            arguments=arguments,
+            results=trees.with_likenesses(results, arguments, types),
+            names=signature.names,
+            donated=self._donated,
+            out_shardings=self._out_shardings,
+            report=replace(self.report, notes=notes),
+            platform=file.current_platform(),
+            jax_version=jax.__version__,
+        )
+
+    def _preview(self, *args: Any) -> tuple[Sequence[Any], Any]:
+        """Where a call would want each leaf of `args`, and the types of its results."""
+        self._signature.flatten(args, {})
+        results = self._signature.out_tree.unflatten(self._result_structs())
+        return self._executor.input_shardings, results
+
+    def _result_structs(self) -> list[jax.ShapeDtypeStruct]:
+        return [struct(self._plan.buffers[slot].aval) for slot in self._plan.results]
 
     def _run(self, leaves: Sequence[Any]) -> Any:
         check_alive(leaves, self._signature.names)

@@ -38,6 +38,20 @@ def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tup
     return tuple(types)
 
 
+def check_types(
+    names: Sequence[str], types: tuple[LeafType, ...], compiled: tuple[LeafType, ...]
+) -> None:
+    """Refuses other shapes and dtypes than a program was `compiled` for."""
+    if types != compiled:
+        for name, given, wanted in zip(names, types, compiled, strict=True):
+            if given[:2] != wanted[:2]:
+                raise refusal(
+                    f"{name} is {given[1]} of shape {given[0]}, but the program was compiled "
+                    f"for {wanted[1]} of shape {wanted[0]}.",
+                    "Pass that shape and dtype, or compile it again.",
+                )
+
+
 def check_alive(leaves: Sequence[Any], names: Sequence[str]) -> None:
     """Refuses leaves that hold no data."""
     for name, leaf in zip(names, leaves, strict=True):
@@ -95,15 +109,7 @@ class Signature:
                 f"for {_outline(self.in_tree)}.",
                 "Pass arguments of that structure, or compile it again.",
             )
-        types = leaf_types(leaves, lambda: self.names)
-        if types != self.types:
-            for name, given, wanted in zip(self.names, types, self.types, strict=True):
-                if given[:2] != wanted[:2]:
-                    raise refusal(
-                        f"{name} is {given[1]} of shape {given[0]}, but the program was compiled "
-                        f"for {wanted[1]} of shape {wanted[0]}.",
-                        "Pass that shape and dtype, or compile it again.",
-                    )
+        check_types(self.names, leaf_types(leaves, lambda: self.names), self.types)
         return leaves
 
 

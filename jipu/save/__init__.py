@@ -1,0 +1,1 @@
+"""A compiled step as one file. docs/file-format.md is the specification."""

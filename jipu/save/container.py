@@ -1,0 +1,171 @@
+"""The bytes of the file: a header, a JSON manifest and blobs, each under a checksum."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from jipu.errors import Error, refusal
+
+FORMAT = 1
+MAGIC = b"\x89JIPU\r\n\x1a"  # a transfer as text changes one of these bytes
+LIMITS = {
+    "manifest bytes": 1 << 28,
+    "blob bytes": 1 << 40,
+    "bytes in one array": 1 << 40,
+    "IPUs": 1 << 16,
+}
+
+# The magic, the format, the sizes of the manifest and of all blobs, and the manifest's SHA-256.
+_FIELDS = struct.Struct("<8sIQQ32s")
+_CRC = struct.Struct("<I")
+_HEADER_BYTES = _FIELDS.size + _CRC.size
+_COPY_AGAIN = "Copy it again, as binary, or save it again."
+
+
+def path_text(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in (text := os.fsdecode(path)) or not text:
+        raise refusal(f"path is {path!r:.100}.", "Give a file's name, as a string or a Path.")
+    return text
+
+
+def check_limit(path: str, what: str, amount: int) -> None:
+    if amount > LIMITS[what]:
+        raise refusal(
+            f"{path} declares {amount:,} {what}, over the limit of {LIMITS[what]:,}.",
+            "Use a smaller program, or pass large weights as arguments.",
+        )
+
+
+def damaged(path: str, detail: str) -> Error:
+    return refusal(f"{path} is damaged: {detail}.", _COPY_AGAIN)
+
+
+def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]) -> None:
+    """`blobs` are bytes, or flat arrays of bytes."""
+    index = [{"size": len(blob), "sha256": hashlib.sha256(blob).hexdigest()} for blob in blobs]
+    text = json.dumps({**manifest, "blobs": index}, separators=(",", ":")).encode()
+    blob_bytes = sum(map(len, blobs))
+    check_limit(path, "manifest bytes", len(text))
+    check_limit(path, "blob bytes", blob_bytes)
+    fields = _FIELDS.pack(MAGIC, FORMAT, len(text), blob_bytes, hashlib.sha256(text).digest())
+    try:
+        with _replacing(path) as file:
+            file.writelines([fields, _CRC.pack(zlib.crc32(fields)), text, *blobs])
+    except OSError as error:
+        raise refusal(
+            f"Cannot write {path}: {error.strerror or error}.",
+            "Name a file in a folder that exists, has room and may be written to.",
+        ) from error
+
+
+def read_container(path: str) -> tuple[dict[str, Any], list[bytes]]:
+    """The manifest and the blobs, once every checksum is right."""
+    try:
+        _check_is_file(path)
+        with open(path, "rb") as file:
+            return _read(path, file)
+    except OSError as error:
+        raise refusal(
+            f"Cannot read {path}: {error.strerror or error}.",
+            "Name a file that Executable.save wrote.",
+        ) from error
+
+
+@contextlib.contextmanager
+def decoding(path: str) -> Iterator[None]:
+    """Around code that trusts the manifest's shape: right checksums do not prove it."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise damaged(path, f"its manifest breaks the format ({error!r:.200})") from error
+
+
+def _read(path: str, file: BinaryIO) -> tuple[dict[str, Any], list[bytes]]:
+    manifest_bytes, blob_bytes, digest = _read_header(path, file)
+    text = file.read(manifest_bytes)
+    if hashlib.sha256(text).digest() != digest:
+        raise damaged(path, "its manifest fails its checksum")
+    with decoding(path):
+        manifest = json.loads(text)
+        index = [(entry["size"], entry["sha256"]) for entry in manifest["blobs"]]
+        sizes = [size for size, _ in index]
+        if sum(sizes) != blob_bytes or min(sizes, default=0) < 0:
+            raise ValueError("the blobs' sizes do not add up")
+        blobs = []
+        for number, (size, expected) in enumerate(index):
+            blobs.append(file.read(size))
+            if hashlib.sha256(blobs[-1]).hexdigest() != expected:
+                raise damaged(path, f"blob {number} fails its checksum")
+    return manifest, blobs
+
+
+def _read_header(path: str, file: BinaryIO) -> tuple[int, int, bytes]:
+    header, size = file.read(_HEADER_BYTES), os.fstat(file.fileno()).st_size
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        if MAGIC[1:5] in header[:12]:
+            raise damaged(path, "its first bytes are changed, as a copy in text mode does")
+        raise refusal(
+            f"{path} is not a jipu file: it starts with {header[: len(MAGIC)]!r}.",
+            "Name a file that Executable.save wrote; unpack it first if it is compressed.",
+        )
+    if len(header) < _HEADER_BYTES:
+        raise refusal(f"{path} is truncated: it has only {size} bytes.", _COPY_AGAIN)
+    _, version, manifest_bytes, blob_bytes, digest = _FIELDS.unpack_from(header)
+    is_intact = _CRC.unpack_from(header, _FIELDS.size) == (zlib.crc32(header[: _FIELDS.size]),)
+    if version > FORMAT:
+        raise refusal(
+            f"{path} is in format {version}, newer than format {FORMAT}, which this jipu reads"
+            + ("." if is_intact else "; or its header is damaged."),
+            "Upgrade jipu, or save the program again with this version.",
+        )
+    if not is_intact or version < 1:
+        raise damaged(path, "its header fails its checksum")
+    check_limit(path, "manifest bytes", manifest_bytes)
+    check_limit(path, "blob bytes", blob_bytes)
+    declared = _HEADER_BYTES + manifest_bytes + blob_bytes
+    if size < declared:
+        raise refusal(f"{path} is truncated: it has {size:,} of {declared:,} bytes.", _COPY_AGAIN)
+    if size > declared:
+        raise damaged(path, f"{size - declared:,} bytes follow its end")
+    return manifest_bytes, blob_bytes, digest
+
+
+def _check_is_file(path: str) -> None:
+    """Reading a pipe could wait for ever, and replacing a device would destroy it."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OSError("it is a folder" if os.path.isdir(path) else "it is not a regular file")
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    """A new file that takes `path`'s place only once it is whole and on the disk."""
+    _check_is_file(path)
+    target = os.path.realpath(path)
+    folder = os.path.dirname(target)
+    temporary = os.path.join(folder, f".jipu-{secrets.token_hex(8)}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            with contextlib.suppress(OSError):
+                shutil.copymode(target, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+    with contextlib.suppress(OSError):  # not every system can sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Keeps a compiled step busy: feeds and `repeat` for streams, and the `Runtime` for requests."""

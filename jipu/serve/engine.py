@@ -1,0 +1,88 @@
+"""Two threads: one dispatches requests in order, and one hands out answers as they finish."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from jipu.errors import refusal
+
+QUEUE_LIMIT = 64
+
+
+class Engine:
+    """Runs jobs that dispatch work and return its arrays, which need not be ready yet.
+
+    Args:
+        depth: How many jobs may be on the devices at once.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._own = threading.local()
+        self._dispatcher = ThreadPoolExecutor(1, "jipu-dispatch", self._mark_thread)
+        self._finisher = ThreadPoolExecutor(1, "jipu-finish", self._mark_thread)
+        self._on_devices = threading.Semaphore(depth)
+        self._changed = threading.Condition()
+        self._accepted = 0  # and not yet answered
+        self._is_closed = False
+
+    @property
+    def is_calling_back(self) -> bool:
+        """Whether this is one of the engine's threads, in a future's callback. It must not wait."""
+        return hasattr(self._own, "mark")
+
+    def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        """Waits while the queue is full."""
+        answer: Future[Any] = Future()
+        with self._changed:
+            while self._accepted >= QUEUE_LIMIT and not (self._is_closed or self.is_calling_back):
+                self._changed.wait()
+            self.check_open()
+            self._dispatcher.submit(self._start, job, answer)
+            self._accepted += 1
+        return answer
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise refusal("This Runtime is closed.", "Make the call inside its `with` block.")
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        for pool in (self._dispatcher, self._finisher):
+            pool.shutdown(wait=not self.is_calling_back)
+
+    def _mark_thread(self) -> None:
+        self._own.mark = True
+
+    def _start(self, job: Callable[[], Any], answer: Future[Any]) -> None:
+        self._on_devices.acquire()
+        result, failure = None, None
+        try:
+            if answer.set_running_or_notify_cancel():
+                result = job()
+        except BaseException as error:
+            failure = error
+        try:
+            self._finisher.submit(self._finish, answer, result, failure)
+        except RuntimeError:  # Python is exiting, or a callback has closed the engine
+            self._finish(answer, result, failure)
+
+    def _finish(self, answer: Future[Any], result: Any, failure: BaseException | None) -> None:
+        try:
+            jax.block_until_ready(result)
+        except Exception as error:
+            failure = error
+        self._on_devices.release()
+        with self._changed:
+            self._accepted -= 1
+            self._changed.notify()
+        if failure is not None:
+            answer.set_exception(failure)
+        elif not answer.cancelled():
+            answer.set_result(result)

@@ -1,0 +1,147 @@
+"""`Runtime`: a saved program, served from inside another application."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+
+from jipu.api.binding import Binder, Fit
+from jipu.api.load import Loaded, read_runnable
+from jipu.api.signature import check_alive
+from jipu.errors import Error, refusal
+from jipu.save import trees
+from jipu.save.container import path_text
+from jipu.save.file import Saved
+from jipu.serve.engine import Engine
+from jipu.serve.infeed import snapshot
+
+
+class Runtime:
+    """Serves a saved program from background threads, with its weights resident on the devices.
+
+    Any number of threads may call it. Requests start in the order of their arrival, and overlap in
+    the pipeline. No array of the caller's is ever donated. Use it in a `with` block, or `close` it.
+
+    Args:
+        path: A file from `Executable.save`.
+        *leading_args: The arguments after the frozen ones that are the same in every request.
+        carry: Whether the program is `(state, x) -> (state, y)`. The last leading argument, or else
+            the last frozen one, is the first state, and a call returns `y`.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *leading_args: Any, carry: bool = False
+    ) -> None:
+        if not isinstance(carry, bool):
+            raise refusal(
+                f"carry is a {type(carry).__name__}.",
+                "Pass the first state by position: jipu.Runtime(path, state, carry=True).",
+            )
+        if jax.process_count() > 1:
+            raise refusal(
+                "A Runtime cannot order its requests across several processes.",
+                "Call the result of jipu.load in every process instead.",
+            )
+        path = path_text(path)
+        saved = read_runnable(path)
+        leading, rest = Binder(saved, saved.frozen_count).bind_leading(leading_args, "leading_args")
+        self._carries = carry
+        self._state_at = _state_leaves(saved, rest) if carry else range(0)
+        self._program = Loaded(path, saved, saved.donated.intersection(self._state_at))
+        self._binder = Binder(self._program._saved, rest.start, rest.containers)
+        self._held = self._program._in_place(
+            [*self._program._saved.frozen, *map(snapshot, leading)]
+        )
+        for position in self._state_at:
+            self._held[position] = self._held[position].copy()
+        self._state_lock = threading.Lock()
+        # Thread-local settings do not reach the engine's threads by themselves.
+        self._x64 = self._program._settings[0]
+        self._engine = Engine(depth=saved.plan.ipus + 2)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs one request and waits for its answer."""
+        if self._engine.is_calling_back:
+            raise refusal(
+                "A future's callback cannot wait for the Runtime whose thread runs it.",
+                "Use runtime.submit there.",
+            )
+        return self.submit(*args, **kwargs).result()
+
+    def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queues one request, waiting first while the queue is full.
+
+        A request that does not fit the program gets a future with a `jipu.Error`.
+        """
+        self._engine.check_open()
+        try:
+            leaves, fit = self._binder.bind(args, kwargs)
+            check_alive(leaves, self._binder.saved.names[len(self._held) :])
+        except Error as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        return self._engine.submit(functools.partial(self._run, list(map(snapshot, leaves)), fit))
+
+    @property
+    def state(self) -> Any:
+        """A copy of the state after every request that has started, the answered ones included."""
+        if not self._carries:
+            raise refusal("This Runtime keeps no state.", "Create it with carry=True.")
+        with self._state_lock:
+            leaves = [self._held[position].copy() for position in self._state_at]
+        node = self._binder.saved.results.children[0]
+        return trees.build(node, leaves, self._binder.containers)
+
+    def close(self) -> None:
+        """Finishes the requests that were accepted, and ends the threads."""
+        self._engine.close()
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<jipu.Runtime {self._binder.saved.name}>"
+
+    def _run(self, leaves: Sequence[Any], fit: Fit) -> Any:
+        with self._state_lock, jax.enable_x64(self._x64):
+            results = self._program._run([*self._held, *leaves])
+            if not self._carries:
+                return fit.results(results)
+            self._held[self._state_at.start :] = results[: len(self._state_at)]
+        return fit.results(results)[1]
+
+
+def _state_leaves(saved: Saved, rest: Binder) -> range:
+    """The state's positions among the arguments' leaves, if the program returns its next value."""
+    fix = "Save a program (state, x) -> (state, y), and give jipu.Runtime(path, state, carry=True)."
+    if not rest.start:
+        raise refusal("carry=True needs a first state.", fix)
+    state, results, plan = saved.positional[rest.start - 1], saved.results, saved.plan
+    if results.kind not in ("tuple", "list") or len(results.children) != 2:
+        raise refusal(f"carry=True, but {saved.name} does not return a pair.", fix)
+    if list(trees.leaf_paths(state)) != list(trees.leaf_paths(results.children[0])):
+        raise refusal(
+            f"carry=True, but the first result of {saved.name} differs in structure from its "
+            f"argument {rest.start - 1}, the state.",
+            fix,
+        )
+    positions = range(rest.first_leaf - state.leaf_count, rest.first_leaf)
+    for position, slot in zip(positions, plan.results, strict=False):
+        old, new = plan.buffers[position].aval, plan.buffers[slot].aval
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise refusal(
+                f"carry=True, but {saved.name} turns {saved.names[position]} from {old.dtype} of "
+                f"shape {old.shape} into {new.dtype} of shape {new.shape}.",
+                fix,
+            )
+    return positions
