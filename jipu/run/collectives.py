@@ -45,6 +45,12 @@ def watching_peers() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "gloo" not in str(error).lower():
             raise
+        if "context initialization failed" in str(error):
+            raise refusal(
+                f"Process {jax.process_index()} waited in vain for its first contact with another.",
+                "If that one is only slower to start, call jipu.device_get(()) in every process "
+                "right after jax.distributed.initialize.",
+            ) from error
         raise refusal(
             f"Process {jax.process_index()} cannot reach another process, which has most likely "
             "ended.",
@@ -138,7 +144,7 @@ def share(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         hosts.append(np.zeros(data.shape, data.dtype))
         for shard in data.addressable_shards:
             if shard.replica_id == 0:
-                hosts[-1][shard.index] = shard.data
+                hosts[-1][shard.index] = np.asarray(shard.data)
     # Each byte is zero in all processes but one, so the sum is exact for any dtype.
     total = _add_up(np.concatenate([host.reshape(-1).view(np.uint8) for host in hosts]))
     parts = np.split(total, np.cumsum([host.nbytes for host in hosts[:-1]]))

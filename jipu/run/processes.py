@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jipu import compat
-from jipu.errors import refusal
 from jipu.plan.types import Buffer, Exchange, Iterate, Plan, Run, Transfer
 from jipu.run import collectives
 from jipu.run.compile import Unit, compile_units
 from jipu.run.devices import Layout
 from jipu.run.executor import Executor
 from jipu.run.link import Call, Linked, link
+from jipu.run.lockstep import in_lockstep
 
 
 class SpreadExecutor:
@@ -27,10 +27,11 @@ class SpreadExecutor:
 
     def __init__(self, plan: Plan, donated: Collection[int]) -> None:
         self._fingerprint = fingerprint(plan)
+        self.layout = Layout(plan.ipus, plan.replicas, tuple(jax.devices()))
         with collectives.watching_peers():
             collectives.agree(self._fingerprint)
-        self.layout = Layout(plan.ipus, plan.replicas, tuple(jax.devices()))
-        self.linked = link(plan, self.layout, donated)
+            _connect(plan, self.layout)
+        self.linked = link(in_lockstep(plan, self.layout), self.layout, donated)
         self.compiled = compile_units(u for u in self.linked.units() if _holds_any(u.devices))
         self._part = _Part(self.linked, self.layout, self.compiled)
         self.input_shardings = self._part.input_shardings
@@ -65,7 +66,7 @@ class _Part(Executor):
     def _function(self, call: Call) -> Callable[..., Sequence[Any]]:
         instruction, buffers = call.instruction, self.linked.plan.buffers
         if isinstance(instruction, Transfer):
-            send = self._sender(buffers[call.inputs[0]], buffers[call.outputs[0]])
+            send = _sender_between(self.layout, buffers[call.inputs[0]], buffers[call.outputs[0]])
             return lambda value: (send(value),)
         if isinstance(instruction, Iterate):
             return self._iteration(call, instruction)
@@ -74,17 +75,14 @@ class _Part(Executor):
             return lambda *_: results
         return super()._function(call)
 
-    def _sender(self, source: Buffer, target: Buffer) -> Callable[..., Any]:
-        key = self.layout.devices_of(source.ipu), self.layout.devices_of(target.ipu)
-        return _sender(*key, self.layout.struct(target))
-
     def _iteration(self, call: Call, instruction: Iterate) -> Callable[..., Sequence[Any]]:
         body, inner = _Part(call.target, self.layout, self.compiled), instruction.plan
         fixed = len(call.inputs) - len(call.outputs)
         carried = inner.arguments[fixed:]
         outputs = [self.linked.plan.buffers[slot] for slot in call.outputs]
-        back = list(map(self._sender, (inner.buffers[slot] for slot in inner.results), carried))
-        out = list(map(self._sender, carried, outputs))
+        between = functools.partial(_sender_between, self.layout)
+        back = list(map(between, (inner.buffers[slot] for slot in inner.results), carried))
+        out = list(map(between, carried, outputs))
 
         def iterate(*values: Any) -> list[Any]:
             state = [x if i in call.spare else _copy(x) for i, x in enumerate(values) if i >= fixed]
@@ -93,6 +91,22 @@ class _Part(Executor):
             return _each(out, state)
 
         return iterate
+
+
+def _connect(plan: Plan, layout: Layout) -> None:
+    """Sends a byte on each route now, while the processes are level: a first contact times out
+    long before a later one does."""
+    routes = {
+        (each.buffers[instruction.inputs[0]].ipu, each.buffers[instruction.outputs[0]].ipu)
+        for each in plan.plans()
+        for instruction in each.instructions
+        if isinstance(instruction, Transfer)
+    }
+    byte = np.uint8(0)
+    for route in sorted(routes):
+        source, target = (Buffer(jax.typeof(byte), ipu, "constant") for ipu in route)
+        send = _sender_between(layout, source, target)
+        send(collectives.place(byte, layout.sharding(source))).block_until_ready()
 
 
 def fingerprint(plan: Plan) -> dict[str, bytes]:
@@ -133,10 +147,7 @@ def _lowered(function: Callable[..., Any], avals: Sequence[Any]) -> str:
 
 def _content(value: Any) -> str:
     if not collectives.is_readable(value):
-        raise refusal(
-            f"The function closes over an array of shape {value.shape} that another process holds.",
-            "Pass it as an argument.",
-        )
+        return f"not in process {jax.process_index()}"  # unlike any other's, so all refuse
     if isinstance(value, jax.Array) and compat.is_key(value):
         value = jax.random.key_data(value)
     return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()
@@ -163,6 +174,11 @@ def _typed(value: Any, buffer: Buffer) -> Any:
 
 def _holds_any(devices: Iterable[Any]) -> bool:
     return any(device.process_index == jax.process_index() for device in devices)
+
+
+def _sender_between(layout: Layout, source: Buffer, target: Buffer) -> Callable[[Any], Any]:
+    sources, targets = layout.devices_of(source.ipu), layout.devices_of(target.ipu)
+    return _sender(sources, targets, layout.struct(target))
 
 
 @functools.lru_cache(maxsize=1024)
