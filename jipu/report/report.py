@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jipu.errors import refusal
 from jipu.report import text
+from jipu.report.choices import ChoiceRecord
 from jipu.report.data import to_dict
 from jipu.report.memory import KernelRecord, MemoryRecord
 from jipu.report.records import FlowRecord, OpRecord, ScheduleRecord, StageRecord, StashRecord
@@ -35,6 +36,7 @@ class Report:
         kernels: The distinct matmul and convolution code on each IPU.
         unmodelled: Primitives that the memory model has no rule for. Each is taken to need its
             results and nothing more.
+        chosen: What `auto_partition` and `schedule="auto"` chose; None without them.
     """
 
     name: str
@@ -51,6 +53,7 @@ class Report:
     memory: tuple[MemoryRecord, ...] = ()
     kernels: tuple[KernelRecord, ...] = ()
     unmodelled: tuple[str, ...] = ()
+    chosen: ChoiceRecord | None = None
 
     @property
     def fits(self) -> bool:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def render(report: Report) -> str:
-    sections = [_headline(report), _stages(report), *_schedules(report)]
+    sections = [_headline(report), _stages(report), _chosen(report), *_schedules(report)]
     sections += [_memory(report), _notes(report)]
     return "\n\n".join(filter(None, sections))
 
@@ -78,6 +78,11 @@ def _stages(report: Report) -> str:
         for stage in report.stages
     ]
     return table(("stage", "IPU", "ops", "modelled time", "stashed", "from"), rows) if rows else ""
+
+
+def _chosen(report: Report) -> str:
+    choices = textwrap.indent(str(report.chosen or ""), "  ")
+    return f"Chosen by the planner\n{choices}" if choices else ""
 
 
 def _schedules(report: Report) -> list[str]:

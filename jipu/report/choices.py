@@ -1,0 +1,60 @@
+"""What the planner chose, in terms that the user can turn into marks and options."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class CutRecord:
+    """Where a stage begins: `jipu.stage(stage, ipu=ipu).begin()` here makes the same cut."""
+
+    stage: int
+    ipu: int
+    scope: str  # the `named_scope` path of its first op
+    source: str  # the line that it begins at
+    visit: int  # the how-manyth time that line runs, from 1: in a loop over layers, the layer
+    primitive: str  # of its first op
+    splits_layer: bool  # whether the cut is inside one of the model's repeated layers
+
+    def __str__(self) -> str:
+        visit = f", pass {self.visit}" if self.visit > 1 else ""
+        scope = f" in {self.scope}" if self.scope else ""
+        return (
+            f"Stage {self.stage} (IPU {self.ipu}) begins at {os.path.basename(self.source)}{visit}: "
+            f"{self.primitive}{scope}{', inside a layer' if self.splits_layer else ''}"
+        )
+
+
+@dataclass(frozen=True)
+class ChoiceRecord:
+    """The outcome of `auto_partition` and of `schedule="auto"`. `str` gives a line for each part."""
+
+    cuts: tuple[CutRecord, ...] = ()
+    # The `Options.place` that makes these cuts; empty if scopes cannot name them all.
+    place: dict[str, int] = field(default_factory=dict, hash=False)
+    recomputed: tuple[int, ...] = ()  # the stages that were given "stage", so as to fit
+    schedule: str = ""  # under "auto": a preset's name, or "list" for one made from the costs
+    depths: tuple[int, ...] = ()  # under "auto": the most micro-batches in flight, by stage
+    splits_backward: bool = False
+    modelled_seconds: float = 0.0  # what was minimised: the loops, and copies of tied weights
+
+    @property
+    def options(self) -> str:
+        """The keywords of `Options` that make the same choices, as far as any can."""
+        settings = {
+            "place": self.place,
+            "recompute": dict.fromkeys(self.recomputed, "stage"),
+            "schedule": "auto" if self.schedule == "list" else self.schedule,
+        }
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
+
+    def __str__(self) -> str:
+        lines = [str(cut) for cut in self.cuts]
+        lines += [f"Stage {stage} recomputes its forward pass, to fit" for stage in self.recomputed]
+        if self.schedule:
+            depths = f", with {', '.join(map(str, self.depths))} in flight" if self.depths else ""
+            split = " and split backward passes" if self.splits_backward else ""
+            lines.append(f"The {self.schedule} schedule{depths}{split}")
+        return "\n".join([*lines, *([f"As options: {self.options}"] if self.options else [])])
