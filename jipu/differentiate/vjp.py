@@ -17,7 +17,7 @@ from jipu.differentiate.tidy import tidy
 from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, struct
 from jipu.ir.ops import Atom, Op, Region, copy_op, inner_code, nested_eqns, substitute
 from jipu.ir.signature import CUSTOM_RULES
-from jipu.trace.loop_primitive import replaying_rules
+from jipu.trace.rules import trace_derivative
 
 _BACKWARD = "jipu.backward"
 _OP_SCOPE = re.compile(r"jipu\.op(\d+)")
@@ -147,8 +147,8 @@ def _trace(
         return inner_code(eqn)[0] if is_ours and policy is not None else called_jaxpr(eqn)
 
     seeds = [struct(var.aval) for var, has in zip(region.outputs, seeded, strict=True) if has]
-    with replaying_rules(next((op.origin for op in region.ops if _has_custom_rule(op)), None)):
-        jaxpr = jax.make_jaxpr(both_passes)([struct(var.aval) for var in region.inputs], seeds)
+    types = [struct(var.aval) for var in region.inputs]
+    jaxpr = trace_derivative(both_passes, (types, seeds), (op.operation.eqn for op in region.ops))
     traced = tidy(from_jaxpr(jaxpr, inner))
     made_by = {var: op for op in traced.ops for var in op.outputs}
     matches = [_OP_SCOPE.search(op.origin.scope) for op in traced.ops]

@@ -117,6 +117,8 @@ class _Walker:
                 return self._inline(inner_code(eqn)[0], args, context, nodes)
 
         _check_supported(eqn, origin)
+        if eqn.primitive is primitives.scan_p and "jvp" in context.transforms:
+            self.numbering.check_differentiated_scan(origin)
         stage = self.numbering.stage_of(scopes, origin, transposed)
         if bodies := inner_code(eqn):
             before = self.numbering.position

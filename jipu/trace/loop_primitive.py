@@ -11,9 +11,8 @@ Parameters:
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,8 +21,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jipu import compat
-from jipu.errors import refusal
-from jipu.ir.ops import Origin
+from jipu.ir.convert import struct
+from jipu.trace.rules import trace_derivative
 
 
 def sum_dtype(dtype: Any) -> Any:
@@ -46,40 +45,28 @@ def all_results(body: Any, sliced: Any, wrt: Any, collect: Any) -> list[tuple[An
     return [*results, *((body.in_avals[i], "stack" if sliced[i] else "sum") for i in wrt)]
 
 
-@contextlib.contextmanager
-def replaying_rules(origin: Origin | None = None) -> Iterator[None]:
-    """Explains the error from a custom derivative whose rule outlived the values it closed over."""
-    try:
-        yield
-    except jax.errors.UnexpectedTracerError as error:
-        raise refusal(
-            "The rule of a custom derivative closes over a traced value, so it cannot be replayed "
-            "for each micro-batch.",
-            "Pass that value as an argument of the function with the custom derivative.",
-            origin.source if origin else None,
-        ) from error
-
-
 def _as_scan(
     *operands: Any, body: Any, micro_batches: int, sliced: Any, wrt: Any, collect: Any
 ) -> list[Any]:
     forward = core.jaxpr_as_fun(body)
     results = all_results(body, sliced, wrt, collect)
 
-    def micro_batch(args: list[Any]) -> list[Any]:
+    def differentiated(*args: Any) -> list[Any]:
         def objective(chosen: list[Any]) -> tuple[Any, list[Any]]:
             replaced = dict(zip(wrt, chosen, strict=True))
             loss, *rest = forward(*(replaced.get(i, arg) for i, arg in enumerate(args)))
             return loss, rest
 
-        if not wrt:
-            return forward(*args)
-        with replaying_rules():
-            gradients, values = jax.grad(objective, has_aux=True)([args[i] for i in wrt])
+        gradients, values = jax.grad(objective, has_aux=True)([args[i] for i in wrt])
         return [*values, *gradients]
 
+    run = forward
+    if wrt:
+        types = [struct(aval) for aval in body.in_avals]
+        run = core.jaxpr_as_fun(trace_derivative(differentiated, types, body.jaxpr.eqns))
+
     def step(totals: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
-        values = dict(enumerate(micro_batch([entries.get(i, x) for i, x in enumerate(operands)])))
+        values = dict(enumerate(run(*(entries.get(i, x) for i, x in enumerate(operands)))))
         totals = {
             i: total + values[i].astype(total.dtype) if results[i][1] == "sum" else values[i]
             for i, total in totals.items()
