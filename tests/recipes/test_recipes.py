@@ -1,0 +1,90 @@
+"""What docs/recipes.md claims beyond its own assertions. The code under test is the page's."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jipu
+from tests.oracle import assert_close, device_ids
+
+PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
+
+
+def recipe(*headings):
+    """The names that the page's opening and some sections define."""
+    opening, *sections = PAGE.read_text().split("\n## ")
+    chosen = "".join(text for text in sections if text.startswith(headings))
+    names = {"__name__": __name__}
+    for code in re.findall(r"```python\n(.*?)```", opening + chosen, re.DOTALL):
+        exec(compile(code, str(PAGE), "exec"), names)
+    return names
+
+
+def test_nnx_masks_differ_by_micro_batch_and_statistics_are_averaged():
+    page = recipe("Flax NNX")
+    model = page["Net"](nnx.Rngs(0))
+    _, params, stats = nnx.split(model, nnx.Param, nnx.BatchStat)
+    x, y, key = page["x"], page["y"], page["key"]
+
+    @jax.jit
+    def one(key, x, y):
+        fresh = nnx.merge(page["graph"], params, stats, copy=True)
+        return page["mse"](fresh(x, nnx.Rngs(dropout=key)), y), fresh.norm.mean[...]
+
+    keys = jax.random.split(key, 4)
+    losses, means = zip(*map(one, keys, np.split(x, 4), np.split(y, 4)), strict=True)
+    assert_close(page["value"], np.mean(losses))
+    assert_close(page["stats"]["norm"]["mean"][...], np.mean(means, axis=0))
+    assert len({float(one(part, x[:4], y[:4])[0]) for part in keys}) == 4
+
+
+def test_loss_scaling_matches_float32_and_skips_a_step_that_overflows():
+    page = recipe("float16")
+    (params, state, _, good), batch = page["start"], (page["x"], page["y"])
+    exact = page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x), y))
+    assert_close(page["params"], jax.jit(exact)(params, state, *batch)[0], 1e-3)
+
+    step = jipu.jit(page["step"])
+    kept, _, scale, _, _ = step(params, state, jnp.float32(2**30), good, *batch)
+    assert_close(kept, params, 0)
+    assert scale == 2**29 and [device_ids(w) for w in kept] == [[0], [1], [1]]
+    assert step(params, state, jnp.float32(4), jnp.int32(999), *batch)[2:4] == (8, 0)
+
+
+def test_lora_keeps_each_frozen_weight_on_its_stage():
+    page = recipe("LoRA")
+    assert [device_ids(w) for w in page["frozen"]] == [[0], [1], [2]]
+    assert all(np.any(up) for _, up in page["results"][0])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_initialiser_makes_each_weight_on_its_own_ipu(replicas):
+    page = recipe("Initialising")
+    step = page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x, (0, 1, 2)), y))
+    compiled = jipu.jit(step, jipu.Options(replicas=replicas)).compile(
+        *page["shapes"], page["x"], page["y"]
+    )
+    wanted = compiled.input_shardings[:2]
+    initialise = jipu.jit(page["initialise"], out_shardings=wanted)
+    made = initialise(page["key"])
+    assert_close(made, jax.jit(page["initialise"])(page["key"]))
+    assert jax.tree.map(lambda leaf: leaf.sharding, made) == wanted
+    draws = [op.ipu for op in initialise.report(page["key"]).ops if op.primitive == "random_bits"]
+    assert sorted(draws) == [device_ids(w)[0] for w in made[0]]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+def test_a_run_resumed_under_other_cuts_takes_the_step_that_plain_jax_takes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = recipe("Initialising", "Orbax")
+    with page["ocp"].StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(page["folder"], page["wanted"])
+    batch = page["x"], page["y"]
+    plain = jax.jit(page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x), y)))
+    *after_one, _ = plain(*page["initialise"](page["key"]), *batch)
+    assert_close(page["recut"](*restored, *batch), plain(*after_one, *batch))
