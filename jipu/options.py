@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jipu.errors import check_choice, check_count, refusal
@@ -14,6 +15,7 @@ Recompute: TypeAlias = str | Callable[..., Any]
 SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble")
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
 DEFAULT_RECOMPUTE = "elementwise"
+PATTERNS = ("expand_cast", "slice_cast", "in_place")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,12 @@ class Options:
         auto_round_ipus: With a target, whether to reserve the next power of two of IPUs rather
             than refuse another count.
         outlining: Whether repeated work is compiled once.
+        patterns: The rewrites to apply, of "expand_cast", "slice_cast" and "in_place"; `()` for
+            none.
+        available_memory_proportion: With a target, the share of a tile that a matmul's blocks
+            and partial sums may take; a number, or one for each IPU of a replica.
         shard_optimizer_state: Whether state that only the update reads is split over the replicas.
+        offload_optimizer_state: Whether that state is kept in host memory between updates.
     """
 
     schedule: str = "1f1b"
@@ -52,7 +59,10 @@ class Options:
     target: Target | None = None
     auto_round_ipus: bool = False
     outlining: bool = True
+    patterns: Collection[str] = PATTERNS
+    available_memory_proportion: float | Sequence[float] = 0.6
     shard_optimizer_state: bool = False
+    offload_optimizer_state: bool = False
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, SCHEDULES)
@@ -62,6 +72,9 @@ class Options:
         _check_place(self.place)
         if not isinstance(self.target, Target | None):
             raise refusal(f"target is {self.target!r}.", "Give a chip, such as jipu.targets.MK2.")
+        object.__setattr__(self, "patterns", _checked_patterns(self.patterns))
+        proportion = _checked_proportion(self.available_memory_proportion)
+        object.__setattr__(self, "available_memory_proportion", proportion)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type == "bool" and not isinstance(value, bool):
@@ -79,6 +92,32 @@ def recompute_for(options: Options, stage_id: int) -> Recompute:
     if isinstance(options.recompute, Mapping):
         return options.recompute.get(stage_id, DEFAULT_RECOMPUTE)
     return options.recompute
+
+
+def proportion_for(options: Options, ipu: int) -> float:
+    proportion = options.available_memory_proportion
+    return proportion[ipu] if isinstance(proportion, Sequence) else proportion
+
+
+def _checked_patterns(patterns: Any) -> tuple[str, ...]:
+    if isinstance(patterns, str | Mapping) or not isinstance(patterns, Collection):
+        raise refusal(f"patterns is {patterns!r}.", 'Give names, as in ("in_place",), or ().')
+    for name in patterns:
+        check_choice("pattern", name, PATTERNS)
+    return tuple(name for name in PATTERNS if name in patterns)
+
+
+def _checked_proportion(proportion: Any) -> float | tuple[float, ...]:
+    is_list = isinstance(proportion, list | tuple) and len(proportion) > 0
+    for share in proportion if is_list else [proportion]:
+        if isinstance(share, bool) or not (
+            isinstance(share, numbers.Real) and 0 < float(share) <= 1
+        ):
+            raise refusal(
+                f"available_memory_proportion is {proportion!r}.",
+                "Give a number in (0, 1], or a list with one for each IPU.",
+            )
+    return tuple(map(float, proportion)) if is_list else float(proportion)
 
 
 def _check_recompute(recompute: Any) -> None:

@@ -1,20 +1,134 @@
-"""What to say when a step does not fit."""
+"""What to say when a step does not fit. Every setting that is advised has been planned."""
 
 from __future__ import annotations
 
-from jipu.errors import OutOfMemoryError
+import math
+import textwrap
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from jipu.analyse.memory import peaks
+from jipu.errors import Error
+from jipu.options import PATTERNS, Options, proportion_for
+from jipu.plan.types import Plan
 from jipu.report.report import Report
-from jipu.report.text import buffer_table
+from jipu.report.text import buffer_table, format_bytes
 
 _BUFFERS_NAMED = 6
+_PROPORTIONS = (0.3, 0.15, 0.05)
+# These leave the plan as it is. The first is an argument of `jit` rather than an option.
+_DONATE, _PROPORTION = "donate", "available_memory_proportion"
 
 
-def out_of_memory(report: Report) -> OutOfMemoryError:
+def out_of_memory_message(
+    report: Report,
+    plan: Plan,
+    options: Options,
+    donated: Collection[int],
+    plan_with: Callable[[Options], Plan],
+) -> str:
+    """`plan_with` plans the same step under other options."""
     worst = max(report.memory, key=lambda memory: memory.max_tile)
-    tile = worst.tiles.index(worst.max_tile)
-    message = (
-        f"Out of memory on IPU {worst.ipu}: tile {tile} needs {worst.max_tile:,} bytes and holds "
-        f"{worst.bytes_per_tile:,}.\n  at {worst.peak_source}\n"
-        f"{buffer_table(worst.buffers[:_BUFFERS_NAMED])}"
+    capacity = worst.bytes_per_tile or 0
+    residents = [i for i, buffer in enumerate(plan.arguments) if _is_updated(buffer, plan)]
+
+    def share(changes: Mapping[str, Any]) -> float:
+        other = replace(options, **{name: x for name, x in changes.items() if name != _DONATE})
+        try:
+            planned = plan if changes.keys() <= {_DONATE, _PROPORTION} else plan_with(other)
+        except Error:
+            return math.inf
+        given = {*donated, *residents} if _DONATE in changes else donated
+        return max(peak.max_tile for peak in peaks(planned, other, given)) / capacity
+
+    changes = list(_changes(report, plan, options))
+    if not set(residents) <= set(donated):
+        changes.append((_DONATE, True))
+    others = [
+        str(memory.ipu) for memory in report.memory if not memory.fits and memory is not worst
+    ]
+    lines = [
+        f"at {worst.peak_source or '<the arguments>'} ({worst.peak.label})",
+        f"The IPU needs {format_bytes(worst.total)} in all, and holds "
+        f"{format_bytes(capacity * len(worst.tiles))}. Its largest buffers:",
+        textwrap.indent(buffer_table(worst.buffers[:_BUFFERS_NAMED]), "  "),
+        *([f"Other IPUs that do not fit: {', '.join(others)}."] if others else []),
+        "What to try:",
+        *(f"  {line}" for line in _advice(changes, share, worst.max_tile / capacity)),
+        "The error's .report has every buffer and tile; .report.save(path) writes it.",
+    ]
+    return (
+        f"Out of memory on IPU {worst.ipu}: tile {worst.tiles.index(worst.max_tile)} needs "
+        f"{worst.max_tile:,} bytes and holds {capacity:,}.\n"
+    ) + textwrap.indent("\n".join(lines), "  ")
+
+
+def _is_updated(argument: Any, plan: Plan) -> bool:
+    results = (plan.buffers[slot] for slot in plan.results)
+    return argument.role != "input" and any(result.name == argument.name for result in results)
+
+
+def _changes(report: Report, plan: Plan, options: Options) -> Iterator[tuple[str, Any]]:
+    """Settings that might help; for each option, the mildest first."""
+    held = {name for memory in report.memory for name, size in memory.by_category.items() if size}
+    loops = [loop for each in plan.plans() for loop in each.loops]
+    if any(kind == "B" for loop in loops for kind, _ in loop.working):
+        if options.recompute == "none":
+            yield "recompute", "elementwise"
+        if options.recompute != "stage":
+            yield "recompute", "stage"
+    if "optimizer_state" in held:
+        if options.replicas > 1 and not options.shard_optimizer_state:
+            yield "shard_optimizer_state", True
+        if not options.offload_optimizer_state:
+            yield "offload_optimizer_state", True
+    if any(stash.depth > 1 for stash in report.stashes):
+        if options.schedule != "1f1b":
+            yield "schedule", "1f1b"
+        yield "schedule", "sequential"
+    if report.kernels:
+        lowest = min(proportion_for(options, ipu) for ipu in range(plan.ipus))
+        yield from ((_PROPORTION, share) for share in _PROPORTIONS if share < lowest)
+    if options.patterns != PATTERNS:
+        yield "patterns", PATTERNS
+    if not options.outlining:
+        yield "outlining", True
+
+
+def _advice(
+    changes: list[tuple[str, Any]], share: Callable[[Mapping[str, Any]], float], now: float
+) -> list[str]:
+    """The changes that fit alone; failing that, the fewest of the best that fit together."""
+    best: dict[str, tuple[float, Any]] = {}
+    for name, value in changes:
+        so_far = best.get(name, (now, None))[0]
+        if so_far > 1 and (tried := share({name: value})) < so_far:
+            best[name] = tried, value
+    if alone := [_verdict({name: x}, tried) for name, (tried, x) in best.items() if tried <= 1]:
+        return alone
+
+    together: dict[str, Any] = {}
+    lowest = now
+    # A change that does nothing alone may yet lower the next highest peak.
+    strongest = dict(changes) | {name: value for name, (_, value) in best.items()}
+    for name in sorted(strongest, key=lambda name: best.get(name, (now,))[0]) if best else ():
+        more = together | {name: strongest[name]}
+        if (tried := share(more) if together else best[name][0]) < lowest:
+            together, lowest = more, tried
+        if lowest <= 1:
+            return [_verdict(together, lowest)]
+    return [
+        _verdict(together, lowest) if together else "No option lowers this peak.",
+        "Use smaller micro-batches or a narrower dtype, make each large value just before it is "
+        "used, or spread the stages over more IPUs.",
+    ]
+
+
+def _verdict(changes: Mapping[str, Any], share: float) -> str:
+    words = " with ".join(
+        "donating the updated arguments (donate_argnums)" if name == _DONATE else f"{name}={x!r}"
+        for name, x in changes.items()
     )
-    return OutOfMemoryError(message, report)
+    outcome = "would fit, at" if share <= 1 else "would still need"
+    return f"{words} {outcome} {math.ceil(100 * share)}% of a tile."

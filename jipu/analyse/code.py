@@ -14,9 +14,9 @@ from jipu.targets import Target
 
 # Bytes on every tile: stacks and start-up; and for each op, a step of the control program.
 RUNTIME = 512
-CONTROL = 8
+CONTROL = 4
 # Bytes on each tile that takes part: an op's vertex state and the exchange that feeds it; and the
-# same for a distinct matmul, or for each row of a convolution's window.
+# same for a distinct matmul, which a convolution needs for each row that overlaps.
 VERTEX = 48
 KERNEL = 512
 # Data to or from the host travels in packets, and each takes code to send or receive.
@@ -36,8 +36,8 @@ def code_footprints(
                 atoms = [*node.eqn.outvars, *(() if node.name in COPIES else node.eqn.invars)]
                 largest = max((size_bytes(atom.aval) for atom in atoms), default=0)
                 widths[spread(largest, target).tiles] += 1
-            if node.name in CONTRACTIONS:
-                kernels[normal_form(node.eqn)] += 1
+            if node.name in CONTRACTIONS and not (kernel := normal_form(node.eqn)).has_vector:
+                kernels[kernel] += 1
 
     control = RUNTIME + CONTROL * widths.total()
     yield "control code", Footprint(control * target.tiles, target.tiles)
@@ -46,5 +46,5 @@ def code_footprints(
         yield "vertex state and exchange code", Footprint(VERTEX * ops * tiles, tiles)
     for kernel, calls in kernels.items():
         tiles = kernel_tiles(kernel, target)
-        each = KERNEL * (1 if outlining else calls) * (2 if kernel.kind == "conv" else 1)
+        each = KERNEL * (1 if outlining else calls) * round(kernel.overlap)
         yield "matmul and convolution code", Footprint(each * tiles, tiles)

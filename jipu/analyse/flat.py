@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, primitives
 
+from jipu.analyse.primitives import VIEWS
 from jipu.ir.convert import called_jaxpr
 from jipu.ir.ops import Origin, Region, inner_code
 from jipu.ir.signature import CUSTOM_RULES
@@ -34,6 +36,15 @@ class Flat:
     input_count: int
     nodes: Sequence[Node]
     outputs: tuple[int, ...]
+
+    @functools.cached_property
+    def makers(self) -> list[str]:
+        """For each output, the primitive that computes it, rather than one that passes it on."""
+        names: dict[int, str] = {}
+        for node in self.nodes:
+            name = names.get(node.inputs[0], node.name) if node.name in VIEWS else node.name
+            names.update(dict.fromkeys(node.outputs, name))
+        return [names.get(value, "copy") for value in self.outputs]
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in bodies too."""

@@ -24,6 +24,12 @@ class Kernel(NamedTuple):
     sizes: tuple[int, ...]  # their elements
     window: tuple[int, ...] = ()
     attributes: tuple[Any, ...] = ()
+    overlap: float = 1.0  # how many rows of a convolution's result read each row of its input
+
+    @property
+    def has_vector(self) -> bool:
+        """Whether each element of the large array is touched once, so that none has to move."""
+        return self.kind == "matmul" and 1 in (self.m, self.k)
 
 
 def normal_form(eqn: Any) -> Kernel:
@@ -85,6 +91,8 @@ def _convolution(lhs: Any, rhs: Any, out: Any, params: Mapping[str, Any]) -> Ker
     names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count"
     # Zeros that dilate the input are never multiplied.
     depth = -(-math.prod(filters[1:]) // math.prod(params["lhs_dilation"]))
+    rows_read = math.prod(result[2:-1]) * math.prod(filters[2:-1])
+    rows = math.prod(image[2:-1]) * math.prod(params["lhs_dilation"][:-1])
     return Kernel(
         "conv",
         batch=groups,
@@ -95,4 +103,5 @@ def _convolution(lhs: Any, rhs: Any, out: Any, params: Mapping[str, Any]) -> Ker
         sizes=(lhs.size, rhs.size, out.size),
         window=filters[2:],
         attributes=(image, *(params[name] for name in names)),
+        overlap=max(1.0, rows_read / max(1, rows)),
     )

@@ -10,7 +10,7 @@ from jipu import compat
 from jipu.analyse.flat import Flat, Node
 from jipu.analyse.kernels import normal_form
 from jipu.analyse.primitives import CONTRACTIONS, ELEMENTWISE, NEIGHBOURHOODS, UPDATES, VIEWS
-from jipu.analyse.tiles import Footprint, kernel_temporaries, spread
+from jipu.analyse.tiles import Footprint, kernel_blocks, spread
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Origin
 from jipu.targets import Target
@@ -20,7 +20,7 @@ from jipu.targets import Target
 class Rules:
     """What the options say about one IPU's memory."""
 
-    target: Target | None
+    target: Target
     proportion: float
     in_place: bool
     replicas: int
@@ -102,7 +102,8 @@ def chip_profile(flat: Flat, interface: Interface, rules: Rules) -> Profile:
                     level -= sizes[value]
                     break
         level += sum(sizes[value] for value in node.outputs)
-        scratch = _scratch(node, rules)
+        foreign = sum(sizes[v] for v in node.inputs if base[v] < flat.input_count)
+        scratch = _scratch(node, rules, foreign)
         if (needed := level + sum(block.footprint.bytes for block in scratch)) > peak[0]:
             peak = needed, time, scratch
         level -= sum(sizes[value] for value in dead)
@@ -140,22 +141,21 @@ def _overwritable(node: Node) -> Iterator[tuple[int, tuple[int, ...]]]:
         yield from ((result, (operand,)) for result, operand in carried(node))
 
 
-def _scratch(node: Node, rules: Rules) -> tuple[Block, ...]:
-    """What `node` needs while it runs, beside its operands and results."""
+def _scratch(node: Node, rules: Rules, foreign: int) -> tuple[Block, ...]:
+    """What `node` needs while it runs. `foreign` bytes of its operands were made by other tasks."""
     if node.bodies:
         return max((_body_blocks(body, rules) for body in node.bodies), key=total_bytes)
-    if rules.target is None:
-        return ()
-    if node.name in CONTRACTIONS:
-        parts = kernel_temporaries(normal_form(node.eqn), rules.target, rules.proportion)
+    parts = {}
+    if node.name in CONTRACTIONS and not (kernel := normal_form(node.eqn)).has_vector:
+        parts["blocks"] = kernel_blocks(kernel, rules.target, rules.proportion)
+        # Operands laid out for another use are copied first. The result then takes their place.
+        result = size_bytes(node.eqn.outvars[0].aval)
+        parts["rearranged operands"] = spread(max(0, foreign - result), rules.target)
     elif node.name in NEIGHBOURHOODS:
-        parts = (("exchange buffer", spread(size_bytes(node.eqn.invars[0].aval), rules.target)),)
-    else:
-        return ()
+        parts["exchange buffer"] = spread(size_bytes(node.eqn.invars[0].aval), rules.target)
     return tuple(
         Block(footprint, "temporaries", f"{node.name} {what}", node.site)
-        for what, footprint in parts
-        if footprint.bytes
+        for what, footprint in parts.items()
     )
 
 

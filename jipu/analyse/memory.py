@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jipu.analyse.code import code_footprints
+from jipu.analyse.device import device_profile
 from jipu.analyse.flat import Flat, flatten, origin_of
 from jipu.analyse.liveness import Block, Profile, Rules, chip_profile
 from jipu.analyse.primitives import KNOWN
 from jipu.analyse.replay import lives
 from jipu.analyse.tiles import Footprint, spread, tile_bytes
 from jipu.ir.cost import size_bytes
-from jipu.options import Options
+from jipu.options import Options, proportion_for
 from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
 
@@ -97,7 +98,9 @@ class MemoryModel:
             max_tile=int(tiles.max()),
             bytes_per_tile=self._target.bytes_per_tile if self._target else None,
             always_live=sum(buffer.bytes for buffer in buffers if buffer.always_live),
-            offloaded=0,
+            offloaded=sum(
+                self._size(b) for b in self._plan.arguments if b.on_host and b.ipu == ipu
+            ),
             peak=max(curve, key=lambda point: point.bytes),
             peak_source=origin.source if origin else "",
             by_category=by_category,
@@ -111,20 +114,24 @@ class MemoryModel:
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
     def _profile_tasks(self) -> dict[Task, Profile]:
-        profile = functools.cache(chip_profile)
+        profile = functools.cache(device_profile if self._target is None else chip_profile)
         return {
             task: profile(self.flats[task.program], interface, self._rules(task.stage.ipu))
             for task, interface in self._lives.interfaces.items()
         }
 
-    def _rules(self, ipu: int) -> Rules:
-        return Rules(self._target, 0.6, True, self._plan.replicas)
+    def _rules(self, ipu: int) -> Any:
+        """The last argument of `device_profile` or of `chip_profile`."""
+        if self._target is None:
+            return self._plan.replicas
+        proportion, patterns = proportion_for(self._options, ipu), self._options.patterns
+        return Rules(self._target, proportion, "in_place" in patterns, self._plan.replicas)
 
     def _size(self, buffer: Buffer) -> int:
         return size_bytes(buffer.aval) // (1 if buffer.split_axis is None else self._plan.replicas)
 
     def _footprint(self, buffer: Buffer) -> Footprint:
-        return spread(self._size(buffer), self._target)
+        return spread(0 if buffer.on_host else self._size(buffer), self._target)
 
     def _replay(self) -> dict[int, list[_Moment]]:
         """For each IPU, the most data that it holds during each of its instructions."""
@@ -192,7 +199,8 @@ class MemoryModel:
 
     def _slot_records(self, slots: list[int]) -> Iterator[BufferRecord]:
         # A donated weight and its next value are one resident, whichever is there at the moment.
-        residents = {(b.name, b.ipu) for b in map(self._plan.buffers.__getitem__, self._donated)}
+        donated = (self._plan.buffers[slot] for slot in self._donated)
+        residents = {(buffer.name, buffer.ipu) for buffer in donated if not buffer.on_host}
         for slot in slots:
             buffer = self._lives.buffers[slot]
             category = _CATEGORY_OF_ROLE[buffer.role]
@@ -203,7 +211,7 @@ class MemoryModel:
                 stays = True
                 residents.remove((buffer.name, buffer.ipu))
             yield BufferRecord(
-                buffer.name or buffer.role,
+                buffer.name or self._maker(slot),
                 buffer.origin.source if buffer.origin else "",
                 category,
                 buffer.aval.shape,
@@ -212,6 +220,16 @@ class MemoryModel:
                 self._footprints[slot].bytes,
                 stays,
             )
+
+    def _maker(self, slot: int) -> str:
+        """The primitive that makes a buffer, on whichever IPU."""
+        while (born := self._lives.born[slot]) >= 0:
+            instruction = self._lives.instructions[born]
+            position = instruction.outputs.index(slot)
+            if isinstance(instruction, Run):
+                return self.flats[instruction.task.program].makers[position]
+            slot = instruction.inputs[position]
+        return self._lives.buffers[slot].name or "constant"
 
     def _label(self, time: int) -> str:
         instruction = self._lives.instructions[time] if time >= 0 else None

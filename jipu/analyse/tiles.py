@@ -55,38 +55,30 @@ def kernel_tiles(kernel: Kernel, target: Target) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def kernel_temporaries(
-    kernel: Kernel, target: Target, proportion: float
-) -> tuple[tuple[str, Footprint], ...]:
-    """What a matmul or convolution needs beside its operands and its result.
+def kernel_blocks(kernel: Kernel, target: Target, proportion: float) -> Footprint:
+    """The working space of a matmul or convolution.
 
-    Each tile multiplies one block. It receives the block's part of both operands, which are first
-    rearranged into that order, and it holds partial sums. Blocks that would take more than
-    `proportion` of a tile are done in turns.
+    Each tile multiplies one block: it receives the block's part of both operands, and holds
+    partial sums. Blocks that would take more than `proportion` of a tile are done in turns.
     """
-    m, k, n = kernel.m, kernel.k, kernel.n
-    if 0 in kernel.sizes or k == 1:  # an outer product is elementwise
-        return ()
-    lhs, rhs, out = (n * t.itemsize for n, t in zip(kernel.sizes, kernel.dtypes, strict=True))
+    if kernel.has_vector or 0 in kernel.sizes:
+        return Footprint(0, 1)
+    lhs, rhs, _ = (n * t.itemsize for n, t in zip(kernel.sizes, kernel.dtypes, strict=True))
     partials = kernel.sizes[2] * max(PARTIAL_BYTES, kernel.dtypes[2].itemsize)
-    # In a product with a vector each element of the matrix is read once, so it stays where it is.
-    lhs, rhs = (lhs if n > 1 or m == 1 else 0), (rhs if m > 1 else 0)
-
     tiles = kernel_tiles(kernel, target)
     # Cutting n sends the left operand to more tiles, m the right one, and k makes more partials.
-    needed = _least_traffic((lhs, rhs, partials), (n, m, k), tiles / kernel.batch)
+    sizes, limits = (lhs * kernel.overlap, rhs, partials), (kernel.n, kernel.m, kernel.k)
+    needed = _least_traffic(sizes, limits, tiles / kernel.batch)
     each = _aligned(math.ceil(min(needed / tiles, proportion * target.bytes_per_tile)))
-    # The result is written once the rearranged operands have been sent, and takes their place.
-    rearranged = spread(max(0, lhs + rhs - out), target)
-    return ("blocks and partials", Footprint(each * tiles, tiles)), ("rearranged", rearranged)
+    return Footprint(each * tiles, tiles)
 
 
-def _least_traffic(sizes: Sequence[int], limits: Sequence[int], parts: float) -> float:
+def _least_traffic(sizes: Sequence[float], limits: Sequence[int], parts: float) -> float:
     """The least sum of `size * cuts`, where each cut is in [1, limit] and they make `parts`."""
 
     def cuts(level: float) -> list[float]:
         pairs = zip(sizes, limits, strict=True)
-        return [min(limit, max(1, level / size)) if size else limit for size, limit in pairs]
+        return [min(limit, max(1, level / size)) for size, limit in pairs]
 
     # At the optimum, all the terms that are not at a bound are equal. Bisect for that level.
     low, high = 1.0, max(sizes) * max(1.0, parts)

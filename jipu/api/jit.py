@@ -13,12 +13,12 @@ from typing import Any, overload
 
 import jax
 
-from jipu.analyse.advice import out_of_memory
+from jipu.analyse.advice import out_of_memory_message
 from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
 from jipu.api.signature import LeafType, Signature, leaf_types, merge_static, split_static
-from jipu.errors import refusal
+from jipu.errors import OutOfMemoryError, refusal
 from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
@@ -79,6 +79,7 @@ class _Planned:
     name: str
     plan: Plan
     options: Options
+    plan_with: Callable[[Options], Plan]  # the same step, under other options
     signature: Signature
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
@@ -88,9 +89,15 @@ class _Planned:
         return describe(self.plan, self.options, self.donated, self.name, jax.device_count())
 
     @functools.cached_property
+    def _why_it_does_not_fit(self) -> str:
+        return out_of_memory_message(
+            self.report, self.plan, self.options, self.donated, self.plan_with
+        )
+
+    @functools.cached_property
     def executable(self) -> Executable:
         if self.options.target is not None and not self.report.fits:
-            raise out_of_memory(self.report)
+            raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
         return Executable(
             self.name,
             self.plan,
@@ -184,7 +191,9 @@ class Jitted:
         finally:
             _being_traced.reset(token)
         shardings = self._result_shardings(step.out_tree)
-        plan = build_plan(step, self.options, _ipus_of(shardings or (), self.options))
+        result_ipus = _ipus_of(shardings or (), self.options)
+        plan_with = functools.partial(build_plan, step, result_ipus=result_ipus)
+        plan = plan_with(self.options)
         if _logger.isEnabledFor(logging.DEBUG):
             for op in op_records(plan.ops):
                 _logger.debug(
@@ -197,7 +206,7 @@ class Jitted:
                 )
         name = getattr(self, "__name__", type(self._function).__name__)
         signature = Signature(tree, step.out_tree, step.names, leaves)
-        return _Planned(name, plan, self.options, signature, donated, shardings)
+        return _Planned(name, plan, self.options, plan_with, signature, donated, shardings)
 
     def _donated_leaves(self, tree: Any, static: Any) -> frozenset[int]:
         numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)

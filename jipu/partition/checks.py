@@ -9,6 +9,7 @@ from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
 from jipu.options import Options
+from jipu.targets import reserved_ipus
 
 
 def check_strict(region: Region) -> None:
@@ -78,6 +79,21 @@ def check_options(region: Region, options: Options) -> None:
                     "Leave out ordered=True.",
                     op.origin.source,
                 )
+
+
+def check_ipus(ipus: int, options: Options) -> None:
+    """Refuses options that do not suit a replica of this many IPUs."""
+    reserved = reserved_ipus(ipus * options.replicas, options.target, options.auto_round_ipus)
+    proportion = options.available_memory_proportion
+    if isinstance(proportion, tuple) and len(proportion) not in (
+        ipus,
+        reserved // options.replicas,
+    ):
+        raise refusal(
+            f"available_memory_proportion has {len(proportion)} entries, but a replica uses "
+            f"{ipus} IPU(s).",
+            "Give one for each, or a single number.",
+        )
 
 
 def _check_replicas(loops: Sequence[Loop], options: Options) -> None:

@@ -13,18 +13,19 @@ from jipu.differentiate.passes import differentiate
 from jipu.differentiate.vjp import Differentiator
 from jipu.ir.ops import Loop, Op, Region, Scan, Stage, variables, walk
 from jipu.options import Options
-from jipu.partition.checks import check_options, check_strict, unify_stages
+from jipu.partition.checks import check_ipus, check_options, check_strict, unify_stages
 from jipu.partition.outer import partition_outer
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
 from jipu.plan.drafts import Programs
 from jipu.plan.loop import Pipeline, plan_loop
+from jipu.plan.offload import offload
 from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import pack
 from jipu.plan.types import Iterate, Plan
 from jipu.plan.writer import Label, Writer
-from jipu.targets import reserved_ipus
+from jipu.rewrite.patterns import rewrite
 from jipu.trace.step import Step
 
 
@@ -40,15 +41,17 @@ def build_plan(step: Step, options: Options, result_ipus: Mapping[int, int] | No
     ]
     region, homes = partition_outer(region, wanted)
     check_options(region, options)
+    region = rewrite(region, options.patterns)
     stages = [
         *homes.values(),
         *(n.stage for n in walk(region.ops) if isinstance(n, Op) and n.stage),
     ]
     ipus = 1 + max((stage.ipu for stage in stages), default=0)
-    reserved_ipus(ipus * options.replicas, options.target, options.auto_round_ipus)  # or refuses
+    check_ipus(ipus, options)
     builder = _Builder(options, homes, step.constants, ipus)
     labels = _labels(replace(step, region=region), options)
-    return builder.plan(replace(region, inputs=step.arguments), labels)
+    plan = builder.plan(replace(region, inputs=step.arguments), labels)
+    return offload(plan) if options.offload_optimizer_state else plan
 
 
 def _labels(step: Step, options: Options) -> dict[Var, Label]:
@@ -74,7 +77,7 @@ class _Builder:
         self._homes = homes
         self._constants = dict(constants)
         self._ipus = ipus
-        self._programs = Programs(share=options.outlining)
+        self._programs = Programs(share=options.outlining, in_place="in_place" in options.patterns)
         self._vjp = Differentiator()
 
     def plan(self, region: Region, labels: Mapping[Var, Label]) -> Plan:

@@ -37,12 +37,14 @@ class Programs:
     """Makes tasks. With `share`, those that do the same work get the same program."""
 
     share: bool
+    in_place: bool = True  # whether results may take over their inputs' memory
     _known: dict[Hashable, Program] = field(default_factory=dict)
 
     def task(self, draft: Draft, region: Region, per_replica: bool) -> Task:
         key = region.key if self.share else region
         if key not in self._known:
-            self._known[key] = Program(draft.kind, as_function(region), _reuse(region))
+            reuse = _reuse(region) if self.in_place else ()
+            self._known[key] = Program(draft.kind, as_function(region), reuse)
         return Task(self._known[key], draft.stage, draft.kind, per_replica, region)
 
 

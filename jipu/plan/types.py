@@ -27,6 +27,7 @@ class Buffer:
     origin: Origin | None = None  # the op that makes it
     per_replica: bool = False  # each replica has its own value, rather than a copy of one
     split_axis: int | None = None  # each replica holds one part along this axis
+    on_host: bool = False  # in the host's memory, from where only a transfer reads it
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,7 @@ class Run(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Copies a buffer to another IPU of the same replica."""
+    """Copies a buffer to another IPU of the same replica, or between an IPU and the host."""
 
     inputs: tuple[int, ...]  # just one
     outputs: range

@@ -15,6 +15,7 @@ from jipu.errors import check_count, refusal
 from jipu.plan.types import Buffer
 
 REPLICA_AXIS = "replica"
+_HOST_MEMORY = "pinned_host"
 
 
 def configure(*, devices: int) -> None:
@@ -54,7 +55,8 @@ class Layout:
 
     def sharding(self, buffer: Buffer) -> Sharding:
         axis = 0 if buffer.per_replica else buffer.split_axis
-        return _sharding(self.devices_of(buffer.ipu), axis)
+        sharding = _sharding(self.devices_of(buffer.ipu), axis)
+        return _on_host(sharding) if buffer.on_host else sharding
 
     def struct(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
         """The array that holds `buffer` for all replicas."""
@@ -67,6 +69,13 @@ class Layout:
 
 def mesh_of(devices: tuple[Any, ...]) -> Mesh:
     return Mesh(np.array(devices), (REPLICA_AXIS,))
+
+
+@functools.cache
+def _on_host(sharding: Any) -> Sharding:
+    """`sharding` in host memory, on a backend that has any."""
+    kinds = {memory.kind for memory in jax.local_devices()[0].addressable_memories()}
+    return sharding.with_memory_kind(_HOST_MEMORY) if _HOST_MEMORY in kinds else sharding
 
 
 @functools.cache

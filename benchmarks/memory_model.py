@@ -1,0 +1,145 @@
+"""The memory model against its references: Graphcore's published figures, and XLA's own.
+
+XLA's peak for a device is the most, over the calls of a compiled step, of the live buffers plus
+what `memory_analysis()` gives for that call's outputs and temporaries. Nothing is timed or run.
+"""
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+import jipu
+from benchmarks import published
+from benchmarks.transformer import OPTIMIZER, Transformer
+from jipu.options import RECOMPUTE_MODES
+from jipu.plan.types import Run
+
+Case = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def xla_peaks(executable: jipu.Executable) -> list[int]:
+    """Bytes on each IPU's device, for a step with one replica and no loop around it."""
+    executor = executable._executor
+    plan = executor.linked.plan
+    sizes = [math.prod(b.aval.shape) * b.aval.dtype.itemsize for b in plan.buffers]
+    live = dict.fromkeys([*range(plan.argument_count), *plan.constants])
+    callers = set(live)  # the caller holds these until XLA takes them
+    levels: Counter[int] = Counter()
+    for slot in live:
+        levels[plan.buffers[slot].ipu] += sizes[slot]
+    peaks = [levels[ipu] for ipu in range(plan.ipus)]
+    for call in executor.linked.calls:
+        for slot in call.outputs:
+            levels[plan.buffers[slot].ipu] += sizes[slot]
+        during = levels.copy()
+        if isinstance(call.instruction, Run):
+            analysis = executor.compiled[call.target].memory_analysis()
+            ipu = call.instruction.task.stage.ipu
+            during[ipu] += analysis.temp_size_in_bytes - analysis.alias_size_in_bytes
+            callers.difference_update(call.inputs[: len(call.target.reuse)])
+        peaks = [max(peak, during[ipu]) for ipu, peak in enumerate(peaks)]
+        for slot in set(call.frees) - callers:
+            levels[plan.buffers[slot].ipu] -= sizes[slot]
+    return peaks
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _training(loss: Callable[..., Array], params: Any, *batch: Any) -> Case:
+    def step(params: Any, state: Any, *batch: Array) -> Any:
+        value, gradients = jipu.value_and_grad(loss, micro_batches=4)(params, *batch)
+        updates, state = OPTIMIZER.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step, (params, jax.eval_shape(OPTIMIZER.init, params), *batch)
+
+
+def mlp(width: int = 256, rows: int = 512, layers: int = 6) -> Case:
+    def loss(params: Any, x: Array, y: Array) -> Array:
+        for index, (w, b) in enumerate(params):
+            with jipu.stage(2 * index // layers):
+                x = jax.nn.gelu(x @ w + b)
+        return jnp.mean((x - y) ** 2)
+
+    batch = _floats(4 * rows, width)
+    return _training(loss, [(_floats(width, width), _floats(width))] * layers, batch, batch)
+
+
+def cnn(channels: int = 32, size: int = 32, images: int = 8, layers: int = 4) -> Case:
+    def loss(params: Any, x: Array, labels: Array) -> Array:
+        for index, (w, b) in enumerate(params["convs"]):
+            with jipu.stage(2 * index // layers):
+                x = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, _NHWC)
+                x = jax.nn.relu(x + b)
+        return published.cross_entropy(x.mean((1, 2)) @ params["dense"], labels)
+
+    convs = [
+        (_floats(3, 3, n, channels), _floats(channels)) for n in [3] + [channels] * (layers - 1)
+    ]
+    params = {"convs": convs, "dense": _floats(channels, 10)}
+    return _training(loss, params, _floats(4 * images, size, size, 3), _floats(4 * images, 10))
+
+
+def transformer(width: int = 128, tokens: int = 128, layers: int = 4, **fields: Any) -> Case:
+    model = Transformer(layers, width, tokens, micro_batches=4, cuts=(layers // 2,), **fields)
+    params, batch = jax.eval_shape(lambda: (model.init(), model.batch()))
+    return _training(model.loss, params, *batch)
+
+
+_NHWC = "NHWC", "HWIO", "NHWC"
+CASES = {"MLP": mlp, "CNN": cnn, "transformer": transformer}
+
+
+def against_xla(case: Case, recompute: str) -> list[tuple[int, int]]:
+    """The predicted bytes and XLA's, for each device."""
+    function, args = case
+    step = jipu.jit(function, jipu.Options(recompute=recompute), donate_argnums=(0, 1))
+    executable = step.compile(*args)
+    predicted = [memory.total for memory in executable.report.memory]
+    return list(zip(predicted, xla_peaks(executable), strict=True))
+
+
+def _row(name: str, modelled: int, reference: int) -> str:
+    return f"{name:40}{modelled:>14,}{reference:>14,}{modelled / reference - 1:>+9.1%}"
+
+
+def show_published() -> None:
+    print(f"\n{'Bytes on MK2':40}{'model':>14}{'published':>14}{'error':>9}")
+    for name, (report, reference) in published.TOTALS.items():
+        print(_row(name, report().memory[0].total, reference), flush=True)
+    for name, (report, fits) in published.VERDICTS.items():
+        fullest = max(memory.max_tile / memory.bytes_per_tile for memory in report().memory)
+        print(f"{name:40}{fullest:>4.0%} of a tile{'fits' if fits else 'too large':>14}")
+
+
+def show_xla() -> None:
+    print(f"\n{f'Bytes per device, JAX {jax.__version__}':40}{'model':>14}{'XLA':>14}{'error':>9}")
+    for name, case in CASES.items():
+        for recompute in RECOMPUTE_MODES:
+            for ipu, pair in enumerate(against_xla(case(), recompute)):
+                print(_row(f"{name}, {recompute}, IPU {ipu}", *pair), flush=True)
+
+
+PARTS = {"published": show_published, "xla": show_xla}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parts = parser.parse_args(argv).parts
+    jipu.configure(devices=2)
+    for part in parts:
+        PARTS[part]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""The peak within one task on a JAX device, as XLA assigns its buffers.
+
+All outputs and one block of temporaries are allocated when a task starts, and no input is freed
+before it ends.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from jipu.analyse.flat import Flat
+from jipu.analyse.fusion import Fused, fuse
+from jipu.analyse.liveness import Block, Interface, Profile, carried, total_bytes, value_sizes
+from jipu.analyse.primitives import ELEMENTWISE, UPDATES
+from jipu.analyse.tiles import Footprint
+from jipu.ir.cost import size_bytes
+
+# When a value is first written and last read, as positions among the fused ops.
+_Span = tuple[int, int]
+
+
+def device_profile(flat: Flat, interface: Interface, replicas: int) -> Profile:
+    sizes = value_sizes(flat, interface, replicas)
+    output_sizes = [sizes[value] for value in flat.outputs]
+    fused, outputs = fuse(flat, sizes)
+    spans = _spans(fused, sizes)
+    donors = dict(interface.reuse)
+    # Until an output is written, its memory can hold a temporary.
+    vacant = [
+        (size, spans.get(donors.get(i, -1), (-1, -1))[1] + 1, spans.get(value, (-1, -1))[0] - 1)
+        for i, (value, size) in enumerate(zip(outputs, output_sizes, strict=True))
+    ]
+    results = set(outputs)
+    temporaries = {v: span for v, span in spans.items() if span[0] >= 0 and v not in results}
+    temporaries = _without_lodgers(temporaries, sizes, vacant)
+
+    changes = [0] * (len(fused) + 1)
+    for value, (first, last) in temporaries.items():
+        changes[first] += sizes[value]
+        changes[last + 1] -= sizes[value]
+    inside = {time: _inside(each, replicas) for time, each in enumerate(fused) if each.node.bodies}
+    levels = [
+        level + total_bytes(inside.get(time, ()))
+        for time, level in enumerate(itertools.accumulate(changes))
+    ]
+    time = levels.index(max(levels))
+    blocks = list(inside.get(time, ()))
+    for value, (first, last) in temporaries.items():
+        if first <= time <= last:
+            node, is_copy = fused[first].node, value >= len(flat.avals)
+            category, aval = (
+                ("temporaries", None) if is_copy else ("activations", flat.avals[value])
+            )
+            blocks.append(Block(Footprint(sizes[value], 1), category, node.name, node.site, aval))
+    allocated = sum(size for i, size in enumerate(output_sizes) if i not in donors)
+    site = fused[time].node.site if time < len(fused) else None
+    made = range(len(outputs))
+    return Profile(allocated + levels[time], tuple(blocks), made, tuple(donors.values()), site)
+
+
+def _spans(fused: Sequence[Fused], sizes: Sequence[int]) -> dict[int, _Span]:
+    """A value that an op writes its result over ends just before that op."""
+    spans: dict[int, _Span] = {}
+    for time, (node, reads) in enumerate(fused):
+        spans.update({value: (spans.get(value, (-1,))[0], time) for value in reads})
+        spans.update(dict.fromkeys(node.outputs, (time, time)))
+    for time, (node, reads) in enumerate(fused):
+        pairs = [(result, [operand]) for result, operand in carried(node)]
+        if node.name in ELEMENTWISE or node.name in UPDATES:
+            pairs = [(node.outputs[0], sorted(reads, reverse=True))]
+        for result, operands in pairs:
+            for value in operands:
+                first, last = spans[value]
+                if first >= 0 and last == time and sizes[value] == sizes[result]:
+                    spans[value] = first, time - 1
+                    break
+    return spans
+
+
+def _without_lodgers(
+    temporaries: Mapping[int, _Span], sizes: Sequence[int], vacant: Sequence[tuple[int, int, int]]
+) -> dict[int, _Span]:
+    """The temporaries that find no room in an output: `vacant` has its size, from and until."""
+    rooms = defaultdict(list)
+    for size, start, stop in vacant:
+        if start <= stop:
+            rooms[size].append((start, stop))
+    left = {}
+    for value in sorted(temporaries, key=lambda value: -sizes[value]):
+        first, last = temporaries[value]
+        options = (
+            (gaps, gap)
+            for size, gaps in rooms.items()
+            if size >= sizes[value]
+            for gap in gaps
+            if gap[0] <= first and last <= gap[1]
+        )
+        if (found := next(options, None)) is None:
+            left[value] = first, last
+            continue
+        gaps, (start, stop) = found
+        gaps.remove((start, stop))
+        gaps += [gap for gap in ((start, first - 1), (last + 1, stop)) if gap[0] <= gap[1]]
+    return left
+
+
+def _inside(fused: Fused, replicas: int) -> tuple[Block, ...]:
+    """The temporaries of a loop's or branch's body, and for a scan, its slices of the operands."""
+    node = fused.node
+    profiles = [device_profile(body, Interface(), replicas) for body in node.bodies]
+    blocks = max((profile.blocks for profile in profiles), key=total_bytes)
+    if node.name != "scan":
+        return blocks
+    body = node.bodies[0]
+    inner = [*body.avals[: body.input_count], *(body.avals[value] for value in body.outputs)]
+    outer = [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
+    slices = sum(size_bytes(a) for a, b in zip(inner, outer, strict=True) if a.shape != b.shape)
+    return (*blocks, Block(Footprint(slices, 1), "temporaries", "scan slices", node.site))

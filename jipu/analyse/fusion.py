@@ -1,0 +1,126 @@
+"""Which of a task's values XLA's CPU compiler keeps in memory, and the order that it makes them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jipu.analyse.flat import Flat, Node
+from jipu.analyse.primitives import CHEAP, COPIES, ELEMENTWISE, REDUCTIONS, UPDATES, VIEWS
+
+_REORDERING = frozenset({"transpose", "broadcast_in_dim", "rev"})
+_REPEATABLE = CHEAP | _REORDERING | (COPIES - {"gather", "concatenate"})
+FUSIBLE = ELEMENTWISE | _REORDERING | COPIES
+
+
+class Fused(NamedTuple):
+    """An op, with all that is computed inside its loop."""
+
+    node: Node
+    reads: set[int]
+
+
+def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
+    """The fused ops in the order that they run, and the task's outputs.
+
+    Copies that XLA makes to change a layout are new values, whose sizes go onto `sizes`.
+    """
+    nodes, outputs = _with_layouts(flat, sizes)
+    broadcast = {node.outputs[0] for node in nodes if node.name == "broadcast_in_dim"}
+    stored = set(outputs)  # values that something reads from memory
+    loops: dict[int, set[int]] = defaultdict(set)  # the fused ops that could compute a value inline
+    spread_out: set[int] = set()  # values whose elements such a loop reads many times
+    summed: dict[int, list[int]] = defaultdict(list)
+    fused: dict[int, Fused] = {}
+    for position, node in reversed(list(enumerate(nodes))):
+        hosts = set().union(*(loops[value] for value in node.outputs))
+        sums = [reader for value in node.outputs for reader in summed[value]]
+        is_stored = not stored.isdisjoint(node.outputs)
+        if node.name == "mul" and len(sums) == 1 and not (hosts or is_stored):
+            fused[sums[0]].reads.update(node.inputs)  # a sum of products is one library call
+            stored.update(node.inputs)
+            continue
+        is_stored |= bool(sums) or node.name not in FUSIBLE
+        if node.name not in _REPEATABLE:
+            is_stored |= len(hosts) > 1 or not spread_out.isdisjoint(node.outputs)
+        if is_stored:
+            fused[position] = Fused(node, set())
+            # A stored value is computed again only where that reads no more than loading it.
+            read = sum(sizes[value] for value in set(node.inputs) - broadcast)
+            repeats = node.name in _REPEATABLE and read <= 1.01 * sizes[node.outputs[0]]
+            hosts = {position, *hosts} if repeats else {position}
+        for host in hosts:
+            if host != position:
+                fused[host].reads.difference_update(node.outputs)
+            fused[host].reads.update(node.inputs)
+        if node.name in FUSIBLE or node.name in UPDATES:
+            for value in node.inputs:
+                loops[value] |= hosts
+            if node.name == "broadcast_in_dim" or not spread_out.isdisjoint(node.outputs):
+                spread_out.update(node.inputs)
+            stored.update(node.inputs[:1] if node.name in UPDATES else ())
+        elif node.name in REDUCTIONS:
+            for value in node.inputs:
+                summed[value].append(position)
+        else:
+            stored.update(node.inputs)
+    return _breadth_first(list(reversed(fused.values()))), outputs
+
+
+def _breadth_first(fused: Sequence[Fused]) -> list[Fused]:
+    """XLA schedules for concurrency, so an op runs as soon as its operands exist."""
+    depths: dict[int, int] = {}
+    order = []
+    for each in fused:
+        order.append(depth := 1 + max((depths.get(value, 0) for value in each.reads), default=0))
+        depths.update(dict.fromkeys(each.node.outputs, depth))
+    return [fused[i] for i in sorted(range(len(fused)), key=order.__getitem__)]
+
+
+def _with_layouts(flat: Flat, sizes: list[int]) -> tuple[list[Node], list[int]]:
+    """The nodes without those that move nothing, and with the transposes that libraries need."""
+    same: dict[int, int] = {}
+    matrices: dict[int, int] = {}  # transposed ones, which a matmul reads as they are
+    nodes = []
+    for node in flat.nodes:
+        inputs = [same.get(value, value) for value in node.inputs]
+        if node.name in VIEWS and _keeps_order(node, flat):
+            same[node.outputs[0]] = inputs[0]
+            continue
+        if node.name == "transpose" and flat.avals[node.outputs[0]].ndim == 2:
+            matrices[node.outputs[0]] = inputs[0]
+        if node.name == "dot_general":
+            inputs = [matrices.get(value, value) for value in inputs]
+        for operand in _badly_laid_out(node):
+            sizes.append(sizes[inputs[operand]])
+            copy = len(sizes) - 1
+            nodes.append(Node("transpose", node.eqn, (inputs[operand],), (copy,), node.site, ()))
+            inputs[operand] = copy
+        nodes.append(node._replace(inputs=tuple(inputs)))
+    return nodes, [same.get(value, value) for value in flat.outputs]
+
+
+def _keeps_order(node: Node, flat: Flat) -> bool:
+    if node.name == "broadcast_in_dim":
+        return flat.avals[node.inputs[0]].size == flat.avals[node.outputs[0]].size
+    return node.name not in _REORDERING
+
+
+def _badly_laid_out(node: Node) -> Iterator[int]:
+    """The operands of a matmul or convolution that have to be transposed first."""
+    if node.name == "conv_general_dilated":
+        image, filters, _ = node.eqn.params["dimension_numbers"]
+        rank = len(image)
+        if image != (0, rank - 1, *range(1, rank - 1)):  # channels last
+            yield 0
+        if filters != (rank - 1, rank - 2, *range(rank - 2)):
+            yield 1
+    elif node.name == "dot_general":
+        for operand, (summed, batch) in enumerate(
+            zip(*node.eqn.params["dimension_numbers"], strict=True)
+        ):
+            axes = range(node.eqn.invars[operand].aval.ndim)
+            free = [axis for axis in axes if axis not in (*summed, *batch)]
+            if [*axes] not in ([*batch, *free, *summed], [*batch, *summed, *free]):
+                yield operand
