@@ -11,7 +11,6 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Var, primitives
 
-from jipu import compat
 from jipu.errors import Error, refusal
 from jipu.ir.convert import called_jaxpr, is_library_call, struct
 from jipu.ir.ops import (
@@ -79,8 +78,8 @@ class _Walker:
         names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
             names[var], _ = self.constants.setdefault(id(value), (Var(var.aval), value))
-        for eqn in jaxpr.jaxpr.eqns:
-            scopes, transforms = compat.name_stack(eqn)
+        stacks = scans.name_stacks(jaxpr.jaxpr.eqns, "jvp" in context.transforms)
+        for eqn, (scopes, transforms) in zip(jaxpr.jaxpr.eqns, stacks, strict=True):
             inner = context
             if scopes or transforms:
                 inner = replace(
@@ -117,8 +116,6 @@ class _Walker:
                 return self._inline(inner_code(eqn)[0], args, context, nodes)
 
         _check_supported(eqn, origin)
-        if eqn.primitive is primitives.scan_p and "jvp" in context.transforms:
-            self.numbering.check_differentiated_scan(origin)
         stage = self.numbering.stage_of(scopes, origin, transposed)
         if bodies := inner_code(eqn):
             before = self.numbering.position

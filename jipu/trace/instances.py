@@ -49,13 +49,14 @@ def is_wrapped(value: Any) -> bool:
 
 def wrap(instance: Any, mark: Mark | None) -> Any:
     """A copy of `instance` under `mark` or, given `None`, with the marks in its code off."""
+    base: type = type(instance)
     try:
-        wrapped = _copy_as(instance, _subclass(type(instance), mark))
+        wrapped = _copy_as(instance, _subclass(base, mark))
         if _paths(wrapped) != _paths(instance):
             raise TypeError("a subclass has other pytree paths")
     except Exception as error:  # the class's own hooks may raise anything
         raise refusal(
-            f"{label(mark)} cannot be applied to this {type(instance).__name__}, which cannot be "
+            f"{label(mark)} cannot be applied to this {base.__name__}, which cannot be "
             f"copied into a subclass: {error}.",
             OTHER_WAYS,
         ) from error

@@ -5,8 +5,7 @@ from __future__ import annotations
 import difflib
 from dataclasses import dataclass, field, replace
 
-from jipu import compat
-from jipu.errors import Error, refusal
+from jipu.errors import refusal
 from jipu.ir.ops import Origin, Stage
 from jipu.options import Options
 from jipu.trace.marks import Mark, Scopes
@@ -27,25 +26,15 @@ class Numbering:
     position: Position = Position()
     _stages: dict[Mark, Stage] = field(default_factory=dict)
     _stage_at: dict[tuple[str, ...], Stage | None] = field(default_factory=dict)
-    _last_sticky: tuple[Mark, Origin] | None = None
 
-    def begin(self, mark: Mark, origin: Origin, differentiated: bool) -> None:
-        """Notes that the user's `mark` starts here."""
-        if mark.sticky:
-            if differentiated:
-                raise _sticky_under_grad(mark, origin)
-            self._last_sticky = mark, origin
-        self._start(mark, origin)
-
-    def check_differentiated_scan(self, scan: Origin) -> None:
-        """`jax.grad` hoists marks out of a scan, so only its traceback shows that one was in it."""
-        if self._last_sticky is not None:
-            mark, origin = self._last_sticky
-            callers = {f"{file}:{line}" for file, line in compat.frames(origin.traceback)}
-            if scan.source in callers:
-                raise _sticky_under_grad(mark, origin)
-
-    def _start(self, mark: Mark, origin: Origin) -> None:
+    def begin(self, mark: Mark, origin: Origin, differentiated: bool = False) -> None:
+        """Notes that `mark` starts here."""
+        if mark.sticky and differentiated:
+            raise refusal(
+                f"The sticky mark {mark} is under jax.grad, whose backward pass it cannot follow.",
+                "Use jipu.value_and_grad, or a decorator or `with` block that is not sticky.",
+                origin.source,
+            )
         stage = self._stages[mark] = self._number(mark, origin)
         highest_id = max(self.position.highest_id, stage.id)
         self.position = replace(
@@ -86,7 +75,7 @@ class Numbering:
         inside = tuple(name for _, name in sorted((e, n) for n, e in ends.items() if e is not None))
         for name in inside:
             if name not in self.position.inside:
-                self._start(Mark(None, self.options.place[name], None, sticky=True), origin)
+                self.begin(Mark(None, self.options.place[name], None, sticky=True), origin)
         self.position = replace(self.position, inside=inside)
 
     def _number(self, mark: Mark, origin: Origin) -> Stage:
@@ -103,14 +92,6 @@ class Numbering:
                 origin.source,
             )
         return Stage(number, number if mark.ipu is None else mark.ipu, mark.name or "")
-
-
-def _sticky_under_grad(mark: Mark, origin: Origin) -> Error:
-    return refusal(
-        f"The sticky mark {mark} is under jax.grad, whose backward pass it cannot follow.",
-        "Use jipu.value_and_grad, or a decorator or `with` block that is not sticky.",
-        origin.source,
-    )
 
 
 def _match_end(name: str, path: tuple[str, ...]) -> int | None:

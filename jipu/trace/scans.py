@@ -1,7 +1,8 @@
-"""Two other ways to write a `lax.scan` that spans stages, as functions of its operands."""
+"""`lax.scan`: two other ways to write one that spans stages, and what JAX hoists out of one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jipu import compat
+from jipu.ir.ops import Origin
+from jipu.trace.marks import mark_p
 
 
 def unrolled(eqn: Any, *operands: Any) -> list[Any]:
@@ -41,6 +44,29 @@ def one_trip(eqn: Any, *operands_and_state: Any) -> list[Any]:
         jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in zip(ys, new, strict=True)
     ]
     return [trip + 1, *carry, *ys]
+
+
+def name_stacks(eqns: Sequence[Any], differentiated: bool) -> list[Any]:
+    """Each equation's scopes and transformations.
+
+    `jax.grad` hoists what does not vary out of a scan, marks included, and forgets the scopes that
+    were around the scan. Only an equation's traceback still shows that it was inside.
+    """
+    stacks = [compat.name_stack(eqn) for eqn in eqns]
+    scan_line = None
+    outer_scopes: tuple[str, ...] = ()
+    outer_transforms: tuple[str, ...] = ()
+    for position, eqn in reversed(list(enumerate(eqns))):
+        scopes, transforms = stacks[position]
+        if eqn.primitive is core.primitives.scan_p and (differentiated or "jvp" in transforms):
+            scan_line = Origin(traceback=eqn.source_info.traceback).source
+            outer_scopes, outer_transforms = scopes, transforms
+        elif scan_line and (scopes or eqn.primitive is mark_p):
+            is_whole = outer_scopes and scopes[: len(outer_scopes)] == outer_scopes
+            callers = (f"{file}:{line}" for file, line in compat.frames(eqn.source_info.traceback))
+            if not is_whole and scan_line in callers:
+                stacks[position] = outer_scopes + scopes, outer_transforms + transforms
+    return stacks
 
 
 def _split(eqn: Any, operands: Any) -> tuple[Any, Any, Any]:

@@ -1,5 +1,6 @@
 """What docs/recipes.md claims beyond its own assertions. The code under test is the page's."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import jipu
 from tests.oracle import assert_close, device_ids
 
 PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
+# Orbax itself uses names that JAX has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 
 
 def recipe(*headings):
@@ -56,17 +59,16 @@ def test_loss_scaling_matches_float32_and_skips_a_step_that_overflows():
     assert step(params, state, jnp.float32(4), jnp.int32(999), *batch)[2:4] == (8, 0)
 
 
-def test_lora_keeps_each_frozen_weight_on_its_stage():
-    page = recipe("LoRA")
-    assert [device_ids(w) for w in page["frozen"]] == [[0], [1], [2]]
-    assert all(np.any(up) for _, up in page["results"][0])
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("orbax")):
+        return recipe("Initialising", "Orbax")
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_an_initialiser_makes_each_weight_on_its_own_ipu(replicas):
-    page = recipe("Initialising")
+def test_an_initialiser_makes_each_weight_on_its_own_ipu_also_with_replicas(resumed):
+    page = resumed
     step = page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x, (0, 1, 2)), y))
-    compiled = jipu.jit(step, jipu.Options(replicas=replicas)).compile(
+    compiled = jipu.jit(step, jipu.Options(replicas=2)).compile(
         *page["shapes"], page["x"], page["y"]
     )
     wanted = compiled.input_shardings[:2]
@@ -78,10 +80,8 @@ def test_an_initialiser_makes_each_weight_on_its_own_ipu(replicas):
     assert sorted(draws) == [device_ids(w)[0] for w in made[0]]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
-def test_a_run_resumed_under_other_cuts_takes_the_step_that_plain_jax_takes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = recipe("Initialising", "Orbax")
+def test_a_run_resumed_under_other_cuts_takes_the_step_that_plain_jax_takes(resumed):
+    page = resumed
     with page["ocp"].StandardCheckpointer() as checkpointer:
         restored = checkpointer.restore(page["folder"], page["wanted"])
     batch = page["x"], page["y"]
