@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 _DEBUG_INFO = core.DebugInfo("jipu", "task", None, None)
@@ -64,6 +66,16 @@ def frames(traceback: Any) -> Iterator[tuple[str, int]]:
             yield code.co_filename, type(traceback).code_addr2line(code, offset)
 
 
+def call_sites(traceback: Any) -> list[tuple[Any, int]]:
+    """The code objects of a traceback, each with the offset in it, outermost first."""
+    return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))[::-1]
+
+
+def line_of(traceback: Any, code: Any, offset: int) -> str:
+    """The `file:line` of one of the `call_sites` of `traceback`."""
+    return f"{code.co_filename}:{type(traceback).code_addr2line(code, offset)}"
+
+
 def is_ordered(effect: Any) -> bool:
     return type(effect).__name__.startswith("Ordered")
 
@@ -76,3 +88,23 @@ def is_key(value: Any) -> bool:
 def single_device_sharding(device: Any) -> Any:
     make = getattr(jax.sharding, "make_single_device_sharding", None)
     return (make or vars(jax.sharding)["SingleDeviceSharding"])(device)
+
+
+@functools.cache
+def array_mover(sharding: Any) -> Callable[[Any], Any]:
+    """A function that copies an ordinary array (no keys) to `sharding`, as `jax.device_put` does.
+
+    That spends 200 microseconds in Python to end in one call of jaxlib's, which takes 25. So the
+    call is made directly, where this jaxlib has it in the form that is known here.
+    """
+    try:
+        from jaxlib import xla_client
+
+        (device,) = sharding.device_set
+        copy = xla_client.batched_copy_array_to_devices_with_sharding
+        where = [xla_client.DeviceList((device,))], [sharding]
+        how = [xla_client.ArrayCopySemantics.REUSE_INPUT]
+        copy([jax.device_put(np.zeros((), np.float32), sharding)], *where, how)
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return lambda array: jax.device_put(array, sharding)
+    return lambda array: copy([array], *where, how)[0]

@@ -12,10 +12,16 @@ from jipu.targets import Target
 
 Recompute: TypeAlias = str | Callable[..., Any]
 
-SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble")
+SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble", "auto")
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
-DEFAULT_RECOMPUTE = "elementwise"
 PATTERNS = ("expand_cast", "slice_cast", "in_place")
+
+
+class _Default(str):
+    """Equal to its word, yet tells the planner that the user has not asked for it."""
+
+
+DEFAULT_RECOMPUTE: str = _Default("elementwise")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,8 +29,8 @@ class Options:
     """How `jipu.jit` lays a program out. No option changes its results beyond rounding.
 
     Attributes:
-        schedule: "1f1b", "gpipe", "sequential" or "zero_bubble". "1f1b" interleaves where an IPU
-            holds several stages.
+        schedule: "1f1b", "gpipe", "sequential", "zero_bubble", or "auto" for the fastest in the
+            model that fits the target. "1f1b" interleaves where an IPU holds several stages.
         replicas: Copies of the pipeline. Micro-batch `i` goes to replica `i % replicas`.
         recompute: What is computed again in the backward pass: "none"; "elementwise", all but
             matmuls and convolutions; "stage", all but a stage's inputs and the checkpoints; a
@@ -46,6 +52,8 @@ class Options:
             and partial sums may take; a number, or one for each IPU of a replica.
         shard_optimizer_state: Whether state that only the update reads is split over the replicas.
         offload_optimizer_state: Whether that state is kept in host memory between updates.
+        auto_partition: A number of IPUs for each replica, over which jipu cuts the model itself.
+            Marks are kept. A stage that does not fit recomputes more, unless `recompute` is given.
     """
 
     schedule: str = "1f1b"
@@ -63,11 +71,15 @@ class Options:
     available_memory_proportion: float | Sequence[float] = 0.6
     shard_optimizer_state: bool = False
     offload_optimizer_state: bool = False
+    auto_partition: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, SCHEDULES)
         check_count("replicas", self.replicas, minimum=1)
         check_choice("auto_stage", self.auto_stage, ("same_as_ipu", "increment"))
+        if self.auto_partition is not None:
+            check_count("auto_partition", self.auto_partition, minimum=1)
+            object.__setattr__(self, "auto_partition", int(self.auto_partition))
         _check_recompute(self.recompute)
         _check_place(self.place)
         if not isinstance(self.target, Target | None):
@@ -84,6 +96,8 @@ class Options:
 
     def __repr__(self) -> str:
         defaults = vars(Options())
+        if self.auto_partition and not isinstance(self.recompute, _Default):
+            defaults["recompute"] = None  # even "elementwise" then says something
         given = (f"{name}={x!r}" for name, x in vars(self).items() if x != defaults[name])
         return f"Options({', '.join(given)})"
 
@@ -92,6 +106,11 @@ def recompute_for(options: Options, stage_id: int) -> Recompute:
     if isinstance(options.recompute, Mapping):
         return options.recompute.get(stage_id, DEFAULT_RECOMPUTE)
     return options.recompute
+
+
+def may_recompute_more(options: Options, stage_id: int) -> bool:
+    """Whether the user has left this stage's recomputation at its default."""
+    return isinstance(recompute_for(options, stage_id), _Default)
 
 
 def proportion_for(options: Options, ipu: int) -> float:

@@ -8,7 +8,7 @@ import logging
 import threading
 import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import jax
@@ -20,9 +20,8 @@ from jipu.api.executable import Executable
 from jipu.api.signature import LeafType, Signature, leaf_types, merge_static, split_static
 from jipu.errors import OutOfMemoryError, refusal
 from jipu.options import Options
-from jipu.plan.build import build_plan
-from jipu.plan.types import Plan
 from jipu.report.report import Report
+from jipu.search.planner import Decision, decide
 from jipu.trace.arguments import argument_names, leaf_names, spread_prefix
 from jipu.trace.naming import reduce_by_name
 from jipu.trace.step import trace
@@ -77,30 +76,32 @@ class _Planned:
     """A step that is planned for one set of argument types, and compiled when first needed."""
 
     name: str
-    plan: Plan
-    options: Options
-    plan_with: Callable[[Options], Plan]  # the same step, under other options
+    decision: Decision
     signature: Signature
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
 
     @functools.cached_property
     def report(self) -> Report:
-        return describe(self.plan, self.options, self.donated, self.name, jax.device_count())
+        plan, options = self.decision.plan, self.decision.options
+        report = describe(plan, options, self.donated, self.name, jax.device_count())
+        return replace(report, chosen=self.decision.chosen)
 
     @functools.cached_property
     def _why_it_does_not_fit(self) -> str:
-        return out_of_memory_message(
-            self.report, self.plan, self.options, self.donated, self.plan_with
+        decision = self.decision
+        message = out_of_memory_message(
+            self.report, decision.plan, decision.options, self.donated, decision.plan_with
         )
+        return message + decision.remarks()
 
     @functools.cached_property
     def executable(self) -> Executable:
-        if self.options.target is not None and not self.report.fits:
+        if self.decision.options.target is not None and not self.report.fits:
             raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
         return Executable(
             self.name,
-            self.plan,
+            self.decision.plan,
             self.signature,
             self.donated,
             lambda: self.report,
@@ -142,6 +143,11 @@ class Jitted:
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s; nothing compiles."""
         return self._look_up(args, kwargs)[0].report
+
+    def measure(self, *args: Any, **kwargs: Any) -> Report:
+        """The report, with the measured timeline of a real call; see `Executable.measure`."""
+        planned, leaves = self._look_up(args, kwargs)
+        return self._compiled(planned)._measure(leaves)
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
         """Compiles for these arguments' types. It takes arrays or `jax.ShapeDtypeStruct`s."""
@@ -192,10 +198,9 @@ class Jitted:
             _being_traced.reset(token)
         shardings = self._result_shardings(step.out_tree)
         result_ipus = _ipus_of(shardings or (), self.options)
-        plan_with = functools.partial(build_plan, step, result_ipus=result_ipus)
-        plan = plan_with(self.options)
+        decision = decide(step, self.options, donated, result_ipus)
         if _logger.isEnabledFor(logging.DEBUG):
-            for op in op_records(plan.ops):
+            for op in op_records(decision.plan.ops):
                 _logger.debug(
                     "IPU %d, stage %d: %s %s (%s)",
                     op.ipu,
@@ -206,7 +211,7 @@ class Jitted:
                 )
         name = getattr(self, "__name__", type(self._function).__name__)
         signature = Signature(tree, step.out_tree, step.names, leaves)
-        return _Planned(name, plan, self.options, plan_with, signature, donated, shardings)
+        return _Planned(name, decision, signature, donated, shardings)
 
     def _donated_leaves(self, tree: Any, static: Any) -> frozenset[int]:
         numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)

@@ -26,11 +26,22 @@ from jipu.plan.pack import pack
 from jipu.plan.types import Iterate, Plan
 from jipu.plan.writer import Label, Writer
 from jipu.rewrite.patterns import rewrite
+from jipu.schedule.auto import Scheduler, auto_schedule
 from jipu.trace.step import Step
 
 
-def build_plan(step: Step, options: Options, result_ipus: Mapping[int, int] | None = None) -> Plan:
-    """`result_ipus` says where results should be made, by position, if nothing else decides."""
+def build_plan(
+    step: Step,
+    options: Options,
+    result_ipus: Mapping[int, int] | None = None,
+    *,
+    vjp: Differentiator | None = None,
+    scheduler: Scheduler = auto_schedule,
+) -> Plan:
+    """`result_ipus` says where results should be made, by position, if nothing else decides.
+
+    Plans of one step may share a `vjp`. `scheduler` makes the schedule "auto".
+    """
     if options.strict_stages:
         check_strict(step.region)
     region = prune(replace(step.region, ops=unify_stages(step.region.ops)))
@@ -48,7 +59,7 @@ def build_plan(step: Step, options: Options, result_ipus: Mapping[int, int] | No
     ]
     ipus = 1 + max((stage.ipu for stage in stages), default=0)
     check_ipus(ipus, options)
-    builder = _Builder(options, homes, step.constants, ipus)
+    builder = _Builder(options, homes, step.constants, ipus, vjp or Differentiator(), scheduler)
     labels = _labels(replace(step, region=region), options)
     plan = builder.plan(replace(region, inputs=step.arguments), labels)
     return offload(plan) if options.offload_optimizer_state else plan
@@ -71,21 +82,30 @@ def _labels(step: Step, options: Options) -> dict[Var, Label]:
 
 class _Builder:
     def __init__(
-        self, options: Options, homes: Mapping[Var, Stage], constants: Mapping[Var, Any], ipus: int
+        self,
+        options: Options,
+        homes: Mapping[Var, Stage],
+        constants: Mapping[Var, Any],
+        ipus: int,
+        vjp: Differentiator,
+        scheduler: Scheduler,
     ) -> None:
         self._options = options
         self._homes = homes
         self._constants = dict(constants)
         self._ipus = ipus
         self._programs = Programs(share=options.outlining, in_place="in_place" in options.patterns)
-        self._vjp = Differentiator()
+        self._vjp = vjp
+        self._scheduler = scheduler
 
     def plan(self, region: Region, labels: Mapping[Var, Label]) -> Plan:
         nodes: list[Op | Pipeline | Scan] = []
         for node in region.ops:
             if isinstance(node, Loop):
                 passes = differentiate(node, self._options, self._vjp)
-                pipeline = plan_loop(node, passes, self._homes, self._options, self._constants)
+                pipeline = plan_loop(
+                    node, passes, self._homes, self._options, self._constants, self._scheduler
+                )
                 nodes += [*pipeline.before, pipeline, *pipeline.after]
             else:
                 nodes.append(node)

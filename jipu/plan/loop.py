@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from jipu.plan.pack import before_first_use, pack
 from jipu.plan.totals import Total, accumulate, finish
 from jipu.plan.types import PlannedLoop
 from jipu.schedule.actions import Chain
+from jipu.schedule.auto import Scheduler
 from jipu.schedule.presets import PRESETS
 from jipu.schedule.simulate import simulate
 from jipu.targets import MK2
@@ -56,6 +58,7 @@ def plan_loop(
     homes: Mapping[Var, Stage],
     options: Options,
     constants: dict[Var, Any],
+    scheduler: Scheduler,
 ) -> Pipeline:
     count = loop.micro_batches // options.replicas
     index = Var(jax.core.ShapedArray((), jnp.int32))
@@ -66,9 +69,11 @@ def plan_loop(
     )
     stages = tuple(stage.stage for stage in passes.stages) or (FIRST_STAGE,)
     chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
-    schedule = PRESETS[options.schedule](chain)
-    actions = split_actions(passes, schedule.splits_backward)
-    costs = model_costs(actions, stages, options.target or MK2)
+    split = functools.cache(functools.partial(split_actions, passes))
+    timed = functools.cache(lambda how: model_costs(split(how), stages, options.target or MK2))
+    preset = PRESETS.get(options.schedule)
+    schedule = preset(chain) if preset else scheduler(chain, timed)
+    actions, costs = split(schedule.splits_backward), timed(schedule.splits_backward)
     planned = PlannedLoop(
         stages=stages,
         ops=ops,

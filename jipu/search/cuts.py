@@ -1,0 +1,185 @@
+"""`auto_partition`: estimates propose layouts, and real plans decide between them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from jipu.errors import refusal
+from jipu.ir.cost import modelled_seconds, total_bytes
+from jipu.ir.ops import Loop, Stage, walk
+from jipu.options import Options
+from jipu.partition.checks import check_ipus, check_strict, unify_stages
+from jipu.partition.prune import prune
+from jipu.partition.roles import argument_roles
+from jipu.search.estimate import Estimator, Layout, Sighting
+from jipu.search.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
+from jipu.search.profile import profile_of
+from jipu.search.propose import Proposal, propose
+from jipu.search.segments import find_segments
+from jipu.search.trials import Bench, Trial, best_schedule
+from jipu.targets import MK2
+from jipu.trace.step import Step
+
+# A cut inside a repeated layer costs compile time and code, so it has to gain this factor.
+SPLIT_LAYER_PENALTY = 1.2
+# Once a plan fits, more are made only while their ops and instructions stay within this in all.
+# It is a count and not a time, so that the choice does not depend on the machine.
+_EFFORT = 16_000
+_MOST_PLANS = 40
+_PLANS_TO_FIT = 8  # whatever their size
+# By how much the estimates may be too high: that of time, and in turn those of memory.
+_TIME_DOUBT = 1.15
+_MEMORY_DOUBTS = (1.0, 1.15, 1.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    trial: Trial
+    stages: tuple[Stage, ...]
+    layout: Layout
+
+
+class Partitioner:
+    """Cuts one step, for any number of IPUs. What one search learns of memory, the next knows."""
+
+    def __init__(self, step: Step, options: Options, bench: Bench) -> None:
+        if options.strict_stages:
+            check_strict(step.region)
+        region = prune(replace(step.region, ops=unify_stages(step.region.ops)))
+        loops = [find_segments(node) for node in walk(region.ops) if isinstance(node, Loop)]
+        if not loops:
+            raise refusal(
+                "auto_partition cuts the model in a micro-batch loop, and this step has none.",
+                "Call the model through jipu.value_and_grad or jipu.pipeline, outside any cond or "
+                "while_loop; micro_batches=1 will do.",
+            )
+        self._step = replace(step, region=region)
+        self._options = replace(options, auto_partition=None, strict_stages=False)
+        self._bench = bench
+        self.main = max(loops, key=lambda segments: _weight(segments.loop))
+        self._others = {o: counterparts(region, self.main, o) for o in loops if o is not self.main}
+        self._profile = profile_of(self.main, options, bench.vjp)
+        self._copies = _copies_of_weights(self._step, options)
+        self._sightings: dict[str, list[Sighting]] = defaultdict(list)
+
+    def partition(self, ipus: int) -> Partition:
+        """The fastest that fits, or else the one that comes closest."""
+        slots, options = self._slots(ipus)
+        if options.schedule != "auto":
+            return self._search(slots, options)
+        # Each of these needs less memory than the one before it.
+        found: list[Partition] = []
+        for preset in ("zero_bubble", "1f1b", "sequential"):
+            cut = self._search(slots, replace(options, schedule=preset))
+            if all(cut.layout != other.layout for other in found):
+                trial = best_schedule(self._bench, cut.trial.step, cut.trial.options)
+                found.append(replace(cut, trial=trial))
+            if cut.trial.fits and (options.target is None or preset != "zero_bubble"):
+                break
+            if cut.trial.fits and cut.layout == self._unlimited(
+                slots, replace(options, schedule=preset)
+            ):
+                break
+        return min(found, key=self._rank)
+
+    def may_fit(self, ipus: int) -> bool:
+        """Whether the estimates leave any hope, which costs no plan."""
+        slots, options = self._slots(ipus)
+        leanest = "sequential" if options.schedule == "auto" else options.schedule
+        estimator = self._estimator(slots, replace(options, schedule=leanest))
+        return self._proposals(estimator, slots, _MEMORY_DOUBTS[-1])[0].overflow <= 1
+
+    def _slots(self, ipus: int) -> tuple[Slots, Options]:
+        check_marks(self._step.region, ipus)
+        slots = find_slots(self.main, ipus)
+        check_ipus(ipus, self._options)
+        return slots, self._options
+
+    def _unlimited(self, slots: Slots, options: Options) -> Layout:
+        """The layout that the estimates would choose if memory were no limit."""
+        return self._proposals(self._estimator(slots, options), slots, math.inf)[0].layout
+
+    def _search(self, slots: Slots, options: Options) -> Partition:
+        estimator = self._estimator(slots, options)
+        tried: dict[Layout, Partition] = {}
+        estimates: dict[Layout, float] = {}
+        best, effort = None, 0
+        for doubt in _MEMORY_DOUBTS if options.target else _MEMORY_DOUBTS[:1]:
+            while True:
+                plans = max(1, len(tried))
+                is_spent = effort + effort / plans > _EFFORT or plans >= _MOST_PLANS
+                if best and is_spent and (best.trial.fits or plans >= _PLANS_TO_FIT):
+                    return best
+                proposals = self._proposals(estimator, slots, doubt)
+                if best and best.trial.fits:
+                    limit = _TIME_DOUBT * estimates[best.layout]
+                    proposals = [p for p in proposals if p.overflow <= 1 and p.seconds <= limit]
+                elif best:  # what cannot fit is tried only if it would come closer
+                    proposals = [p for p in proposals if p.overflow <= 1] or proposals[: doubt == 1]
+                if (new := next((p for p in proposals if p.layout not in tried), None)) is None:
+                    break
+                tried[new.layout] = found = self._try(slots, new.layout, options)
+                estimates[new.layout] = new.seconds
+                estimator.learn(new.layout, found.trial.shares)
+                effort += len(found.trial.plan.ops) + len(found.trial.plan.instructions) // 2
+                best = min(tried.values(), key=self._rank)
+        assert best is not None
+        return best
+
+    def _estimator(self, slots: Slots, options: Options) -> Estimator:
+        loop = self.main.loop
+        count = max(1, loop.micro_batches // options.replicas)
+        training, sightings = loop.objective is not None, self._sightings[options.schedule]
+        return Estimator(
+            self._profile, slots.stages, count, training, options, self._copies, sightings
+        )
+
+    def _proposals(self, estimator: Estimator, slots: Slots, doubt: float) -> list[Proposal]:
+        whole = [[k for k in starts if not self.main.splits_layer[k]] for starts in slots.starts]
+        proposals = propose(estimator, whole, doubt)
+        if any(self.main.splits_layer):
+            proposals += [
+                p._replace(seconds=p.seconds * SPLIT_LAYER_PENALTY)
+                for p in propose(estimator, slots.starts, doubt)
+                if self._splits_layer(p.layout)
+            ]
+        return sorted(proposals)
+
+    def _splits_layer(self, layout: Layout) -> bool:
+        return any(self.main.splits_layer[cut] for cut in layout.cuts)
+
+    def _rank(self, found: Partition) -> tuple[float, float, int]:
+        penalty = SPLIT_LAYER_PENALTY if self._splits_layer(found.layout) else 1
+        return found.trial.overflow, penalty * found.trial.seconds, sum(found.layout.recomputes)
+
+    def _try(self, slots: Slots, layout: Layout, options: Options) -> Partition:
+        spans = zip(slots.stages, layout.cuts, layout.cuts[1:], strict=False)
+        stages = [stage for stage, start, stop in spans for _ in range(start, stop)]
+        loops = {self.main.loop: marked(self.main, stages)}
+        for other, matches in self._others.items():
+            loops[other.loop] = marked(other, [stages[k] for k in matches])
+        step = replace(self._step, region=with_loops(self._step.region, loops))
+        pairs = zip(slots.stages, layout.recomputes, strict=True)
+        if more := {stage.id: "stage" for stage, recomputes in pairs if recomputes}:
+            given = options.recompute if isinstance(options.recompute, Mapping) else {}
+            options = replace(options, recompute={**given, **more})
+        return Partition(self._bench.trial(step, options), slots.stages, layout)
+
+
+def _weight(loop: Loop) -> tuple[bool, float]:
+    """Training decides the cuts, since it needs the most memory; then the longest loop does."""
+    return loop.objective is not None, loop.micro_batches * modelled_seconds(loop.ops, MK2)
+
+
+def _copies_of_weights(step: Step, options: Options) -> float:
+    """The bytes that an IPU holds for each byte of its weights, gradients apart."""
+    if options.target is None:
+        return 1.0
+    roles, _ = argument_roles(step)
+    weights, state = (total_bytes(v for v in roles if roles[v] == r) for r in ("weight", "state"))
+    if options.offload_optimizer_state:
+        return 1.0
+    return 1 + state / max(1, weights) / (options.replicas if options.shard_optimizer_state else 1)

@@ -1,0 +1,160 @@
+"""The time and memory of many layouts at once, from the segments' profile and the plans made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jipu.ir.ops import Stage
+from jipu.options import Options, may_recompute_more, recompute_for
+from jipu.schedule.actions import Chain, Schedule
+from jipu.schedule.auto import depths
+from jipu.schedule.presets import PRESETS
+from jipu.schedule.simulate import Costs, simulate
+from jipu.search.profile import Profile
+from jipu.targets import MK2
+
+
+class Layout(NamedTuple):
+    """What the planner decides."""
+
+    cuts: tuple[int, ...]  # where each stage begins, and the last one ends
+    recomputes: tuple[bool, ...]  # for each stage, whether its default gives way to "stage"
+
+
+class Sighting(NamedTuple):
+    """A stage as it was in a real plan."""
+
+    setting: tuple[int, int]  # the number of stages, and its position among them
+    start: int
+    stop: int
+    recomputes: bool
+    share: float  # of a tile, at its IPU's peak
+    error: float  # what the estimate lacked
+
+
+@dataclass
+class Estimator:
+    """Its methods take a stage's position, and arrays of the cuts at which it starts and stops."""
+
+    profile: Profile
+    stages: Sequence[Stage]
+    micro_batches: int  # of one replica
+    training: bool
+    options: Options  # with a preset for their schedule
+    copies: float  # of each weight's bytes that are held: itself and its optimizer state
+    sightings: list[Sighting]
+    schedule: Schedule = field(init=False)
+
+    def __post_init__(self) -> None:
+        ipus = tuple(stage.ipu for stage in self.stages)
+        self.schedule = PRESETS[self.options.schedule](
+            Chain(ipus, self.micro_batches, self.training)
+        )
+        self._depths = depths(self.schedule)
+        self._order = list(simulate(self.schedule, Costs.uniform(len(ipus), F=1, B=1, W=1)).spans)
+        self._link = (self.options.target or MK2).link_bandwidth
+
+    def learn(self, layout: Layout, shares: Sequence[float]) -> None:
+        """Takes note of the share of a tile that each IPU needs in the plan for `layout`."""
+        for s, stage in enumerate(self.stages):
+            span, share = (*layout.cuts[s : s + 2], layout.recomputes[s]), shares[stage.ipu]
+            error = share - float(self._raw_share(s, *span))  # type: ignore[arg-type]
+            self.sightings.append(Sighting((len(self.stages), s), *span, share, error))  # type: ignore[arg-type, call-arg]
+
+    def memory(
+        self, s: int, start: np.ndarray, stop: np.ndarray, doubt: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The share of a tile, and whether the stage recomputes more. Guesses shrink by `doubt`."""
+        share = self._share(s, start, stop, False, doubt)
+        if not (self.training and may_recompute_more(self.options, self.stages[s].id)):
+            return share, np.zeros(share.shape, bool)
+        less = self._share(s, start, stop, True, doubt)
+        recomputes = (share > 1) & (less < share)
+        return np.where(recomputes, less, share), recomputes
+
+    def least_seconds(
+        self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
+    ) -> np.ndarray:
+        """About how long the step takes if this stage never waits once it has begun."""
+        p = self.profile
+        durations, delays = self._costs(s, start, stop, recomputes)
+        own, waits = sum(durations.values()), sum(delays.values())
+        before = p.forward[0, start] + p.backward[0, start]
+        return before + self.micro_batches * own + waits + self._copying(p.weights[start, stop])
+
+    def seconds(self, cuts: np.ndarray, recomputes: np.ndarray) -> np.ndarray:
+        """The modelled step for each row of `cuts`: `simulate`, for all of them in one sweep."""
+        spans = [(cuts[:, s], cuts[:, s + 1]) for s in range(len(self.stages))]
+        costs = [self._costs(s, *span, recomputes[:, s]) for s, span in enumerate(spans)]
+        free_at = dict.fromkeys(self.schedule.rows, np.zeros(len(cuts)))
+        ends: dict[object, np.ndarray] = {}
+        for action in self._order:
+            (durations, delays), ipu = costs[action.stage], self.stages[action.stage].ipu
+            start = free_at[ipu]
+            if (before := self.schedule.prerequisite(action)) is not None:
+                start = np.maximum(start, ends[before] + delays.get(action.kind, 0.0))
+            ends[action] = free_at[ipu] = start + durations[action.kind]
+        copied = sum(self.profile.weights[span] for span in spans) - self.profile.weights[0, -1]
+        return np.max(list(free_at.values()), axis=0) + self._copying(copied)
+
+    def _copying(self, size: np.ndarray) -> np.ndarray:
+        return size * (2 if self.training else 1) / self._link
+
+    def _costs(
+        self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Durations and delays, by kind of action."""
+        p, span = self.profile, (start, stop)
+        durations, delays = {"F": p.forward[span]}, {"F": p.received[span] / self._link}
+        if not self.training:
+            return durations, delays
+        mode = recompute_for(self.options, self.stages[s].id)
+        whole = p.forward[span]
+        again = whole if mode == "stage" else p.again[span] * (mode != "none")
+        again = np.where(recomputes, whole, again)
+        if s == len(self.stages) - 1:  # its backward pass follows at once
+            again = np.where(p.checkpoints[span] > 0, again, np.minimum(again, p.again[span]))
+        backward = p.backward[span] + again
+        late = (p.weight_gradients[span] if s else backward) * self.schedule.splits_backward
+        durations |= {"B": backward - late, "W": late}
+        return durations, delays | {"B": p.cotangents[stop] / self._link}
+
+    def _raw_share(
+        self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool
+    ) -> np.ndarray:
+        p, span, target = self.profile, (start, stop), self.options.target
+        if target is None:
+            return np.zeros(np.broadcast(start, stop).shape)
+        held = self.copies * p.weights[span] + p.sums[span] + p.batch[span] + p.working[span]
+        mode = "stage" if recomputes else recompute_for(self.options, self.stages[s].id)
+        if self.training and mode == "stage":
+            held += self._depths[s] * (p.received[span] + p.checkpoints[span])
+            held += p.between_checkpoints[span]
+        elif self.training:
+            held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
+        return held / (target.tiles * target.bytes_per_tile)
+
+    def _share(
+        self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: float
+    ) -> np.ndarray:
+        """The estimate, put right by the sighting that it most resembles."""
+        raw = self._raw_share(s, start, stop, recomputes)
+        error, nearest = np.zeros(raw.shape), np.full(raw.shape, np.inf)
+        known, at_least = np.full(raw.shape, np.nan), np.zeros(raw.shape)
+        for seen in self.sightings:
+            same_place = seen.setting == (len(self.stages), s)
+            if seen.recomputes != recomputes:
+                continue
+            distance = abs(start - seen.start) + abs(stop - seen.stop) + (not same_place) / 2
+            is_nearer = (distance <= nearest) & (start < seen.stop) & (seen.start < stop)
+            error = np.where(is_nearer, seen.error, error)
+            nearest = np.where(is_nearer, distance, nearest)
+            if same_place:
+                known = np.where(distance == 0, seen.share, known)
+                holds_it = (start <= seen.start) & (seen.stop <= stop)
+                at_least = np.maximum(at_least, holds_it * seen.share)
+        return np.where(np.isnan(known), np.maximum(at_least, (raw + error) / doubt), known)

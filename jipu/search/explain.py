@@ -1,0 +1,69 @@
+"""Says what the planner chose, in the user's own scopes and source lines."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from jipu import compat
+from jipu.ir.ops import Op
+from jipu.report.choices import ChoiceRecord, CutRecord
+from jipu.schedule.auto import depths
+from jipu.search.cuts import Partition
+from jipu.search.segments import Segments, call_stack, shared_length
+from jipu.search.trials import Trial, loops_of
+
+
+def schedule_choice(trial: Trial, is_auto: bool) -> ChoiceRecord:
+    main = max(loops_of(trial.plan), key=lambda loop: loop.timeline.duration, default=None)
+    if main is None or not is_auto:
+        return ChoiceRecord(modelled_seconds=trial.seconds)
+    return ChoiceRecord(
+        schedule="list" if main.schedule.name == "auto" else main.schedule.name,
+        depths=depths(main.schedule),
+        splits_backward=main.schedule.splits_backward,
+        modelled_seconds=trial.seconds,
+    )
+
+
+def cut_records(segments: Segments, partition: Partition) -> tuple[CutRecord, ...]:
+    records = []
+    for stage, cut in zip(partition.stages[1:], partition.layout.cuts[1:], strict=False):
+        position = segments.starts[cut]
+        op = segments.ops[position]
+        source, visit = _line(segments.ops, position)
+        words = op.origin.scope, source, visit, op.primitive.name
+        records.append(CutRecord(stage.id, stage.ipu, *words, segments.splits_layer[cut]))
+    return tuple(records)
+
+
+def place_for(segments: Segments, partition: Partition) -> dict[str, int]:
+    """The `Options.place` that makes the same cuts, if each is where a scope begins."""
+    if any(op.stage for op in segments.ops):  # a place is sticky, and would override the marks
+        return {}
+    scopes = [f"/{op.origin.scope}/" for op in segments.ops]
+    place = {}
+    for stage, cut in zip(partition.stages[1:], partition.layout.cuts[1:], strict=False):
+        position = segments.starts[cut]
+        names = segments.ops[position].origin.scope.split("/")
+        paths = ("/".join(names[:length]) for length in range(1, len(names) + 1))
+        if not (path := next((p for p in paths if _entries(scopes, p) == [position]), "")):
+            return {}
+        place[path] = stage.ipu
+    return place
+
+
+def _entries(scopes: Sequence[str], path: str) -> list[int]:
+    inside = [False, *(f"/{path}/" in scope for scope in scopes)]
+    return [at for at, (was, now) in enumerate(itertools.pairwise(inside)) if now and not was]
+
+
+def _line(ops: Sequence[Op], position: int) -> tuple[str, int]:
+    """The outermost call that begins at an op, and the how-manyth time its line runs."""
+    op = ops[position]
+    if not (stack := call_stack(op)):
+        return op.origin.source, 1
+    depth = min(shared_length(call_stack(ops[position - 1]), stack), len(stack) - 1)
+    twins = (other for other in ops[:position] if other.primitive is op.primitive)
+    earlier = sum(call_stack(twin)[depth - len(stack) :] == stack[depth:] for twin in twins)
+    return compat.line_of(op.origin.traceback, *stack[depth]), 1 + earlier

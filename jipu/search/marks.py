@@ -1,0 +1,153 @@
+"""The stages that there are to fill, what the user's marks leave open, and the marking itself."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.extend.core import Var
+
+from jipu.errors import refusal
+from jipu.ir.ops import Loop, Node, Op, Region, Scan, Stage, free_variables, needed, variables, walk
+from jipu.search.segments import Segments
+
+
+@dataclass(frozen=True)
+class Slots:
+    """A chain of stages, and the cuts at which each may begin. The last range is the chain's end."""
+
+    stages: tuple[Stage, ...]
+    starts: tuple[range, ...]
+
+
+def check_marks(region: Region, ipus: int) -> None:
+    for op in walk(region.ops):
+        if isinstance(op, Op) and op.stage and op.stage.ipu >= ipus:
+            raise refusal(
+                f"auto_partition is {ipus}, but {op.stage} is marked for IPU {op.stage.ipu}.",
+                f"Use auto_partition={op.stage.ipu + 1} or more, or wrap the model in "
+                "jipu.remove_stages.",
+                op.origin.source,
+            )
+
+
+def find_slots(segments: Segments, ipus: int) -> Slots:
+    """The marked stages, and a stage `i` on each IPU `i` that they leave free."""
+    marks = {k: stage for k in range(segments.count) if (stage := segments.mark(k))}
+    stages = _stages(set(marks.values()), ipus, segments.loop)
+    if len(stages) > segments.count and not marks:
+        raise refusal(
+            f"auto_partition is {ipus}, but the model has only {segments.count - 1} place(s) to "
+            "cut: one between each matmul, convolution or table look-up and the next.",
+            f"Use auto_partition={segments.count} or fewer, and replicas for the other IPUs. A "
+            "lax.scan counts as one op, so write layers that are to be cut as a Python loop.",
+            segments.loop.origin.source,
+        )
+    earliest, latest = [0], [segments.count]
+    for stage in stages:
+        own = (k for k, mark in marks.items() if mark == stage)
+        earliest.append(1 + max([earliest[-1], *own]))
+    for stage in reversed(stages):
+        own = (k for k, mark in marks.items() if mark == stage)
+        latest.insert(0, min([latest[0] - 1, *own]))
+    if any(low > high for low, high in zip(earliest, latest, strict=True)):
+        new = ", ".join(str(stage.id) for stage in stages if stage not in marks.values())
+        raise refusal(
+            f"auto_partition is {ipus}, but the marks leave too few places to cut for stage(s) "
+            f"{new or 'in order'}.",
+            "A marked op stays in its stage, as does all that follows a sticky mark. Mark less, "
+            "use fewer IPUs, or wrap the model in jipu.remove_stages.",
+            next(op.origin.source for op in segments.ops if op.stage),
+        )
+    latest[0], earliest[-1] = 0, segments.count
+    return Slots(stages, tuple(range(a, b + 1) for a, b in zip(earliest, latest, strict=True)))
+
+
+def counterparts(region: Region, main: Segments, other: Segments) -> list[int]:
+    """For each segment of another loop, that of the main one whose stage it shares.
+
+    It is the one that reads the same weights, or with no weights in common, the one as far along.
+    """
+    roots = _roots(region.ops, {var: var for var in region.inputs})
+    readers = defaultdict(list)
+    for k in range(main.count):
+        for root in _weights(main, k, roots):
+            readers[root].append(k)
+    found = [
+        next((readers[root] for root in _weights(other, k, roots) if root in readers), [])
+        for k in range(other.count)
+    ]
+    if not any(found):
+        return [k * main.count // other.count for k in range(other.count)]
+    matched: list[int] = []
+    for alike in found:
+        reached = matched[-1] if matched else -1
+        matched.append(next((k for k in alike if k > reached), max(0, reached)))
+    return matched
+
+
+def marked(segments: Segments, stages: Sequence[Stage]) -> Loop:
+    """The loop with a stage for each segment. The user's marks stay, and bound their neighbours."""
+    chosen = [stage for k, stage in enumerate(stages) for _ in segments[k]]
+    for order, bound in ((range(len(chosen)), max), (reversed(range(len(chosen))), min)):
+        mark = None
+        for position in order:
+            own = segments.ops[position].stage
+            mark = own or mark
+            chosen[position] = own or bound(chosen[position], mark or chosen[position])
+    new = {op: replace(op, stage=s) for op, s in zip(segments.ops, chosen, strict=True)}
+    return replace(segments.loop, ops=tuple(new.get(op, op) for op in segments.loop.ops))
+
+
+def with_loops(region: Region, loops: Mapping[Loop, Loop]) -> Region:
+    def swapped(node: Node) -> Node:
+        if isinstance(node, Scan):
+            return replace(node, body=with_loops(node.body, loops))
+        return loops.get(node, node) if isinstance(node, Loop) else node
+
+    return replace(region, ops=tuple(map(swapped, region.ops)))
+
+
+def _stages(marks: set[Stage], ipus: int, loop: Loop) -> tuple[Stage, ...]:
+    stages = set(marks)
+    if len({stage.ipu for stage in marks}) < ipus:
+        # A mark with a higher id, as in stage(4, ipu=0), returns to an IPU that is still to fill.
+        taken = {number for s in marks if s.id < ipus for number in (s.id, s.ipu)}
+        stages.update(Stage(ipu, ipu) for ipu in range(ipus) if ipu not in taken)
+    for ipu in sorted(set(range(ipus)) - {stage.ipu for stage in stages}):
+        raise refusal(
+            f"auto_partition would put stage {ipu} on IPU {ipu}, but a mark puts it elsewhere.",
+            f"Give marks whose ipu differs from their id an id of {ipus} or more.",
+            next(op.origin.source for op in loop.ops if op.stage and op.stage.id == ipu),
+        )
+    return tuple(sorted(stages))
+
+
+def _roots(nodes: Iterable[Node], roots: dict[Var, Var]) -> dict[Var, Var]:
+    """Adds, for each value that is a cast or an update of an argument, that argument."""
+
+    def bind(variables_: Iterable[Var], atoms: Iterable[Any]) -> None:
+        pairs = zip(variables_, atoms, strict=True)
+        roots.update((var, roots[x]) for var, x in pairs if isinstance(x, Var) and x in roots)
+
+    for node in nodes:
+        if isinstance(node, Loop):
+            bind(node.binders, node.inputs)
+        elif isinstance(node, Scan):
+            bind(node.body.inputs, node.inputs)
+            bind(node.outputs, node.inputs[len(node.inputs) - len(node.outputs) :])
+            _roots(node.body.ops, roots)
+        elif len(node.outputs) == 1:
+            (output,) = node.outputs
+            known = (var for var in variables(node.inputs) if var in roots)
+            bind([output], [next((v for v in known if v.aval.size == output.aval.size), None)])
+    return roots
+
+
+def _weights(segments: Segments, segment: int, roots: Mapping[Var, Var]) -> list[Var]:
+    """The arguments that a segment reads whole, the largest first."""
+    read = free_variables([*segments.feeders(segment), *segments[segment]])
+    whole = (roots[var] for var in read if var in roots and var not in segments.loop.sliced)
+    return sorted((var for var in whole if var.aval.size > 1), key=lambda var: -var.aval.size)

@@ -1,0 +1,87 @@
+"""From a traced step to its plan, with whatever the options leave to the planner decided."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from jipu.errors import Error
+from jipu.options import Options
+from jipu.plan.build import build_plan
+from jipu.plan.types import Plan
+from jipu.report.choices import ChoiceRecord
+from jipu.search.cuts import Partitioner
+from jipu.search.explain import cut_records, place_for, schedule_choice
+from jipu.search.trials import Bench, best_schedule
+from jipu.trace.step import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    plan: Plan
+    options: Options  # those of the plan: the user's, and what was chosen
+    plan_with: Callable[[Options], Plan]  # the same step and cuts, under other options
+    chosen: ChoiceRecord | None = None
+    # Lines to add to the error if it does not fit. They may take more searches.
+    remarks: Callable[[], str] = str
+
+
+def decide(
+    step: Step, options: Options, donated: Collection[int], result_ipus: Mapping[int, int]
+) -> Decision:
+    is_auto = options.schedule == "auto"
+    if options.auto_partition is None and not is_auto:
+        plan_with = functools.partial(build_plan, step, result_ipus=result_ipus)
+        return Decision(plan_with(options), options, plan_with)
+
+    bench = Bench(donated, result_ipus)
+    remarks: Callable[[], str] = str
+    if options.auto_partition is None:
+        trial = best_schedule(bench, step, options)
+        chosen = schedule_choice(trial, is_auto)
+    else:
+        partitioner = Partitioner(step, options, bench)
+        partition = partitioner.partition(options.auto_partition)
+        trial, stages = (
+            partition.trial,
+            zip(partition.stages, partition.layout.recomputes, strict=True),
+        )
+        chosen = replace(
+            schedule_choice(trial, is_auto),
+            cuts=cut_records(partitioner.main, partition),
+            place=place_for(partitioner.main, partition),
+            recomputed=tuple(stage.id for stage, recomputes in stages if recomputes),
+        )
+        if not trial.fits:
+            remarks = functools.partial(_remarks, step, options, bench, partitioner, chosen)
+    plan_with = functools.partial(build_plan, trial.step, result_ipus=result_ipus)
+    return Decision(trial.plan, trial.options, plan_with, chosen, remarks)
+
+
+def _remarks(
+    step: Step, options: Options, bench: Bench, partitioner: Partitioner, chosen: ChoiceRecord
+) -> str:
+    if isinstance(shares := options.available_memory_proportion, tuple):  # one for each IPU
+        options = replace(options, available_memory_proportion=min(shares))
+        partitioner = Partitioner(step, options, bench)
+    enough = _fewest_ipus(partitioner, options)
+    lines = [
+        f"The planner found no cuts for {options.auto_partition} IPU(s) that fit. This was the closest:",
+        textwrap.indent(str(chosen) or "One stage", "  "),
+        f"The fewest IPUs that fit are {enough}: use auto_partition={enough}."
+        if enough
+        else "It found no number of IPUs that would fit.",
+    ]
+    return "\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _fewest_ipus(partitioner: Partitioner, options: Options) -> int | None:
+    for ipus in range(1 + (options.auto_partition or 0), 1 + partitioner.main.count):
+        try:
+            if partitioner.may_fit(ipus) and partitioner.partition(ipus).trial.fits:
+                return ipus
+        except Error:  # the target or the marks do not allow this number
+            continue
+    return None

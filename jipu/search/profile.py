@@ -1,0 +1,186 @@
+"""What each segment costs in time and memory, from one differentiation of the whole model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Var
+
+from jipu.analyse.flat import flatten
+from jipu.analyse.liveness import Interface, Rules, chip_profile
+from jipu.differentiate.passes import differentiate
+from jipu.differentiate.pieces import is_checkpoint
+from jipu.differentiate.vjp import Differentiator, is_float
+from jipu.ir.convert import identity_op
+from jipu.ir.cost import modelled_seconds, size_bytes, total_bytes
+from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, needed, variables
+from jipu.options import Options
+from jipu.search.segments import Segments
+from jipu.targets import MK2
+from jipu.trace.loop_primitive import sum_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Tables in which `[i, j]` is for a stage from cut `i` to cut `j`, and for one micro-batch."""
+
+    # Seconds.
+    forward: np.ndarray
+    backward: np.ndarray  # without what is computed again
+    weight_gradients: np.ndarray  # the part of `backward` that no earlier segment waits for
+    again: np.ndarray  # what "elementwise" computes again
+    # Bytes.
+    received: np.ndarray
+    cotangents: np.ndarray  # [j]: what comes back over cut `j`
+    weights: np.ndarray  # a tied one counts in each stage that reads it
+    sums: np.ndarray  # their gradients
+    batch: np.ndarray  # the inputs and results of all micro-batches
+    kept: np.ndarray  # what "elementwise" stashes
+    recomputed: np.ndarray  # what it makes again for the backward pass
+    checkpoints: np.ndarray  # what "stage" stashes, beside the stage's inputs
+    between_checkpoints: np.ndarray  # the most that "stage" makes again at once
+    working: np.ndarray  # the most that one segment needs while it runs
+
+
+def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Profile:
+    loop, count, target = segments.loop, segments.count, options.target or MK2
+    own = [[*segments.feeders(k), *segments[k]] for k in range(count)]
+    forward, backward = _passes(segments, own, options, vjp)
+    made_forward = {var for ops in forward for op in ops for var in op.outputs}
+    made_again = {
+        v for ops in backward for op in ops if op.phase == "recompute" for v in op.outputs
+    }
+    gradients = [[op for op in ops if op.phase != "recompute"] for ops in backward]
+    awaited = {var for ops in gradients for var in free_variables(ops)}
+
+    def seconds(parts: Iterable[Iterable[Op]]) -> np.ndarray:
+        return _summed([modelled_seconds(ops, target) for ops in parts])
+
+    def stashed(parts: Sequence[Sequence[Op]], made: set[Var]) -> list[int]:
+        first = {var: k for k in reversed(range(count)) for var in free_variables(parts[k])}
+        sizes = [0] * count
+        for var in made.intersection(first):
+            sizes[first[var]] += size_bytes(var.aval)
+        return sizes
+
+    makers = {var: k for k in range(count) for op in segments[k] for var in op.outputs}
+    readers = defaultdict(list)
+    for k, ops in enumerate(own):
+        for var in free_variables(ops):
+            readers[var].append(k)
+
+    def read(values: Iterable[Var], size: Callable[[Any], int] = size_bytes) -> np.ndarray:
+        return _read_from_before(
+            count, ((size(v.aval), makers.get(v, -1), readers[v]) for v in values)
+        )
+
+    trips = loop.micro_batches // options.replicas
+    stacked = [0] * count
+    for result in loop.results:
+        if result.collect == "stack" and isinstance(result.value, Var):
+            stacked[makers.get(result.value, 0)] += trips * size_bytes(result.value.aval)
+    trained = [result.value for result in loop.results if result.is_gradient]
+    kept, recomputed = (
+        stashed(backward, made_forward & _varying(segments, forward)),
+        stashed(gradients, made_again),
+    )
+    saved = [
+        total_bytes(v for op in ops if is_checkpoint(op.primitive, op.params) for v in op.outputs)
+        for ops in own
+    ]
+    runs = backward if trained else forward
+    resident = set(loop.binders) | (made_forward if trained else set())
+    return Profile(
+        forward=seconds(forward),
+        backward=seconds(gradients),
+        weight_gradients=seconds(_unless_needed(ops, awaited) for ops in gradients),
+        again=seconds([op for op in ops if op.phase == "recompute"] for ops in backward),
+        received=read(makers),
+        cotangents=read(filter(is_float, makers))[:, count],
+        weights=read(set(loop.binders) - loop.sliced),
+        sums=read(trained, lambda aval: aval.size * np.dtype(sum_dtype(aval.dtype)).itemsize),
+        batch=trips * read(loop.sliced) + _summed(stacked),
+        kept=_summed(kept),
+        recomputed=_summed(recomputed),
+        checkpoints=_summed(saved),
+        between_checkpoints=_longest_run(np.add(kept, recomputed), saved),
+        working=_longest_run(_working(runs, resident, options), [1] * count),
+    )
+
+
+def _passes(
+    segments: Segments, own: Sequence[Sequence[Op]], options: Options, vjp: Differentiator
+) -> tuple[list[list[Op]], list[list[Op]]]:
+    """Each segment's two passes, as they are in a stage that recomputes elementwise ops."""
+    loop = segments.loop
+    if loop.objective is None:
+        return [list(ops) for ops in own], [[] for _ in own]
+    # The last stage recomputes less than the others, so it gets nothing but the loss.
+    end = identity_op(loop.objective, origin=loop.origin, stage=Stage(1, 1), phase="forward")
+    ops = (*(replace(op, stage=FIRST_STAGE) for op in loop.ops), end)
+    passes = differentiate(replace(loop, ops=ops, objective=end.outputs[0]), Options(), vjp)
+    segment_of = {op.origin: k for k in reversed(range(len(own))) for op in own[k]}
+    forward: list[list[Op]] = [[] for _ in own]
+    backward: list[list[Op]] = [[] for _ in own]
+    for op in passes.ops:
+        (forward if op.phase == "forward" else backward)[segment_of.get(op.origin, -1)].append(op)
+    return forward, backward
+
+
+def _varying(segments: Segments, forward: Sequence[Sequence[Op]]) -> set[Var]:
+    origins = {op.origin for op in segments.ops}
+    return {var for ops in forward for op in ops if op.origin in origins for var in op.outputs}
+
+
+def _unless_needed(ops: Sequence[Op], awaited: set[Var]) -> list[Op]:
+    urgent = set(needed(ops, (var for op in ops for var in op.outputs if var in awaited)))
+    return [op for op in ops if op not in urgent]
+
+
+def _working(runs: Sequence[Sequence[Op]], resident: set[Var], options: Options) -> list[int]:
+    """The memory model's peak for each run of ops, with the operands that come and go."""
+    if options.target is None:
+        return [0] * len(runs)
+    proportion = float(np.min(options.available_memory_proportion))
+    rules = Rules(options.target, proportion, "in_place" in options.patterns, options.replicas)
+    known: dict[Any, int] = {}
+    sizes = []
+    for ops in runs:
+        inputs = free_variables(ops)
+        passing = frozenset(i for i, var in enumerate(inputs) if var not in resident)
+        region = Region(tuple(inputs), tuple(ops), ())
+        if (key := (region.key, passing)) not in known:
+            known[key] = chip_profile(flatten(region), Interface(passing), rules).extra
+        sizes.append(known[key] + total_bytes(inputs[i] for i in passing))
+    return sizes
+
+
+def _summed(values: Sequence[float]) -> np.ndarray:
+    totals = np.cumsum([0.0, *values])
+    return totals[None, :] - totals[:, None]
+
+
+def _longest_run(values: Any, ends: Sequence[int]) -> np.ndarray:
+    """The largest sum of `values` between two cuts, if a run stops after each of `ends`."""
+    count = len(values)
+    table, running = np.zeros((count + 1, count + 1)), np.zeros(count + 1)
+    for k in range(count):
+        running[: k + 1] += values[k]
+        table[:, k + 1] = np.maximum(table[:, k], running)
+        running *= not ends[k]
+    return table
+
+
+def _read_from_before(count: int, values: Iterable[tuple[int, int, Sequence[int]]]) -> np.ndarray:
+    """The bytes that each stage reads and does not make, from each value's size, maker and readers."""
+    steps = np.zeros((count + 2, count + 1))
+    for size, maker, readers in values:
+        # It counts once: at its first reader in the stage.
+        for previous, reader in zip((maker, *readers), readers, strict=False):
+            steps[previous + 1, reader + 1] += size
+            steps[reader + 1, reader + 1] -= size
+    return steps.cumsum(0).cumsum(1)[:-1]

@@ -1,0 +1,101 @@
+"""Ranks layouts by their estimates: dynamic programming finds one, and its neighbours refine it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jipu.search.estimate import Estimator, Layout
+
+# Layouts that are timed in one round of refining, and the most rounds.
+_PER_ROUND, _ROUNDS = 400, 24
+# More than any time in seconds, so that what does not fit ranks by its memory alone.
+_TOO_BIG = 1e9
+
+
+class Proposal(NamedTuple):
+    overflow: float  # the share of a tile that the fullest IPU needs, or 1 if it fits
+    seconds: float
+    layout: Layout
+
+
+def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: float) -> list[Proposal]:
+    """Layouts in which stage `s` begins at one of `starts[s]`, the best first."""
+
+    def cost(s: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        share, recomputes = estimator.memory(s, start, stop, doubt)
+        return np.where(
+            share > 1, _TOO_BIG * share, estimator.least_seconds(s, start, stop, recomputes)
+        )
+
+    if (seed := balance(starts, cost)) is None:
+        return []
+    timed: dict[tuple[int, ...], Proposal] = {}
+    expanded = set()
+    new = [seed]
+    for _ in range(_ROUNDS):
+        timed.update(zip(new, _evaluate(estimator, np.array(new), doubt), strict=True))
+        found: dict[tuple[int, ...], None] = {}
+        for proposal in sorted(timed.values())[: max(1, _PER_ROUND // len(starts) ** 2)]:
+            if (cuts := proposal.layout.cuts) not in expanded:
+                expanded.add(cuts)
+                found.update((n, None) for n in _neighbours(cuts, starts) if n not in timed)
+        if not (new := list(found)):
+            break
+    return sorted(timed.values())
+
+
+def balance(
+    starts: Sequence[Sequence[int]], cost: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+) -> tuple[int, ...] | None:
+    """The rising cuts, one from each of `starts`, whose costliest stage costs least.
+
+    Of those it takes the most even, which has the least sum of squares.
+    """
+    if not all(map(len, starts)):
+        return None
+    tables = []
+    worst = np.zeros(len(starts[0]))
+    for s, pair in enumerate(itertools.pairwise(starts)):
+        start, stop = np.ix_(*pair)
+        tables.append(np.where(start < stop, cost(s, start, stop), np.inf))
+        worst = np.maximum(worst[:, None], tables[-1]).min(0)
+    if np.isinf(limit := worst.min()):
+        return None
+    total, choices = np.zeros(len(starts[0])), []
+    for table in tables:
+        totals = total[:, None] + np.where(table <= limit, table**2, np.inf)
+        total = totals.min(0)
+        choices.append(totals.argmin(0))
+    path = [int(total.argmin())]
+    for choice in reversed(choices):
+        path.insert(0, int(choice[path[0]]))
+    return tuple(options[index] for options, index in zip(starts, path, strict=True))
+
+
+def _evaluate(estimator: Estimator, cuts: np.ndarray, doubt: float) -> Iterator[Proposal]:
+    stages = range(cuts.shape[1] - 1)
+    memory = [estimator.memory(s, cuts[:, s], cuts[:, s + 1], doubt) for s in stages]
+    overflow = np.max([share for share, _ in memory], axis=0, initial=1.0)
+    recomputes = np.transpose([more for _, more in memory])
+    seconds = estimator.seconds(cuts, recomputes)
+    layouts = map(Layout, map(tuple, cuts.tolist()), map(tuple, recomputes.tolist()))
+    return map(Proposal, overflow.tolist(), seconds.tolist(), layouts)
+
+
+def _neighbours(
+    cuts: tuple[int, ...], starts: Sequence[Sequence[int]]
+) -> Iterator[tuple[int, ...]]:
+    """`cuts` with a run of them moved one place, so that one stage hands work to another."""
+    indices = [options.index(cut) for options, cut in zip(starts, cuts, strict=True)]
+    for first, step in itertools.product(range(1, len(cuts) - 1), (-1, 1)):
+        moved = list(cuts)
+        for s in range(first, min(len(cuts) - 1, first + max(2, _PER_ROUND // len(cuts)))):
+            if not 0 <= indices[s] + step < len(starts[s]):
+                break
+            moved[s] = starts[s][indices[s] + step]
+            if all(a < b for a, b in itertools.pairwise(moved)):
+                yield tuple(moved)

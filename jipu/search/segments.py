@@ -1,0 +1,157 @@
+"""Divides a loop's model into segments, between which it may be cut.
+
+A cut is worth making only between two heavy ops, so each such gap offers one: where the fewest
+bytes cross, and among those where the user's own code has its largest seam.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.errors import is_users_file
+from jipu.ir.cost import CONTRACTIONS
+from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, nested_eqns, variables
+from jipu.ir.repeats import crossing_bytes, find_repeats
+from jipu.partition.loop import partition_loop
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Cut `k` lies before segment `k`; cuts 0 and `count` are the two ends."""
+
+    loop: Loop
+    ops: tuple[Op, ...]  # those that depend on the batch or on a mark; the others follow them
+    starts: tuple[int, ...]  # for each cut, its position in `ops`
+    splits_layer: tuple[bool, ...]  # for each cut
+
+    @property
+    def count(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, segment: int) -> tuple[Op, ...]:
+        return self.ops[self.starts[segment] : self.starts[segment + 1]]
+
+    def feeders(self, segment: int) -> list[Op]:
+        """The ops that float, such as casts of weights, and that a segment needs."""
+        found: dict[int, Op] = {}
+        pending = [var for op in self[segment] for var in variables(op.inputs)]
+        while pending:
+            position = self._floating.get(pending.pop())
+            if position is not None and position not in found:
+                found[position] = self.loop.ops[position]
+                pending += variables(found[position].inputs)
+        return [found[position] for position in sorted(found)]
+
+    @functools.cached_property
+    def _floating(self) -> dict[Var, int]:
+        tied = set(self.ops)
+        return {v: at for at, op in enumerate(self.loop.ops) if op not in tied for v in op.outputs}
+
+    def mark(self, segment: int) -> Stage | None:
+        """The stage that the user has given to a segment."""
+        return next((op.stage for op in self[segment] if op.stage), None)
+
+
+def find_segments(loop: Loop) -> Segments:
+    ops = _model(loop)
+    computed = {var for op in ops for var in op.outputs}
+    heavy = [position for position, op in enumerate(ops) if _is_heavy(op, computed, loop)]
+    crossing = crossing_bytes(ops)
+    marked = [(position, op.stage) for position, op in enumerate(ops) if op.stage]
+    is_free = np.ones(len(ops) + 1, bool)
+    seams = []  # between two stages that the user has marked
+    for (before, stage), (after, next_stage) in itertools.pairwise(marked):
+        if stage == next_stage:
+            is_free[before + 1 : after + 1] = False
+        else:
+            seams.append(range(before + 1, after + 1))
+
+    def best(positions: Sequence[int]) -> int:
+        least = min(crossing[at] for at in positions)
+        narrowest = (at for at in positions if crossing[at] == least)
+        return min(narrowest, key=lambda at: (*_seam(ops[at - 1], ops[at]), -at))
+
+    inside_layers = _inside_layers(ops, heavy)
+    cuts = {}
+    for before, after in itertools.pairwise(heavy):
+        if positions := [at for at in range(before + 1, after + 1) if is_free[at]]:
+            cuts[best(positions)] = after in inside_layers
+    for seam in seams:
+        within = [at for at in cuts if at in seam]
+        if len(within) <= 1:
+            cuts[within[0] if within else best(seam)] = False
+    # A mark that covers only light ops at either end still leaves the rest to other stages.
+    if marked and heavy and heavy[-1] < marked[0][0] and marked[0][1].id > 0:
+        cuts[marked[0][0]] = False
+    if marked and heavy and heavy[0] > marked[-1][0]:
+        cuts[marked[-1][0] + 1] = False
+    inner = sorted(cuts)
+    return Segments(loop, ops, (0, *inner, len(ops)), (False, *map(cuts.get, inner), False))  # type: ignore[arg-type]
+
+
+def call_stack(op: Op) -> list[tuple[Any, int]]:
+    """The user's frames that made `op`, outermost first: each one's code and offset in it."""
+    return [
+        frame
+        for frame in compat.call_sites(op.origin.traceback)
+        if is_users_file(frame[0].co_filename)
+    ]
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many leading items the two have in common."""
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _model(loop: Loop) -> tuple[Op, ...]:
+    tied = dependents(
+        loop.ops, [*loop.sliced, *(v for op in loop.ops if op.stage for v in op.outputs)]
+    )
+    ops = [op for op in loop.ops if op.stage or not tied.isdisjoint(variables(op.inputs))]
+    marks = [op.stage for op in ops if op.stage]
+    if marks == sorted(marks):
+        return tuple(ops)
+    # Branches that are marked out of order are taken in the order of their stages.
+    partition_loop(loop)  # refuses data that flows backwards
+    stages: dict[Any, Stage] = {}
+    for op in ops:
+        sources = (stages[var] for var in variables(op.inputs) if var in stages)
+        stage = max([op.stage or FIRST_STAGE, *sources])
+        stages.update(dict.fromkeys((op, *op.outputs), stage))
+    return tuple(sorted(ops, key=stages.__getitem__))
+
+
+def _is_heavy(op: Op, computed: set[Var], loop: Loop) -> bool:
+    """Whether `op` holds a matmul or a convolution, or looks rows up in a table of weights."""
+    if op.primitive is primitives.gather_p:
+        return all(op.inputs[0] not in batch for batch in (computed, loop.sliced))
+    return any(eqn.primitive in CONTRACTIONS for eqn in nested_eqns(op.operation.eqn))
+
+
+def _inside_layers(ops: Sequence[Op], heavy: list[int]) -> set[int]:
+    """The heavy ops that belong to a repeated layer, and are not its first."""
+    inside = set()
+    for repeat in find_repeats(ops, smallest=2):
+        for start in range(repeat.start, repeat.stop, repeat.period):
+            first, stop = (bisect_left(heavy, at) for at in (start, start + repeat.period))
+            inside.update(heavy[first + 1 : stop])
+    return inside
+
+
+def _seam(before: Op, after: Op) -> tuple[int, int, bool]:
+    """Least where two ops share the fewest scopes and calls, and a Python loop starts again."""
+    paths = before.origin.scope.split("/"), after.origin.scope.split("/")
+    first, second = call_stack(before), call_stack(after)
+    depth = shared_length(first, second)
+    goes_back = depth < min(len(first), len(second)) and second[depth][1] < first[depth][1]
+    return shared_length(*paths), depth, not goes_back
