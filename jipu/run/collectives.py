@@ -194,7 +194,7 @@ def _whereabouts(value: Any) -> Any:
     return value.shape, value.dtype, _parts(value.sharding, value.shape)
 
 
-def _parts(sharding: Sharding, shape: tuple[int, ...]) -> list[Any]:
+def _parts(sharding: Any, shape: tuple[int, ...]) -> list[Any]:
     return [(device.id, index) for device, index in sharding.devices_indices_map(shape).items()]
 
 

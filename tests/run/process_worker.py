@@ -18,7 +18,7 @@ import jipu
 from tests.oracle import compilations, normal
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.01))
-# The IPU of each stage, and the options.
+# The IPU of each stage, and the options. The suite runs the first two; "both" wants 2 devices each.
 LAYOUTS = {
     "stages": ((0, 1), {}),
     "replicas": ((0, 0), {"replicas": 2, "shard_optimizer_state": True}),
