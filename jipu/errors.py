@@ -55,10 +55,18 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
     library_line = None
     for filename, line in frames:
         if (owner := _owner(filename)) == "user":
-            return f"{filename}:{line}"
+            return source_line(filename, line)
         if owner == "library" and library_line is None:
-            library_line = f"{filename}:{line}"
+            library_line = source_line(filename, line)
     return library_line or "<unknown>"
+
+
+def source_line(filename: str, line: int) -> str:
+    """`file:line`. A notebook's cell is named as in `In[3]:5`, and not by its temporary file."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    cell = name_cell(filename) if name_cell else None
+    return f"{cell[1] if cell else filename}:{line}"
 
 
 def is_users_file(filename: str) -> bool:

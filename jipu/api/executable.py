@@ -12,6 +12,7 @@ import jax
 
 from jipu.analyse.describe import shared_devices
 from jipu.api.binding import Binder
+from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
 from jipu.errors import refusal
 from jipu.ir.convert import struct
@@ -55,6 +56,13 @@ class Executable:
     @functools.cached_property
     def report(self) -> Report:
         return self._report()
+
+    def measure(self, *args: Any, **kwargs: Any) -> Report:
+        """The report, with the measured timeline of a real call on these arguments.
+
+        The step runs twice, first to warm up. Its results are dropped, and nothing is donated.
+        """
+        return self._measure(self._signature.flatten(args, kwargs))
 
     @property
     def input_shardings(self) -> tuple[Any, ...]:
@@ -123,6 +131,10 @@ class Executable:
 
     def _result_structs(self) -> list[jax.ShapeDtypeStruct]:
         return [struct(self._plan.buffers[slot].aval) for slot in self._plan.results]
+
+    def _measure(self, leaves: Sequence[Any]) -> Report:
+        check_alive(leaves, self._signature.names)
+        return replace(self.report, measured=measure_step(self._executor, leaves))
 
     def _run(self, leaves: Sequence[Any]) -> Any:
         check_alive(leaves, self._signature.names)

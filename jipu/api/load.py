@@ -14,6 +14,7 @@ from jipu.api.binding import Binder
 from jipu.api.executable import Executable
 from jipu.api.signature import Signature
 from jipu.errors import Error, refusal
+from jipu.report.report import Report
 from jipu.run.collectives import move
 from jipu.save import file, trees
 from jipu.save.container import path_text
@@ -66,6 +67,9 @@ class Loaded(Executable):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, fit = self._binder.bind(args, kwargs)
         return fit.results(self._run([*self._saved.frozen, *leaves]))
+
+    def measure(self, *args: Any, **kwargs: Any) -> Report:
+        return self._measure([*self._saved.frozen, *self._binder.bind(args, kwargs)[0]])
 
     @property
     def input_shardings(self) -> tuple[Any, ...]:

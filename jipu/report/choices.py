@@ -50,11 +50,17 @@ class ChoiceRecord:
         }
         return ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
 
-    def __str__(self) -> str:
+    @property
+    def sentences(self) -> list[str]:
         lines = [str(cut) for cut in self.cuts]
         lines += [f"Stage {stage} recomputes its forward pass, to fit" for stage in self.recomputed]
         if self.schedule:
             depths = f", with {', '.join(map(str, self.depths))} in flight" if self.depths else ""
             split = " and split backward passes" if self.splits_backward else ""
             lines.append(f"The {self.schedule} schedule{depths}{split}")
-        return "\n".join([*lines, *([f"As options: {self.options}"] if self.options else [])])
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [*self.sentences, *([f"As options: {self.options}"] if self.options else [])]
+        )

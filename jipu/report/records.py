@@ -1,4 +1,4 @@
-"""The parts of a `Report`. Times are modelled, never measured."""
+"""The parts of a `Report`. A time is modelled unless its record's name says that it is measured."""
 
 from __future__ import annotations
 
@@ -93,3 +93,31 @@ class ScheduleRecord:
             words = ("…" if c is None else row.get(c, "·").ljust(width) for c in shown)
             lines.append(f"IPU {ipu:<{len(str(len(cells) - 1))}}  {' '.join(words)}".rstrip())
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class MeasuredTask:
+    """Work that really ran. Its times are seconds from the start of the step."""
+
+    # "forward", "backward", "forward_backward", "weight_gradient", "outer" (outside the loop), or
+    # "exchange" (between replicas)
+    kind: str
+    stage: int | None
+    micro_batch: int | None
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class MeasuredStep:
+    """One real step on JAX's devices. These are no IPU's times."""
+
+    seconds: float
+    devices: str  # such as "2 CPU devices"
+    tasks: tuple[tuple[MeasuredTask, ...], ...]  # by IPU
+
+    @property
+    def idle(self) -> float:
+        """The share of the step in which an IPU had no task, on average."""
+        busy = sum(task.end - task.start for row in self.tasks for task in row)
+        return 1 - busy / (self.seconds * len(self.tasks))

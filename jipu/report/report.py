@@ -5,14 +5,24 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from jipu.errors import refusal
 from jipu.report import text
 from jipu.report.choices import ChoiceRecord
+from jipu.report.comparison import Comparison
 from jipu.report.data import to_dict
+from jipu.report.files import save_view
+from jipu.report.html.page import document, report_fragment
 from jipu.report.memory import KernelRecord, MemoryRecord
-from jipu.report.records import FlowRecord, OpRecord, ScheduleRecord, StageRecord, StashRecord
+from jipu.report.records import (
+    FlowRecord,
+    MeasuredStep,
+    OpRecord,
+    ScheduleRecord,
+    StageRecord,
+    StashRecord,
+)
+from jipu.report.spans import chrome_trace
 from jipu.targets import Target
 
 
@@ -37,6 +47,7 @@ class Report:
         unmodelled: Primitives that the memory model has no rule for. Each is taken to need its
             results and nothing more.
         chosen: What `auto_partition` and `schedule="auto"` chose; None without them.
+        measured: The times of a real step, in a report from `measure`; otherwise None.
     """
 
     name: str
@@ -54,6 +65,7 @@ class Report:
     kernels: tuple[KernelRecord, ...] = ()
     unmodelled: tuple[str, ...] = ()
     chosen: ChoiceRecord | None = None
+    measured: MeasuredStep | None = None
 
     @property
     def fits(self) -> bool:
@@ -66,22 +78,31 @@ class Report:
         empty = ScheduleRecord("none", 0, (), 0.0, 0.0)
         return max(self.schedules, key=lambda schedule: schedule.modelled_seconds, default=empty)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the report in the format that the suffix of `path` names."""
-        file = Path(path)
-        if (view := _VIEWS.get(file.suffix.lower())) is None:
+    def compare(self, other: Report, labels: tuple[str, str] = ("before", "after")) -> Comparison:
+        """This report and `other` side by side, to print, display in a notebook or save."""
+        if not isinstance(other, Report):
             raise refusal(
-                f"A report cannot be saved as {file.name!r}.",
-                f"End the name with {' or '.join(_VIEWS)}.",
+                f"A report cannot be compared with a {type(other).__name__}.",
+                "Give another Report, such as step.report(*args).",
             )
-        file.write_text(view(self), encoding="utf-8")
+        if not (isinstance(labels, tuple | list) and [type(x) for x in labels] == [str, str]):
+            raise refusal(f"labels is {labels!r}.", 'Give two names, such as ("gpipe", "1f1b").')
+        return Comparison((self, other), (labels[0], labels[1]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one self-contained .html file, or as .json."""
+        views = {
+            ".html": lambda: document(self.name, self._repr_html_()),
+            ".json": lambda: json.dumps({"fits": self.fits, **to_dict(self)}),
+        }
+        save_view(path, "A report", views)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the modelled and measured timelines as a .json Chrome trace, for Perfetto."""
+        save_view(path, "A trace", {".json": lambda: chrome_trace(self)})
 
     def __repr__(self) -> str:
         return text.render(self)
 
-
-def _as_json(report: Report) -> str:
-    return json.dumps({"fits": report.fits, **to_dict(report)})
-
-
-_VIEWS = {".json": _as_json}
+    def _repr_html_(self) -> str:
+        return str(report_fragment(self))

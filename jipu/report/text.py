@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from jipu.report.memory import CATEGORIES, BufferRecord
+from jipu.report.memory import CATEGORIES, BufferRecord, MemoryRecord
+from jipu.targets import MK2
 
 if TYPE_CHECKING:
     from jipu.report.report import Report
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 def render(report: Report) -> str:
     sections = [_headline(report), _stages(report), _chosen(report), *_schedules(report)]
-    sections += [_memory(report), _notes(report)]
+    sections += [_measured(report), _memory(report), _notes(report)]
     return "\n\n".join(filter(None, sections))
 
 
@@ -34,6 +36,29 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns"
 
 
+def format_share(share: float) -> str:
+    """Rounded up, so that what does not fit never reads as 100%."""
+    return f"{math.ceil(100 * share):,}%"
+
+
+def short_source(source: str) -> str:
+    return os.path.basename(source)
+
+
+def buffer_type(buffer: BufferRecord) -> str:
+    copies = f"{buffer.copies} x " if buffer.copies > 1 else ""
+    return copies + (f"{buffer.dtype}{list(buffer.shape)}" if buffer.dtype else "")
+
+
+def fullest(report: Report) -> MemoryRecord:
+    return max(report.memory, key=lambda memory: memory.max_tile)
+
+
+def modelled_chip(report: Report) -> str:
+    """The chip whose rates give the modelled times."""
+    return (report.target or MK2).name
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
 
@@ -50,8 +75,7 @@ def buffer_table(buffers: Iterable[BufferRecord]) -> str:
             format_bytes(buffer.bytes),
             buffer.category.replace("_", " "),
             buffer.name,
-            (f"{buffer.copies} x " if buffer.copies > 1 else "")
-            + (f"{buffer.dtype}{list(buffer.shape)}" if buffer.dtype else ""),
+            buffer_type(buffer),
             buffer.source,
         )
         for buffer in buffers
@@ -73,7 +97,7 @@ def _stages(report: Report) -> str:
             stage.ops,
             format_seconds(stage.modelled_forward_seconds + stage.modelled_backward_seconds),
             format_bytes(sum(stash.bytes for stash in report.stashes if stash.stage == stage.id)),
-            os.path.basename(stage.source),
+            short_source(stage.source),
         )
         for stage in report.stages
     ]
@@ -92,6 +116,12 @@ def _schedules(report: Report) -> list[str]:
         f"modelled bubble {schedule.bubble:.0%}\n{schedule}"
         for schedule in report.schedules
     ]
+
+
+def _measured(report: Report) -> str:
+    if (step := report.measured) is None:
+        return ""
+    return f"Measured step: {format_seconds(step.seconds)} on {step.devices}, {step.idle:.0%} idle"
 
 
 def _memory(report: Report) -> str:
@@ -113,10 +143,14 @@ def _memory(report: Report) -> str:
 
 
 def _notes(report: Report) -> str:
+    return "\n".join(textwrap.fill(f"Note: {note}", 100) for note in all_notes(report))
+
+
+def all_notes(report: Report) -> list[str]:
     notes = list(report.notes)
     if report.unmodelled:
         notes.append(
             f"The memory model has no rule for {', '.join(report.unmodelled)}, and counts only "
             "their results."
         )
-    return "\n".join(textwrap.fill(f"Note: {note}", 100) for note in notes)
+    return notes

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jipu import compat
+from jipu.errors import source_line
 from jipu.ir.ops import Origin
 from jipu.trace.marks import mark_p
 
@@ -63,7 +64,7 @@ def name_stacks(eqns: Sequence[Any], differentiated: bool) -> list[Any]:
             outer_scopes, outer_transforms = scopes, transforms
         elif scan_line and (scopes or eqn.primitive is mark_p):
             is_whole = outer_scopes and scopes[: len(outer_scopes)] == outer_scopes
-            callers = (f"{file}:{line}" for file, line in compat.frames(eqn.source_info.traceback))
+            callers = (source_line(*frame) for frame in compat.frames(eqn.source_info.traceback))
             if not is_whole and scan_line in callers:
                 stacks[position] = outer_scopes + scopes, outer_transforms + transforms
     return stacks

@@ -1,0 +1,99 @@
+"""Puts the sections together: as a fragment for a notebook, and as a file of its own."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from jipu.report.html.markup import Markup, code, folded, join, remark, section, table, tag
+from jipu.report.html.memory import memory_section
+from jipu.report.html.stages import stages_section
+from jipu.report.html.style import CSS, PAGE_CSS
+from jipu.report.html.summary import summary
+from jipu.report.html.timeline import measured_section, schedule_section
+from jipu.report.text import counted, short_source
+
+if TYPE_CHECKING:
+    from jipu.report.report import Report
+
+_FEW_KERNELS, _FEW_CHOICES = 4, 10
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+
+
+def report_fragment(report: Report) -> Markup:
+    time = [stages_section(report), schedule_section(report), measured_section(report)]
+    memory = memory_section(report)
+    sections = [time, memory] if report.fits else [memory, time]
+    return fragment(summary(report), _choices(report), sections, _kernels(report))
+
+
+def fragment(*children: Any) -> Markup:
+    # The last two classes keep a notebook from reading dollar signs in names as mathematics.
+    classes = "jipu-report tex2jax_ignore mathjax_ignore"
+    return tag("div", tag("style", Markup(CSS)), *children, class_=classes)
+
+
+def document(title: str, body: str) -> str:
+    """A whole file around `body`, which is a fragment."""
+    head = tag("head", _HEAD, tag("title", title), tag("style", Markup(PAGE_CSS)))
+    return join(Markup("<!doctype html>"), tag("html", head, tag("body", Markup(body)), lang="en"))
+
+
+def _choices(report: Report) -> Markup | None:
+    if (chosen := report.chosen) is None:
+        return None
+    items = (tag("li", sentence) for sentence in chosen.sentences)
+    options = remark("As options: ", code(chosen.options)) if chosen.options else None
+    choices = tag("ul", items, class_="jipu-choices")
+    if len(chosen.sentences) > _FEW_CHOICES:
+        choices = folded(counted(len(chosen.sentences), "choice"), choices)
+    return section("Chosen by the planner", None, choices, options)
+
+
+def _kernels(report: Report) -> Markup | None:
+    if not report.kernels:
+        return None
+    alike = defaultdict(list)
+    for k in report.kernels:
+        alike[k.kind, k.window, k.batch, k.m, k.k, k.n, k.dtypes].append(k)
+    rows = []
+    for group in sorted(alike.values(), key=lambda g: -g[0].batch * g[0].m * g[0].k * g[0].n):
+        k = group[0]
+        shape = (f"{k.batch} x " if k.batch > 1 else "") + f"[{k.m}, {k.k}] @ [{k.k}, {k.n}]"
+        rows.append(
+            (
+                f"{k.kind} {'x'.join(map(str, k.window))}".strip(),
+                code(shape),
+                code(", ".join(dict.fromkeys(k.dtypes))),
+                len(group),
+                sum(each.calls for each in group),
+                _ranges(sorted({each.ipu for each in group})),
+                code(short_source(k.source)),
+            )
+        )
+    calls = sum(kernel.calls for kernel in report.kernels)
+    header = "kind", "as a matmul", "types", "kernels", "calls", "on IPU", "first from"
+    return section(
+        "Kernels",
+        "modelled",
+        remark(
+            f"{counted(len(report.kernels), 'kernel')} for {counted(calls, 'call')} of a matmul or "
+            "convolution. Each kernel takes code memory on its IPU."
+        ),
+        folded(
+            f"{counted(len(rows), 'shape')}, largest first",
+            table(header, rows, numeric=(3, 4)),
+            is_open=len(rows) <= _FEW_KERNELS,
+        ),
+    )
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Such as "0-3, 7"."""
+    starts = [n for n in numbers if n - 1 not in numbers]
+    ends = [n for n in numbers if n + 1 not in numbers]
+    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

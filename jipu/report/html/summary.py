@@ -1,0 +1,91 @@
+"""What comes first: the verdict, a few figures, and the notes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from jipu.report.html.markup import Markup, code, join, tag
+from jipu.report.text import (
+    all_notes,
+    counted,
+    format_bytes,
+    format_seconds,
+    format_share,
+    fullest,
+    modelled_chip,
+    short_source,
+)
+
+if TYPE_CHECKING:
+    from jipu.report.report import Report
+
+
+def summary(report: Report) -> Markup:
+    notes = [tag("li", note) for note in all_notes(report)]
+    figures = (
+        tag("p", tag("small", name), " ", tag("b", value), " ", tag("small", detail))
+        for name, value, detail in _figures(report)
+    )
+    return join(
+        tag("h2", report.name),
+        verdict(report, None if report.fits else _cause(report)),
+        tag("div", figures, class_="jipu-figures"),
+        tag("ul", notes) if notes else None,
+    )
+
+
+def verdict(report: Report, *more: Any) -> Markup:
+    tone, headline, detail = _judgement(report)
+    lines = tag("p", tag("strong", headline)), tag("p", detail, more)
+    return tag("div", lines, class_=f"jipu-verdict {tone}".strip())
+
+
+def _judgement(report: Report) -> tuple[str, str, str]:
+    how = "pipelined" if report.pipelined else "not pipelined"
+    if report.target is None or not report.memory:
+        headline = f"{how.capitalize()}, on {counted(report.ipus, 'virtual IPU')}"
+        return "", headline, "No target is set, so no memory limit applies."
+    worst, chip = fullest(report), report.target
+    need = (
+        f"In the model of {chip.name}, the fullest tile is on IPU {worst.ipu}. It needs "
+        f"{format_bytes(worst.max_tile)} and holds {format_bytes(chip.bytes_per_tile)}."
+    )
+    if report.fits:
+        return "jipu-fits", f"✓ Fits on {counted(report.ipus, 'virtual IPU')}, {how}", need
+    over = sum(not memory.fits for memory in report.memory)
+    where = f"IPU {worst.ipu}" if over == 1 else f"{over * report.replicas} of {report.ipus} IPUs"
+    return "jipu-overflows", f"✕ Out of memory on {where}", need
+
+
+def _cause(report: Report) -> Markup:
+    worst = fullest(report)
+    category, size = max(worst.by_category.items(), key=lambda item: item[1])
+    return join(
+        f" The largest share of that IPU, {size / worst.total:.0%}, goes to ",
+        tag("b", category.replace("_", " ")),
+        f". Its peak is at {worst.peak.label}",
+        [" (", code(short_source(worst.peak_source)), ")"] if worst.peak_source else None,
+        ".",
+    )
+
+
+def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
+    stages = counted(len(report.stages), "stage")
+    replicas = f", {report.replicas} replicas" if report.replicas > 1 else ""
+    yield "Virtual IPUs", str(report.ipus), stages + replicas
+    if report.schedules:
+        schedule = report.schedule
+        count = counted(schedule.micro_batches * report.replicas, "micro-batch")
+        yield "Schedule", schedule.name, count
+        seconds = format_seconds(schedule.modelled_seconds)
+        yield "Modelled loop", seconds, f"at {modelled_chip(report)}'s rates"
+        yield "Modelled bubble", f"{schedule.bubble:.0%}", "of the time is idle"
+    if report.memory:
+        worst = fullest(report)
+        detail = f"on IPU {worst.ipu}"
+        if worst.bytes_per_tile:
+            detail = f"fullest tile {format_share(worst.max_tile / worst.bytes_per_tile)}"
+        yield "Modelled peak", format_bytes(worst.total), detail
+    if measured := report.measured:
+        yield "Measured step", format_seconds(measured.seconds), f"on {measured.devices}"
