@@ -18,6 +18,10 @@ from jipu.run.devices import REPLICA_AXIS, mesh_of
 _SECONDS_BEFORE_BAR = 5
 
 
+class Bar(tqdm):
+    monitor_interval = 0  # or tqdm starts a thread that never ends
+
+
 @dataclass(frozen=True)
 class Unit:
     """One XLA compilation.
@@ -47,7 +51,7 @@ class Unit:
 def compile_units(units: Iterable[Unit]) -> dict[Unit, Any]:
     """Lowering holds the interpreter and XLA does not, so one unit compiles as the next lowers."""
     units = list(dict.fromkeys(units))
-    bar = tqdm(
+    bar = Bar(
         desc="compiling", total=len(units), delay=_SECONDS_BEFORE_BAR, leave=False, disable=None
     )
     with bar, ThreadPoolExecutor(os.cpu_count(), "jipu-compile") as pool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,8 +24,10 @@ class Engine:
 
     def __init__(self, depth: int) -> None:
         self._own = threading.local()
-        self._dispatcher = ThreadPoolExecutor(1, "jipu-dispatch", self._mark_thread)
-        self._finisher = ThreadPoolExecutor(1, "jipu-finish", self._mark_thread)
+        # Not a method: idle threads that held the engine would keep a forgotten one alive.
+        mark = functools.partial(setattr, self._own, "mark", True)
+        self._dispatcher = ThreadPoolExecutor(1, "jipu-dispatch", mark)
+        self._finisher = ThreadPoolExecutor(1, "jipu-finish", mark)
         self._on_devices = threading.Semaphore(depth)
         self._changed = threading.Condition()
         self._accepted = 0  # and not yet answered
@@ -56,9 +59,6 @@ class Engine:
             self._changed.notify_all()
         for pool in (self._dispatcher, self._finisher):
             pool.shutdown(wait=not self.is_calling_back)
-
-    def _mark_thread(self) -> None:
-        self._own.mark = True
 
     def _start(self, job: Callable[[], Any], answer: Future[Any]) -> None:
         self._on_devices.acquire()

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jipu.api.executable import Executable
 from jipu.api.jit import Jitted, jit
@@ -18,6 +17,7 @@ from jipu.api.signature import leaf_types
 from jipu.errors import check_count, refusal
 from jipu.report.text import counted
 from jipu.run.collectives import device_get
+from jipu.run.compile import Bar
 from jipu.serve.infeed import Infeed
 from jipu.serve.interrupts import uninterrupted
 from jipu.serve.outfeed import Outfeed, Sent
@@ -60,10 +60,7 @@ def repeat(
     except BaseException as error:
         vars(error).update(carry=loop.carry, steps=loop.steps)
         with contextlib.suppress(AttributeError):  # a frozen exception
-            error.add_note(
-                f"jipu.repeat finished {loop.steps} of {counted(n, 'step')}. This exception's "
-                ".carry is the last good carry, and its .steps is that count."
-            )
+            error.add_note(_note(loop, n))
         raise
     return loop.carry
 
@@ -136,15 +133,18 @@ class _Loop:
             bar.update()
 
 
-class _Bar(tqdm):
-    monitor_interval = 0  # or tqdm starts a thread that outlives the loop
+def _note(loop: _Loop, n: int) -> str:
+    done = f"jipu.repeat finished {loop.steps} of {counted(n, 'step')}"
+    if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(loop.carry)):
+        return f"{done}. The last carry had been donated, so this exception's .carry is not whole."
+    return f"{done}. This exception's .carry is the last good carry, and its .steps is that count."
 
 
 def _bar(n: int, progress: bool | str | None) -> Any:
     if not progress:
         return contextlib.nullcontext()
     label = progress if isinstance(progress, str) else None
-    return _Bar(desc=label, total=n, unit="step", miniters=1, mininterval=0.5)
+    return Bar(desc=label, total=n, unit="step", miniters=1, mininterval=0.5)
 
 
 def _scalars(y: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -91,13 +92,14 @@ class Runtime:
 
     @property
     def state(self) -> Any:
-        """A copy of the state after every request that has started, the answered ones included."""
+        """A copy of the state after all the requests that have been accepted."""
         if not self._carries:
             raise refusal("This Runtime keeps no state.", "Create it with carry=True.")
-        with self._state_lock:
-            leaves = [self._held[position].copy() for position in self._state_at]
-        node = self._binder.saved.results.children[0]
-        return trees.build(node, leaves, self._binder.containers)
+        if not self._engine.is_calling_back:
+            with contextlib.suppress(Error):  # it is closed
+                return self._engine.submit(self._copy_state).result()
+            self._engine.close()  # another thread's may not have finished
+        return self._copy_state()
 
     def close(self) -> None:
         """Finishes the requests that were accepted, and ends the threads."""
@@ -111,6 +113,12 @@ class Runtime:
 
     def __repr__(self) -> str:
         return f"<jipu.Runtime {self._binder.saved.name}>"
+
+    def _copy_state(self) -> Any:
+        with self._state_lock, jax.enable_x64(self._x64):
+            leaves = [self._held[position].copy() for position in self._state_at]
+        node = self._binder.saved.results.children[0]
+        return trees.build(node, leaves, self._binder.containers)
 
     def _run(self, leaves: Sequence[Any], fit: Fit) -> Any:
         with self._state_lock, jax.enable_x64(self._x64):

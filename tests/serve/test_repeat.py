@@ -16,8 +16,9 @@ from tests.oracle import assert_close, chain, compilations, device_ids, normal, 
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
+    before = set(threading.enumerate())
     yield
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("jipu")]
+    assert set(threading.enumerate()) <= before
 
 
 def double(carry, x):

@@ -50,8 +50,9 @@ def first_state():
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
+    before = set(threading.enumerate())
     yield
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("jipu")]
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_new_process_serves_the_saved_body(tmp_path):
@@ -124,7 +125,7 @@ def test_a_bad_request_fails_alone(stateful, args, message):
 def test_state_is_kept_in_order_and_closing_finishes_what_was_accepted(stateful):
     state = first_state()
     with jipu.Runtime(stateful, state, carry=True) as runtime:
-        runtime(request(0))
+        runtime.submit(request(0))
         early = runtime.state
         futures = [runtime.submit(request(number)) for number in range(1, 100)]
     assert all(future.done() for future in futures)
