@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.profiler import TraceAnnotation
 
-from jipu.plan.types import Iterate, Plan, Transfer, Wait
+from jipu import compat
+from jipu.plan.types import Iterate, Plan, Run, Transfer, Wait
 from jipu.run.compile import Unit, compile_units
 from jipu.run.devices import Layout
 from jipu.run.link import Call, Linked, link
@@ -56,7 +58,8 @@ class Executor:
                 if uses[id(leaves[slot])] > 1 and slots[slot] is not None:
                     slots[slot] = _copy(slots[slot])
 
-        for function, inputs, outputs, frees in self._calls:
+        calls = self._named_calls if TraceAnnotation.is_enabled() else self._calls
+        for function, inputs, outputs, frees in calls:
             for slot, value in zip(outputs, function(*[slots[i] for i in inputs]), strict=True):
                 slots[slot] = value
             for slot in frees:
@@ -67,15 +70,35 @@ class Executor:
             results[position] = _copy(results[position])
         return results
 
+    def placed(self, leaves: Sequence[Any]) -> list[Any]:
+        """`leaves` on the devices that a call would move them to."""
+        moved = {slot: _place(leaves[slot], *where) for slot, *where in self._arguments}
+        return [moved.get(slot, leaf) for slot, leaf in enumerate(leaves)]
+
+    @functools.cached_property
+    def _named_calls(self) -> list[Any]:
+        """The calls while a profile is taken. Stages share programs, so XLA's names cannot do."""
+        return [
+            (_named(call.instruction, function), *rest)
+            for call, (function, *rest) in zip(self.linked.calls, self._calls, strict=True)
+        ]
+
+    def _body(self, linked: Linked) -> Executor:
+        return Executor(linked, self.layout, self.compiled)
+
     def _function(self, call: Call) -> Callable[..., Sequence[Any]]:
         instruction, buffers = call.instruction, self.linked.plan.buffers
         if isinstance(instruction, Transfer):
-            sharding = self.layout.sharding(buffers[call.outputs[0]])
-            return lambda value: (jax.device_put(value, sharding),)
+            target = buffers[call.outputs[0]]
+            sharding = self.layout.sharding(target)
+            if compat.is_key(target.aval):
+                return lambda value: (jax.device_put(value, sharding),)
+            move = compat.array_mover(sharding)
+            return lambda value: (move(value),)
         if isinstance(instruction, Wait):
             return _wait
         if isinstance(instruction, Iterate):
-            body = Executor(call.target, self.layout, self.compiled)
+            body = self._body(call.target)
             shardings = [self.layout.sharding(buffers[slot]) for slot in call.outputs]
             return functools.partial(_iterate, body, instruction.length, call.spare, shardings)
         return self.compiled[call.target]
@@ -90,6 +113,16 @@ def _place(value: Any, sharding: Any, aval: Any) -> jax.Array:
         value = np.array(value, aval.dtype)
         value = value.item() if aval.weak_type and value.ndim == 0 else value
     return jax.device_put(value, sharding)
+
+
+def _named(instruction: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(instruction, Run):
+        return function
+    task, part = instruction.task, instruction.micro_batch
+    # In the profiler's names, "#" begins the metadata.
+    name = "".join(c if c.isprintable() and c != "#" else "_" for c in f"{task.stage} {task.kind}")
+    details = {"ipu": task.stage.ipu} | ({} if part is None else {"micro_batch": part})
+    return jax.profiler.annotate_function(function, name, **details)
 
 
 def _wait(*values: jax.Array) -> tuple[()]:
