@@ -110,6 +110,7 @@ class _Encoder:
             "role": buffer.role,
             "per_replica": buffer.per_replica,
             "split_axis": buffer.split_axis,
+            "on_host": buffer.on_host,
         }
         return self._row("slots", entry)
 
@@ -205,6 +206,7 @@ class _Decoder:
             role=str(entry["role"]),
             per_replica=bool(entry["per_replica"]),
             split_axis=None if axis is None else whole_number(axis),
+            on_host=bool(entry.get("on_host", False)),
         )
 
     def _ipu(self, entry: Mapping[str, Any]) -> int:
