@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import chain, count
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -11,7 +11,8 @@ import jax
 import numpy as np
 import optax
 from jax import Array
-from tqdm import tqdm
+
+import jipu
 
 Batch = tuple[np.ndarray, Array]
 
@@ -73,14 +74,15 @@ def train(
     steps: int,
 ) -> tuple[Any, float]:
     """Run `step` on `steps` batches. Returns the last state and the tokens per second."""
-    tokens, start = 0, time.perf_counter()
-    with tqdm(islice(batches, steps), total=steps, unit="step", mininterval=1) as progress:
-        for batch in progress:
-            state, loss = step(state, batch)
-            tokens += batch[0][:, 1:].size
-            progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+    first = next(batches)
+    infeed, outfeed = jipu.Infeed(chain([first], batches)), jipu.Outfeed()
+    start = time.perf_counter()
+    state = jipu.repeat(steps, step, state, infeed, outfeed, progress="Training loss")
     jax.block_until_ready(state)
-    return state, tokens / (time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    losses = outfeed.dequeue()
+    print(f"Training loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
+    return state, steps * first[0][:, 1:].size / seconds
 
 
 def positive(text: str) -> int:
