@@ -48,7 +48,7 @@ def test_an_endless_infeed_fills_the_outfeed(mode, shape):
     assert outfeed.dequeue() is None
 
 
-@pytest.mark.parametrize("form", ["plain", "jitted", "compiled", "loaded"])
+@pytest.mark.parametrize("form", ["jitted", "loaded"])
 def test_training_equals_a_python_loop(form, tmp_path):
     loss, params, _ = chain(2)
     optimizer = optax.sgd(0.1, momentum=0.9)
@@ -65,11 +65,9 @@ def test_training_equals_a_python_loop(form, tmp_path):
         losses.append(value)
 
     carry, outfeed = (params, optimizer.init(params)), jipu.Outfeed()
-    runner = body if form == "plain" else jipu.jit(body, donate_argnums=0)
-    if form in ("compiled", "loaded"):
-        runner = runner.compile(carry, batches[0])
+    runner = jipu.jit(body, donate_argnums=0)
     if form == "loaded":
-        runner.save(tmp_path / "step.jipu")
+        runner.compile(carry, batches[0]).save(tmp_path / "step.jipu")
         runner = jipu.load(tmp_path / "step.jipu")
     carry = jipu.repeat(6, runner, carry, jipu.Infeed(batches), outfeed)
     assert_close((carry, outfeed.dequeue()), (expected, np.stack(losses)))

@@ -1,0 +1,142 @@
+"""What the Runtime and the feeds cost or gain, against the same work without them.
+
+Each round times every variant in turn, and the figures are medians over rounds of the ratio or the
+difference within a round, which cancels slow drift. It takes under a minute on a quiet machine.
+"""
+
+import argparse
+import itertools
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jipu
+from benchmarks.workers import machine
+
+# Narrow and deep, so that a stage keeps one core busy: XLA would spread wide layers over them all.
+WIDTH, LAYERS, BATCH = 32, 400, 32
+REQUESTS, CALLS, STEPS = 50, 300, 30
+
+
+def model(params: list[jax.Array], x: jax.Array) -> jax.Array:
+    for number, weights in enumerate(params):
+        with jipu.stage(number):
+            x, _ = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, weights)
+    return x
+
+
+def train_step(params: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    def loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
+        return jnp.mean(model(params, x) ** 2)
+
+    value, gradients = jipu.value_and_grad(loss, micro_batches=4)(params, x)
+    return jax.tree.map(lambda p, g: p - 1e-3 * g, params, gradients), value
+
+
+def arguments(layers: int, batch: int = BATCH) -> tuple[list[np.ndarray], np.ndarray]:
+    random = np.random.default_rng(0)
+    weights = random.normal(0, 1.5 * WIDTH**-0.5, (2, layers, WIDTH, WIDTH)).astype(np.float32)
+    return list(weights), random.normal(size=(batch, WIDTH)).astype(np.float32)
+
+
+def in_turn(variants: list[Callable[[], object]], rounds: int) -> np.ndarray:
+    """Seconds, as `[variant, round]`, after one round of warming up."""
+    seconds = np.zeros((len(variants), rounds + 1))
+    for number in range(rounds + 1):
+        for position, variant in list(enumerate(variants))[:: -1 if number % 2 else 1]:
+            start = time.perf_counter()
+            variant()
+            seconds[position, number] = time.perf_counter() - start
+    return seconds[:, 1:]
+
+
+def spread(values: np.ndarray, form: str) -> str:
+    return f"{np.median(values):{form}} (rounds: {values.min():{form}} to {values.max():{form}})"
+
+
+def saved_model(folder: Path, layers: int) -> tuple[Path, np.ndarray]:
+    params, x = arguments(layers)
+    jipu.jit(model).compile(params, x).save(path := folder / f"{layers}.jipu", frozen=(params,))
+    return path, x
+
+
+def overlap(folder: Path, rounds: int) -> str:
+    path, x = saved_model(folder, LAYERS)
+    with jipu.Runtime(path) as runtime:
+
+        def one_at_a_time() -> list[jax.Array]:
+            return [runtime(x) for _ in range(REQUESTS)]
+
+        def together() -> list[jax.Array]:
+            return [future.result() for future in [runtime.submit(x) for _ in range(REQUESTS)]]
+
+        np.testing.assert_array_equal(together(), one_at_a_time())
+        alone, overlapped = in_turn([one_at_a_time, together], rounds) * 1e3 / REQUESTS
+    return (
+        f"A request to two stages: {np.median(alone):.2f} ms one at a time, "
+        f"{np.median(overlapped):.2f} ms overlapped\n"
+        f"  speed-up {spread(alone / overlapped, '.2f')}"
+    )
+
+
+def overhead(folder: Path, rounds: int) -> str:
+    path, x = saved_model(folder, layers=1)
+    loaded = jipu.load(path)
+    with jipu.Runtime(path) as runtime:
+        variants = [
+            lambda: [loaded(x).block_until_ready() for _ in range(CALLS)],
+            lambda: [runtime(x) for _ in range(CALLS)],
+        ]
+        own, served = in_turn(variants, rounds) * 1e3 / CALLS
+    return (
+        f"A call to a tiny model: {np.median(own):.3f} ms loaded, "
+        f"{np.median(served):.3f} ms through a Runtime\n"
+        f"  added ms {spread(served - own, '.3f')}"
+    )
+
+
+def slow_loader(rounds: int) -> str:
+    params, x = arguments(LAYERS // 2, 4 * BATCH)
+    step = jipu.jit(train_step).compile(params, x)
+    params = jax.device_put(params, step.input_shardings[0])
+
+    def batches(wait: float) -> Iterator[np.ndarray]:
+        for batch in itertools.repeat(x):
+            if wait:
+                time.sleep(wait)
+            yield batch
+
+    def train(wait: float) -> None:
+        infeed = jipu.Infeed(batches(wait))
+        jax.block_until_ready(jipu.repeat(STEPS, step, params, infeed, jipu.Outfeed()))
+
+    wait = np.median(in_turn([lambda: train(0)], 3)) / STEPS / 2
+    ready, slow = in_turn([lambda: train(0), lambda: train(wait)], rounds) * 1e3 / STEPS
+    return (
+        f"A step of repeat: {np.median(ready):.1f} ms with batches ready, {np.median(slow):.1f} ms "
+        f"with a loader that waits {1e3 * wait:.1f} ms for each\n"
+        f"  slowdown {spread(slow / ready - 1, '+.1%')}"
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args(argv)
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    print(f"{machine()}; {args.rounds} rounds; {jax.device_count()} devices", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        print(overlap(Path(folder), args.rounds), flush=True)
+        print(overhead(Path(folder), args.rounds), flush=True)
+    print(slow_loader(args.rounds))
+
+
+if __name__ == "__main__":
+    jipu.configure(devices=2)
+    main()
