@@ -78,7 +78,7 @@ def timeline_legend(timelines: Sequence[Lanes], width: int = chart.FULL_WIDTH) -
     kinds = {span.kind for lanes in timelines for lane in lanes for span in lane}
     hint = "Numbers are micro-batches." if all(Rows(len(x)).height >= 12 for x in timelines) else ""
     if any(_is_dense(lanes, width) for lanes in timelines):
-        hint = "Paler is more idle."
+        hint = "Fainter is more idle."
         kinds |= {"forward_backward"} if "backward" in kinds else set()
     keys = (key(colour, KIND_NAMES[kind]) for kind, colour in TASK_COLOURS.items() if kind in kinds)
     return chart.legend(keys, key(GREY, "idle (bubble)", 2 * _IDLE_OPACITY), tag("i", hint))
@@ -149,7 +149,7 @@ def _bars(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
 
 
 def _shades(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
-    """Each stretch of time in the colour of its work, and paler the more of it is idle."""
+    """Each stretch of time in the colour of its work, and fainter the more of it is idle."""
     # A stretch is a whole number of the pipeline's beats, or a steady state would look ragged.
     count = len({span.micro_batch for lane in lanes for span in lane} - {None}) or 1
     beat = max(sum(span.end - span.start for span in lane) for lane in lanes) / count
