@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 _DEBUG_INFO = core.DebugInfo("jipu", "task", None, None)
+_JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)
 
 
 def make_jaxpr(inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any]) -> Any:
@@ -31,7 +32,7 @@ def lift_constants(jaxpr: Any) -> Any:
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, _JAXPR_TYPES)
 
 
 def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:

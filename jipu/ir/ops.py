@@ -172,14 +172,16 @@ def free_variables(nodes: Iterable[Node], results: Iterable[Atom] = ()) -> list[
     made: set[Var] = set()
     free: dict[Var, None] = {}
     for node in nodes:
-        free.update((var, None) for var in variables(node.inputs) if var not in made)
+        for var in variables(node.inputs):
+            if var not in made:
+                free[var] = None
         made.update(node.outputs)
     free.update((var, None) for var in variables(results) if var not in made)
     return list(free)
 
 
 def substitute(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> tuple[Atom, ...]:
-    return tuple(a if isinstance(a, Literal) else names.get(a, a) for a in atoms)
+    return tuple([a if isinstance(a, Literal) else names.get(a, a) for a in atoms])
 
 
 def rewire(node: _Wired, names: Mapping[Var, Atom]) -> _Wired:
@@ -237,7 +239,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def inner_code(eqn: Any) -> list[Any]:
     """The closed jaxprs that `eqn` runs, without the combiners of scatters and reductions."""
-    if eqn.primitive.name.startswith(("scatter", "reduce", "select_and")):
+    if not eqn.params or eqn.primitive.name.startswith(("scatter", "reduce", "select_and")):
         return []
     return list(compat.inner_jaxprs(eqn.params))
 

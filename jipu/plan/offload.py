@@ -36,6 +36,7 @@ def offload(plan: Plan) -> Plan:
             instructions.append(Transfer((slot,), range(twins[slot], len(buffers))))
         return twins[slot]
 
+    hosted = {slot for slot, buffer in enumerate(plan.arguments) if buffer.role == "state"}
     for position, instruction in enumerate(plan.instructions):
         wanted = [False] * len(instruction.inputs)
         if isinstance(instruction, Iterate):
@@ -44,9 +45,12 @@ def offload(plan: Plan) -> Plan:
             wanted = [buffer.on_host for buffer in body.arguments]
             for slot, result in zip(instruction.outputs, body.results, strict=True):
                 buffers[slot] = replace(buffers[slot], on_host=body.buffers[result].on_host)
-        inputs = tuple(map(located, instruction.inputs, wanted))
-        instructions.append(instruction._replace(inputs=inputs))  # type: ignore[arg-type]
-        for slot in finished[position]:
+            hosted.update(slot for slot in instruction.outputs if buffers[slot].on_host)
+        if any(wanted) or not hosted.isdisjoint(instruction.inputs):
+            inputs = tuple(map(located, instruction.inputs, wanted))
+            instruction = instruction._replace(inputs=inputs)  # type: ignore[arg-type]
+        instructions.append(instruction)
+        for slot in finished.get(position, ()):
             located(slot, on_host=True)
     results = tuple(located(s, True) if buffers[s].role == "state" else s for s in plan.results)
     return replace(plan, buffers=tuple(buffers), instructions=tuple(instructions), results=results)

@@ -1,0 +1,29 @@
+import pytest
+
+from benchmarks import memory_model, published
+from jipu.options import RECOMPUTE_MODES
+
+SMALL = {
+    "MLP": lambda: memory_model.mlp(width=32, rows=64, layers=2),
+    "CNN": lambda: memory_model.cnn(channels=16, size=16, images=4, layers=2),
+    "transformer": lambda: memory_model.transformer(width=32, tokens=64, layers=2),
+}
+
+
+@pytest.mark.parametrize("name", published.TOTALS)
+def test_published_totals(name):
+    report, reference = published.TOTALS[name]
+    assert report().memory[0].total == pytest.approx(reference, rel=0.1)
+
+
+@pytest.mark.parametrize("name", published.VERDICTS)
+def test_published_verdicts(name):
+    report, fits = published.VERDICTS[name]
+    assert report().fits == fits
+
+
+# The benchmark compares every model under every mode.
+@pytest.mark.parametrize(("name", "recompute"), list(zip(SMALL, RECOMPUTE_MODES, strict=True)))
+def test_bytes_per_device_agree_with_xla(name, recompute):
+    for predicted, reference in memory_model.against_xla(SMALL[name](), recompute):
+        assert predicted == pytest.approx(reference, rel=0.15)
