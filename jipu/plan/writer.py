@@ -183,10 +183,12 @@ class Writer:
         self.instructions.append(Run(call.task, inputs, outputs, micro_batch))
 
     def _name_of(self, total: Total, pipeline: Pipeline) -> str:
-        result = total.terms[0].result
-        operand = pipeline.operands.get(result.value) if result.is_gradient else None
-        if not isinstance(operand, Var) or not (name := self._labels.get(operand, Label()).name):
+        result = next((term.result for term in total.terms if term.result.is_gradient), None)
+        if result is None:
             return ""
+        operand = pipeline.operands.get(result.value)
+        label = self._labels.get(operand, Label()) if isinstance(operand, Var) else Label()
+        name = label.name or "a computed parameter"
         return name if len(total.terms) == 1 else f"{name} and {len(total.terms) - 1} more"
 
     def _wait(self, slots: Sequence[int]) -> None:

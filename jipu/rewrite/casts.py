@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
+from jax.sharding import NamedSharding
 
 from jipu.ir.ops import Atom, Op, Operation
 
@@ -45,7 +46,9 @@ def _cast_last(cast: Op, op: Op) -> list[Op] | None:
 
 
 def _rewired(op: Op, inputs: tuple[Atom, ...], output: Var) -> Op:
-    eqn = op.operation.eqn.replace(invars=list(inputs), outvars=[output])
+    # A transposed cast names a sharding, which says nothing but is tied to its operand's rank.
+    params = {**op.params, "sharding": None} if _is_cast(op) else op.params
+    eqn = op.operation.eqn.replace(invars=list(inputs), outvars=[output], params=params)
     return replace(op, operation=Operation(eqn), inputs=inputs, outputs=(output,))
 
 
@@ -54,7 +57,10 @@ def _retyped(atom: Atom, like: Atom) -> Var:
 
 
 def _is_cast(op: Op) -> bool:
-    return op.primitive is primitives.convert_element_type_p and op.params["sharding"] is None
+    if op.primitive is not primitives.convert_element_type_p:
+        return False
+    sharding = op.params["sharding"]
+    return sharding is None or (isinstance(sharding, NamedSharding) and sharding.mesh.empty)
 
 
 def _narrows(op: Op) -> bool:
