@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,10 +11,14 @@ from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
-from tqdm.auto import tqdm
+from tqdm import TqdmWarning
 
 from jipu.plan.types import Program
 from jipu.run.devices import REPLICA_AXIS, mesh_of
+
+# In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
+with warnings.catch_warnings(action="ignore", category=TqdmWarning):
+    from tqdm.auto import tqdm
 
 _SECONDS_BEFORE_BAR = 5
 
