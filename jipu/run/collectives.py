@@ -87,7 +87,9 @@ def place(value: Any, sharding: Any) -> Any:
     host = np.asarray(data, jax.typeof(data).dtype)
     parts = sharding.addressable_devices_indices_map(host.shape)
     # Copies, since a device may adopt host memory, which its owner could go on to change.
-    shards = [jax.device_put(np.array(host[index]), device) for device, index in parts.items()]
+    memory = sharding.memory_kind  # the host's, for offloaded state
+    homes = (compat.single_device_sharding(device).with_memory_kind(memory) for device in parts)
+    shards = list(map(jax.device_put, (np.array(host[index]) for index in parts.values()), homes))
     return _like(value, _assemble(host, sharding, shards))
 
 
