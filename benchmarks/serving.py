@@ -20,7 +20,7 @@ from benchmarks.workers import machine
 
 # Narrow and deep, so that a stage keeps one core busy: XLA would spread wide layers over them all.
 WIDTH, LAYERS, BATCH = 32, 400, 32
-REQUESTS, CALLS, STEPS = 50, 300, 30
+REQUESTS, CALLS, STEPS = 50, 200, 30
 
 
 def model(params: list[jax.Array], x: jax.Array) -> jax.Array:
@@ -91,12 +91,14 @@ def overhead(folder: Path, rounds: int) -> str:
         variants = [
             lambda: [loaded(x).block_until_ready() for _ in range(CALLS)],
             lambda: [runtime(x) for _ in range(CALLS)],
+            lambda: [runtime.submit(x).result() for _ in range(CALLS)],
         ]
-        own, served = in_turn(variants, rounds) * 1e3 / CALLS
+        own, served, queued = in_turn(variants, rounds) * 1e3 / CALLS
     return (
         f"A call to a tiny model: {np.median(own):.3f} ms loaded, "
         f"{np.median(served):.3f} ms through a Runtime\n"
-        f"  added ms {spread(served - own, '.3f')}"
+        f"  added ms {spread(served - own, '.3f')}\n"
+        f"  added ms through the queue, as with submit or carry {spread(queued - own, '.3f')}"
     )
 
 

@@ -49,6 +49,22 @@ class Engine:
             self._accepted += 1
         return answer
 
+    def call(self, job: Callable[[], Any]) -> Any:
+        """`submit(job).result()`, for a job whose order does not matter.
+
+        An idle engine lets this thread run it, which spares three switches of thread.
+        """
+        is_lone = False
+        try:
+            with self._changed:
+                self.check_open()
+                if not self._accepted:
+                    is_lone, self._accepted = True, 1
+            return jax.block_until_ready(job()) if is_lone else self.submit(job).result()
+        finally:
+            if is_lone:
+                self._make_room()
+
     def check_open(self) -> None:
         if self._is_closed:
             raise refusal("This Runtime is closed.", "Make the call inside its `with` block.")
@@ -59,6 +75,13 @@ class Engine:
             self._changed.notify_all()
         for pool in (self._dispatcher, self._finisher):
             pool.shutdown(wait=not self.is_calling_back)
+        with self._changed:
+            self._changed.wait_for(lambda: self._accepted <= 0 or self.is_calling_back)
+
+    def _make_room(self) -> None:
+        with self._changed:
+            self._accepted -= 1
+            self._changed.notify_all()
 
     def _start(self, job: Callable[[], Any], answer: Future[Any]) -> None:
         self._on_devices.acquire()
@@ -79,9 +102,7 @@ class Engine:
         except Exception as error:
             failure = error
         self._on_devices.release()
-        with self._changed:
-            self._accepted -= 1
-            self._changed.notify()
+        self._make_room()
         if failure is not None:
             answer.set_exception(failure)
         elif not answer.cancelled():

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -61,7 +61,7 @@ class Runtime:
         )
         for position in self._state_at:
             self._held[position] = self._held[position].copy()
-        self._state_lock = threading.Lock()
+        self._dispatching = threading.Lock()
         # Thread-local settings do not reach the engine's threads by themselves.
         self._x64 = self._program._settings[0]
         self._engine = Engine(depth=saved.plan.ipus + 2)
@@ -73,7 +73,9 @@ class Runtime:
                 "A future's callback cannot wait for the Runtime whose thread runs it.",
                 "Use runtime.submit there.",
             )
-        return self.submit(*args, **kwargs).result()
+        job = self._job(args, kwargs)
+        # In the engine's thread, Ctrl-C cannot stop a step that has used up the state.
+        return self._engine.submit(job).result() if self._carries else self._engine.call(job)
 
     def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queues one request, waiting first while the queue is full.
@@ -82,13 +84,12 @@ class Runtime:
         """
         self._engine.check_open()
         try:
-            leaves, fit = self._binder.bind(args, kwargs)
-            check_alive(leaves, self._binder.saved.names[len(self._held) :])
+            job = self._job(args, kwargs)
         except Error as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-        return self._engine.submit(functools.partial(self._run, list(map(snapshot, leaves)), fit))
+        return self._engine.submit(job)
 
     @property
     def state(self) -> Any:
@@ -114,14 +115,20 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<jipu.Runtime {self._binder.saved.name}>"
 
+    def _job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """Checks a request in the caller's thread, where an error can name the caller's line."""
+        leaves, fit = self._binder.bind(args, kwargs)
+        check_alive(leaves, self._binder.saved.names[self._binder.first_leaf :])
+        return functools.partial(self._run, list(map(snapshot, leaves)), fit)
+
     def _copy_state(self) -> Any:
-        with self._state_lock, jax.enable_x64(self._x64):
+        with self._dispatching, jax.enable_x64(self._x64):
             leaves = [self._held[position].copy() for position in self._state_at]
         node = self._binder.saved.results.children[0]
         return trees.build(node, leaves, self._binder.containers)
 
     def _run(self, leaves: Sequence[Any], fit: Fit) -> Any:
-        with self._state_lock, jax.enable_x64(self._x64):
+        with self._dispatching, jax.enable_x64(self._x64):
             results = self._program._run([*self._held, *leaves])
             if not self._carries:
                 return fit.results(results)

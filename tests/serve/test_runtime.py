@@ -1,5 +1,5 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import jax.numpy as jnp
@@ -190,6 +190,19 @@ def test_jobs_overlap_up_to_the_depth_and_the_queue_is_bounded():
         one_more.result().result()
     engine.close()
     assert sum(started.acquire(blocking=False) for _ in range(99)) == QUEUE_LIMIT - 3
+
+
+def test_a_lone_call_neither_holds_others_up_nor_is_cut_off_by_closing():
+    engine, gate, started = Engine(depth=3), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        lone = pool.submit(engine.call, lambda: started.set() or Unfinished(gate))
+        assert started.wait(30) and engine.call(lambda: 5) == 5
+        closing = pool.submit(engine.close)
+        assert not wait([closing], timeout=0.1).done
+        gate.set()
+        assert lone.result().gate is gate and closing.result() is None
+    with pytest.raises(jipu.Error, match="closed"):
+        engine.call(lambda: 5)
 
 
 def test_a_job_that_raises_fails_alone():
