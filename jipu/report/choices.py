@@ -14,22 +14,23 @@ class CutRecord:
     ipu: int
     scope: str  # the `named_scope` path of its first op
     source: str  # the line that it begins at
-    visit: int  # the how-manyth time that line runs, from 1: in a loop over layers, the layer
+    visit: int  # which run of that line it is, from 1: in a loop over layers, the layer
     primitive: str  # of its first op
     splits_layer: bool  # whether the cut is inside one of the model's repeated layers
 
     def __str__(self) -> str:
+        line = os.path.basename(self.source)
         visit = f", pass {self.visit}" if self.visit > 1 else ""
         scope = f" in {self.scope}" if self.scope else ""
         return (
-            f"Stage {self.stage} (IPU {self.ipu}) begins at {os.path.basename(self.source)}{visit}: "
+            f"Stage {self.stage} (IPU {self.ipu}) begins at {line}{visit}: "
             f"{self.primitive}{scope}{', inside a layer' if self.splits_layer else ''}"
         )
 
 
 @dataclass(frozen=True)
 class ChoiceRecord:
-    """The outcome of `auto_partition` and of `schedule="auto"`. `str` gives a line for each part."""
+    """The outcome of `auto_partition` and of `schedule="auto"`. `str` gives a line for each."""
 
     cuts: tuple[CutRecord, ...] = ()
     # The `Options.place` that makes these cuts; empty if scopes cannot name them all.

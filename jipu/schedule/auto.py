@@ -1,4 +1,4 @@
-"""The schedule "auto": the fastest of the presets and of list schedules made from a loop's costs."""
+"""The schedule "auto": the fastest of the presets and of list schedules made from the costs."""
 
 from __future__ import annotations
 

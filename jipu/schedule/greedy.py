@@ -38,6 +38,8 @@ def list_schedule(
         return ends[before] + costs.delays.get((kind, stage), 0.0) if before in ends else None
 
     def turn(action: Action) -> int:
+        if action[:2] == ("B", chain.last):
+            return -1  # it may be one task with its forward pass
         hops = action.stage if action.kind == "F" else 2 * chain.last + 1 - action.stage
         return 2 * action.micro_batch + hops
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from jipu.errors import refusal
 from jipu.ir.cost import modelled_seconds, total_bytes
 from jipu.ir.ops import Loop, Stage, walk
@@ -17,7 +19,7 @@ from jipu.partition.roles import argument_roles
 from jipu.search.estimate import Estimator, Layout, Sighting
 from jipu.search.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
 from jipu.search.profile import profile_of
-from jipu.search.propose import Proposal, propose
+from jipu.search.propose import Proposal, balance, propose
 from jipu.search.segments import find_segments
 from jipu.search.trials import Bench, Trial, best_schedule
 from jipu.targets import MK2
@@ -31,7 +33,7 @@ _EFFORT = 16_000
 _MOST_PLANS = 40
 _PLANS_TO_FIT = 8  # whatever their size
 # By how much the estimates may be too high: that of time, and in turn those of memory.
-_TIME_DOUBT = 1.15
+_TIME_DOUBT = 1.08
 _MEMORY_DOUBTS = (1.0, 1.15, 1.5)
 
 
@@ -67,40 +69,48 @@ class Partitioner:
 
     def partition(self, ipus: int) -> Partition:
         """The fastest that fits, or else the one that comes closest."""
-        slots, options = self._slots(ipus)
-        if options.schedule != "auto":
-            return self._search(slots, options)
-        # Each of these needs less memory than the one before it.
+        slots = self._slots(ipus)
+        if self._options.schedule != "auto":
+            return self._search(slots, self._options)
         found: list[Partition] = []
-        for preset in ("zero_bubble", "1f1b", "sequential"):
-            cut = self._search(slots, replace(options, schedule=preset))
+        for preset in ("zero_bubble", "1f1b", "sequential"):  # each needs less memory than the last
+            options = replace(self._options, schedule=preset)
+            cut = self._search(slots, options)
             if all(cut.layout != other.layout for other in found):
-                trial = best_schedule(self._bench, cut.trial.step, cut.trial.options)
+                trial = best_schedule(self._bench, cut.trial.step, cut.trial.options, cut.trial)
                 found.append(replace(cut, trial=trial))
-            if cut.trial.fits and (options.target is None or preset != "zero_bubble"):
-                break
-            if cut.trial.fits and cut.layout == self._unlimited(
-                slots, replace(options, schedule=preset)
-            ):
+            if cut.trial.fits and (preset == "1f1b" or not self._is_cramped(cut, slots)):
                 break
         return min(found, key=self._rank)
 
     def may_fit(self, ipus: int) -> bool:
         """Whether the estimates leave any hope, which costs no plan."""
-        slots, options = self._slots(ipus)
+        slots, options = self._slots(ipus), self._options
         leanest = "sequential" if options.schedule == "auto" else options.schedule
         estimator = self._estimator(slots, replace(options, schedule=leanest))
-        return self._proposals(estimator, slots, _MEMORY_DOUBTS[-1])[0].overflow <= 1
 
-    def _slots(self, ipus: int) -> tuple[Slots, Options]:
+        def too_big(s: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+            return np.where(estimator.memory(s, start, stop, _MEMORY_DOUBTS[-1])[0] > 1, np.inf, 0)
+
+        each = np.arange(self.main.count)
+        if too_big(len(slots.stages) - 1, each, each + 1).any():  # the last stage holds the least
+            return False
+        return balance(slots.starts, too_big) is not None
+
+    def _slots(self, ipus: int) -> Slots:
         check_marks(self._step.region, ipus)
         slots = find_slots(self.main, ipus)
         check_ipus(ipus, self._options)
-        return slots, self._options
+        return slots
 
-    def _unlimited(self, slots: Slots, options: Options) -> Layout:
-        """The layout that the estimates would choose if memory were no limit."""
-        return self._proposals(self._estimator(slots, options), slots, math.inf)[0].layout
+    def _is_cramped(self, found: Partition, slots: Slots) -> bool:
+        """Whether memory has ruled out a layout that would be faster."""
+        estimator = self._estimator(
+            slots, replace(self._options, schedule=found.trial.options.schedule)
+        )
+        proposals = self._proposals(estimator, slots, math.inf)
+        own = (p.seconds for p in proposals if p.layout == found.layout)
+        return next(own, math.inf) > _TIME_DOUBT * proposals[0].seconds
 
     def _search(self, slots: Slots, options: Options) -> Partition:
         estimator = self._estimator(slots, options)

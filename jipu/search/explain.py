@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from jipu import compat
+from jipu.errors import is_users_file
 from jipu.ir.ops import Op
 from jipu.report.choices import ChoiceRecord, CutRecord
 from jipu.schedule.auto import depths
 from jipu.search.cuts import Partition
-from jipu.search.segments import Segments, call_stack, shared_length
+from jipu.search.segments import Segments, shared_length
 from jipu.search.trials import Trial, loops_of
 
 
@@ -59,11 +61,22 @@ def _entries(scopes: Sequence[str], path: str) -> list[int]:
 
 
 def _line(ops: Sequence[Op], position: int) -> tuple[str, int]:
-    """The outermost call that begins at an op, and the how-manyth time its line runs."""
-    op = ops[position]
-    if not (stack := call_stack(op)):
+    """The user's outermost call that begins at an op, and which of its runs that is."""
+
+    def stack_at(at: int) -> list[Any]:
+        return compat.call_sites(ops[at].origin.traceback) if at >= 0 else []
+
+    op, stack = ops[position], stack_at(position)
+    if not (own := [i for i, (code, _) in enumerate(stack) if is_users_file(code.co_filename)]):
         return op.origin.source, 1
-    depth = min(shared_length(call_stack(ops[position - 1]), stack), len(stack) - 1)
-    twins = (other for other in ops[:position] if other.primitive is op.primitive)
-    earlier = sum(call_stack(twin)[depth - len(stack) :] == stack[depth:] for twin in twins)
-    return compat.line_of(op.origin.traceback, *stack[depth]), 1 + earlier
+    shared = shared_length(stack_at(position - 1), stack)
+    call = stack[next((i for i in own if i >= shared), own[-1]) :]
+
+    def is_in_call(at: int) -> bool:
+        return stack_at(at)[-len(call) :] == call
+
+    # One call may make many ops, unless the op before this one shows that each makes just one.
+    is_single = is_in_call(position - 1)
+    twins = (at for at in range(position) if ops[at].primitive is op.primitive and is_in_call(at))
+    earlier = sum(is_single or not is_in_call(at - 1) for at in twins)
+    return compat.line_of(op.origin.traceback, *call[0]), 1 + earlier

@@ -10,13 +10,24 @@ from typing import Any
 from jax.extend.core import Var
 
 from jipu.errors import refusal
-from jipu.ir.ops import Loop, Node, Op, Region, Scan, Stage, free_variables, needed, variables, walk
+from jipu.ir.ops import (
+    FIRST_STAGE,
+    Loop,
+    Node,
+    Op,
+    Region,
+    Scan,
+    Stage,
+    free_variables,
+    variables,
+    walk,
+)
 from jipu.search.segments import Segments
 
 
 @dataclass(frozen=True)
 class Slots:
-    """A chain of stages, and the cuts at which each may begin. The last range is the chain's end."""
+    """A chain of stages, and the cuts at which each may begin. The last range is its end."""
 
     stages: tuple[Stage, ...]
     starts: tuple[range, ...]
@@ -36,14 +47,17 @@ def check_marks(region: Region, ipus: int) -> None:
 def find_slots(segments: Segments, ipus: int) -> Slots:
     """The marked stages, and a stage `i` on each IPU `i` that they leave free."""
     marks = {k: stage for k in range(segments.count) if (stage := segments.mark(k))}
-    stages = _stages(set(marks.values()), ipus, segments.loop)
+    given = set(marks.values())
+    if 0 not in marks and all(stage.id for stage in given):
+        given.add(FIRST_STAGE)  # as without the planner, it takes what precedes the first mark
+    stages = _stages(given, ipus, segments.loop)
     if len(stages) > segments.count and not marks:
         raise refusal(
             f"auto_partition is {ipus}, but the model has only {segments.count - 1} place(s) to "
             "cut: one between each matmul, convolution or table look-up and the next.",
             f"Use auto_partition={segments.count} or fewer, and replicas for the other IPUs. A "
             "lax.scan counts as one op, so write layers that are to be cut as a Python loop.",
-            segments.loop.origin.source,
+            segments.ops[0].origin.source if segments.ops else None,
         )
     earliest, latest = [0], [segments.count]
     for stage in stages:

@@ -12,6 +12,7 @@ from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
 from jipu.report.choices import ChoiceRecord
+from jipu.report.text import counted
 from jipu.search.cuts import Partitioner
 from jipu.search.explain import cut_records, place_for, schedule_choice
 from jipu.search.trials import Bench, best_schedule
@@ -68,7 +69,8 @@ def _remarks(
         partitioner = Partitioner(step, options, bench)
     enough = _fewest_ipus(partitioner, options)
     lines = [
-        f"The planner found no cuts for {options.auto_partition} IPU(s) that fit. This was the closest:",
+        f"The planner found no cuts that fit {counted(options.auto_partition or 0, 'IPU')}. "
+        "The closest:",
         textwrap.indent(str(chosen) or "One stage", "  "),
         f"The fewest IPUs that fit are {enough}: use auto_partition={enough}."
         if enough

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from jipu.differentiate.pieces import is_checkpoint
 from jipu.differentiate.vjp import Differentiator, is_float
 from jipu.ir.convert import identity_op
 from jipu.ir.cost import modelled_seconds, size_bytes, total_bytes
-from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, needed, variables
+from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, needed
 from jipu.options import Options
 from jipu.search.segments import Segments
 from jipu.targets import MK2
@@ -176,7 +176,7 @@ def _longest_run(values: Any, ends: Sequence[int]) -> np.ndarray:
 
 
 def _read_from_before(count: int, values: Iterable[tuple[int, int, Sequence[int]]]) -> np.ndarray:
-    """The bytes that each stage reads and does not make, from each value's size, maker and readers."""
+    """The bytes that each stage reads and does not make. A value is a size, maker and readers."""
     steps = np.zeros((count + 2, count + 1))
     for size, maker, readers in values:
         # It counts once: at its first reader in the stage.

@@ -17,7 +17,6 @@ import numpy as np
 from jax.extend.core import Var, primitives
 
 from jipu import compat
-from jipu.errors import is_users_file
 from jipu.ir.cost import CONTRACTIONS
 from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, nested_eqns, variables
 from jipu.ir.repeats import crossing_bytes, find_repeats
@@ -89,22 +88,13 @@ def find_segments(loop: Loop) -> Segments:
         within = [at for at in cuts if at in seam]
         if len(within) <= 1:
             cuts[within[0] if within else best(seam)] = False
-    # A mark that covers only light ops at either end still leaves the rest to other stages.
-    if marked and heavy and heavy[-1] < marked[0][0] and marked[0][1].id > 0:
+    # Light ops make a stage too, if they precede the first mark or are all that marks cover.
+    if marked and 0 < marked[0][0] < min(cuts, default=len(ops)) and marked[0][1].id > 0:
         cuts[marked[0][0]] = False
     if marked and heavy and heavy[0] > marked[-1][0]:
         cuts[marked[-1][0] + 1] = False
     inner = sorted(cuts)
     return Segments(loop, ops, (0, *inner, len(ops)), (False, *map(cuts.get, inner), False))  # type: ignore[arg-type]
-
-
-def call_stack(op: Op) -> list[tuple[Any, int]]:
-    """The user's frames that made `op`, outermost first: each one's code and offset in it."""
-    return [
-        frame
-        for frame in compat.call_sites(op.origin.traceback)
-        if is_users_file(frame[0].co_filename)
-    ]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -151,7 +141,7 @@ def _inside_layers(ops: Sequence[Op], heavy: list[int]) -> set[int]:
 def _seam(before: Op, after: Op) -> tuple[int, int, bool]:
     """Least where two ops share the fewest scopes and calls, and a Python loop starts again."""
     paths = before.origin.scope.split("/"), after.origin.scope.split("/")
-    first, second = call_stack(before), call_stack(after)
+    first, second = (compat.call_sites(op.origin.traceback) for op in (before, after))
     depth = shared_length(first, second)
     goes_back = depth < min(len(first), len(second)) and second[depth][1] < first[depth][1]
     return shared_length(*paths), depth, not goes_back

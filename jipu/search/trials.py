@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -84,47 +83,61 @@ def step_seconds(plan: Plan, options: Options) -> float:
     return sum(loop.timeline.duration for loop in loops) + trips * copied / link
 
 
-def best_schedule(bench: Bench, step: Step, options: Options) -> Trial:
-    """The fastest schedule that fits, or else the one that comes closest."""
+def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | None = None) -> Trial:
+    """The fastest schedule that fits, or else the one that comes closest.
+
+    `known` is a trial of the same step under a preset, which tells how much room there is.
+    """
     options = replace(options, schedule="auto")
-    limits: dict[int, int] = {}
-    preset_seconds: Counter[str] = Counter()
+    if options.target is None:
+        return bench.trial(step, options)
+    limits = _depth_limits(known) if known else {}
+    preset_seconds: dict[str, float] = {}
 
     def within_limits(chain: Chain, costs: CostsFor) -> Schedule:
-        for name, preset in PRESETS.items() if options.target and not limits else ():
+        for name, preset in PRESETS.items():
             schedule = preset(chain)
-            preset_seconds[name] += simulate(schedule, costs(schedule.splits_backward)).duration  # type: ignore[assignment]
+            seconds = simulate(schedule, costs(schedule.splits_backward)).duration
+            preset_seconds[name] = preset_seconds.get(name, 0.0) + seconds
         return auto_schedule(chain, costs, limits)
 
-    best = latest = bench.trial(step, options, within_limits)
-    if best.fits:
-        return best
-    while not latest.fits and (lower := _lower_limits(latest)):
+    trials = [known] if known else []
+    while True:
+        preset_seconds.clear()
+        trials.append(latest := bench.trial(step, options, within_limits))
+        lower = {ipu: n for ipu, n in _depth_limits(latest).items() if n < limits.get(ipu, n + 1)}
+        if latest.fits or not lower:
+            break
         limits |= lower
-        latest = bench.trial(step, options, within_limits)
-        best = min(best, latest, key=lambda trial: trial.rank)
+    best = min(reversed(trials), key=lambda trial: trial.rank)
     # Depth is only a guide to memory, so a preset that the limits shut out may fit all the same.
-    for name in sorted(PRESETS, key=preset_seconds.__getitem__):
+    for name in sorted(PRESETS, key=preset_seconds.__getitem__) if preset_seconds else ():
         taken = sum(loop.timeline.duration for loop in loops_of(best.plan))
-        if not best.fits or preset_seconds[name] < taken:
+        is_new = known is None or name != known.options.schedule
+        if is_new and (not best.fits or preset_seconds[name] < taken * (1 - 1e-9)):
             preset_trial = bench.trial(step, replace(options, schedule=name))
             best = min(preset_trial, best, key=lambda trial: trial.rank)
     return best
 
 
-def _lower_limits(trial: Trial) -> dict[int, int]:
-    """For each IPU that is too full, a depth at which its stashes would leave room."""
+def _depth_limits(trial: Trial) -> dict[int, int]:
+    """For each IPU that stashes anything, the depth at which its stashes would just fit."""
     target = trial.options.target or MK2
     deepest: Counter[int] = Counter()
-    each: Counter[int] = Counter()  # bytes for one micro-batch
+    stashes = defaultdict(list)
     for loop in loops_of(trial.plan):
         for stage, depth in zip(loop.stages, depths(loop.schedule), strict=False):
             deepest[stage.ipu] = max(deepest[stage.ipu], depth)
         for stash in loop.stashes:
-            each[stash.stage.ipu] += size_bytes(stash.aval)
+            stashes[stash.stage.ipu].append((size_bytes(stash.aval), stash.depth))
     limits = {}
-    for ipu, share in enumerate(trial.shares):
-        if share > 1 and deepest[ipu] > 1:
-            excess = (share - 1) * target.tiles * target.bytes_per_tile
-            limits[ipu] = max(1, deepest[ipu] - math.ceil(excess / max(1, each[ipu])))
+    for ipu, depth in deepest.items():
+        room = (1 - trial.shares[ipu]) * target.tiles * target.bytes_per_tile
+        if room < 0:
+            while depth > 1 and room < 0:
+                depth -= 1
+                room += sum(size for size, copies in stashes[ipu] if copies > depth)
+            limits[ipu] = depth
+        elif each := sum(size for size, _ in stashes[ipu]):
+            limits[ipu] = depth + int(room // each)
     return limits
