@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jipu.errors import is_machinery, source_line
+
 _DEBUG_INFO = core.DebugInfo("jipu", "task", None, None)
 _JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)
 
@@ -61,10 +63,11 @@ def name_stack(eqn: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def frames(traceback: Any) -> Iterator[tuple[str, int]]:
-    """The files and lines of an equation's traceback, innermost first."""
+    """The files and lines of an equation's traceback, innermost first, without JAX's and jipu's."""
     if traceback is not None:
         for code, offset in zip(*traceback.raw_frames(), strict=True):
-            yield code.co_filename, type(traceback).code_addr2line(code, offset)
+            if not is_machinery(code.co_filename):  # finding a line is slow
+                yield code.co_filename, type(traceback).code_addr2line(code, offset)
 
 
 def call_sites(traceback: Any) -> list[tuple[Any, int]]:
@@ -74,7 +77,7 @@ def call_sites(traceback: Any) -> list[tuple[Any, int]]:
 
 def line_of(traceback: Any, code: Any, offset: int) -> str:
     """The `file:line` of one of the `call_sites` of `traceback`."""
-    return f"{code.co_filename}:{type(traceback).code_addr2line(code, offset)}"
+    return source_line(code.co_filename, type(traceback).code_addr2line(code, offset))
 
 
 def is_ordered(effect: Any) -> bool:
