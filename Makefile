@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test notebooks lint bench clean
 .PRECIOUS: $(VENV)/.has-%
 
 # make demo TEXT=my_book.txt trains on a file of your own.
@@ -13,6 +13,10 @@ demo: $(VENV)/.has-examples
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# Runs the notebooks and changes no file. make notebooks REFRESH=1 stores their new outputs.
+notebooks: $(VENV)/.has-notebooks
+	$(BIN)/python notebooks/run.py $(if $(REFRESH),--refresh)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from jipu.report.files import save_view
 from jipu.report.html.page import document
 from jipu.report.html.pair import comparison_fragment
 from jipu.report.memory import CATEGORIES
-from jipu.report.text import format_bytes, format_seconds, format_share, fullest, table
+from jipu.report.text import counted, format_bytes, format_seconds, format_share, fullest, table
 
 if TYPE_CHECKING:
     from jipu.report.report import Report
@@ -62,7 +62,17 @@ def _differences(a: Report, b: Report) -> Iterator[Difference]:
         values = show(before), show(after)
         if values[0] == values[1]:
             return Difference(name, values, "same")
+        if values[0].endswith("%"):  # a share of a share would mislead
+            points = int(values[1][:-1].replace(",", "")) - int(values[0][:-1].replace(",", ""))
+            return Difference(
+                name,
+                values,
+                ("+" if points > 0 else "-") + counted(abs(points), "point"),
+                after < before,
+            )
         change = f"{after / before - 1:+.0%}" if before else "new"
+        if 0 < 3 * before <= after:
+            change = f"{after / before:.1f} times"
         if change in ("+0%", "-0%"):
             return Difference(name, values, "under 1%")
         return Difference(name, values, change, after < before)

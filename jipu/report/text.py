@@ -137,7 +137,7 @@ def _memory(report: Report) -> str:
         return f"Modelled memory per device\n{table(header, rows)}"
     header.insert(2, "max tile")
     for row, memory in zip(rows, report.memory, strict=True):
-        row.insert(2, f"{memory.max_tile / report.target.bytes_per_tile:.0%}")
+        row.insert(2, format_share(memory.max_tile / report.target.bytes_per_tile))
     verdict = "fits" if report.fits else "does not fit"
     return f"Modelled memory on {report.target.name}: {verdict}\n{table(header, rows)}"
 
