@@ -74,6 +74,11 @@ def is_users_file(filename: str) -> bool:
     return _owner(filename) == "user"
 
 
+def is_machinery(filename: str) -> bool:
+    """Whether `filename` is Python's, JAX's or jipu's."""
+    return _owner(filename) == "machinery"
+
+
 @functools.cache
 def _owner(filename: str) -> str:
     if filename.startswith((*_MACHINERY, "<frozen")):

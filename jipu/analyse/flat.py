@@ -42,7 +42,8 @@ class Flat:
         """For each output, the primitive that computes it, rather than one that passes it on."""
         names: dict[int, str] = {}
         for node in self.nodes:
-            name = names.get(node.inputs[0], node.name) if node.name in VIEWS else node.name
+            passes_on = node.name in VIEWS or node.name == "reduce_precision"
+            name = names.get(node.inputs[0], node.name) if passes_on else node.name
             names.update(dict.fromkeys(node.outputs, name))
         return [names.get(value, "copy") for value in self.outputs]
 

@@ -16,7 +16,7 @@ import numpy as np
 from jipu.analyse.code import code_footprints
 from jipu.analyse.device import device_profile
 from jipu.analyse.flat import Flat, flatten, origin_of
-from jipu.analyse.liveness import Block, Profile, Rules, chip_profile
+from jipu.analyse.liveness import Block, Interface, Profile, Rules, chip_profile
 from jipu.analyse.primitives import KNOWN
 from jipu.analyse.replay import lives
 from jipu.analyse.tiles import Footprint, spread, tile_bytes
@@ -114,18 +114,17 @@ class MemoryModel:
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
     def _profile_tasks(self) -> dict[Task, Profile]:
-        profile = functools.cache(device_profile if self._target is None else chip_profile)
-        return {
-            task: profile(self.flats[task.program], interface, self._rules(task.stage.ipu))
-            for task, interface in self._lives.interfaces.items()
-        }
+        on_device, on_chip = functools.cache(device_profile), functools.cache(chip_profile)
+        in_place, replicas = "in_place" in self._options.patterns, self._plan.replicas
 
-    def _rules(self, ipu: int) -> Any:
-        """The last argument of `device_profile` or of `chip_profile`."""
-        if self._target is None:
-            return self._plan.replicas
-        proportion, patterns = proportion_for(self._options, ipu), self._options.patterns
-        return Rules(self._target, proportion, "in_place" in patterns, self._plan.replicas)
+        def profile(task: Task, interface: Interface) -> Profile:
+            if self._target is None:
+                return on_device(self.flats[task.program], interface, replicas)
+            proportion = proportion_for(self._options, task.stage.ipu)
+            rules = Rules(self._target, proportion, in_place, replicas)
+            return on_chip(self.flats[task.program], interface, rules)
+
+        return {task: profile(task, each) for task, each in self._lives.interfaces.items()}
 
     def _size(self, buffer: Buffer) -> int:
         return size_bytes(buffer.aval) // (1 if buffer.split_axis is None else self._plan.replicas)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -64,13 +65,14 @@ def find_stashes(actions: Actions, stages: Sequence[Stage], schedule: Schedule) 
     flat = _flat(actions)
     makers = {var: (action, op) for action, ops in flat.items() for op in ops for var in op.outputs}
     stashes = []
+    depth_of = functools.cache(schedule.depth)
     for position, stage in enumerate(stages):
         # The last stage's "B" is one task with its "F", so there only "W" waits for anything.
         kinds = "W" if position == len(stages) - 1 else "BW"
         last_reader = {v: k for k in kinds for v in free_variables(flat.get((k, position), ()))}
         for var, until in last_reader.items():
             if var in makers and (since := makers[var][0][0]) != until:
-                depth = schedule.depth(position, since, until)
+                depth = depth_of(position, since, until)
                 stashes.append(Stash(stage, var.aval, makers[var][1].origin, depth))
     return stashes
 
