@@ -23,7 +23,7 @@ def headings(report):
 def test_a_report_that_fits_gives_its_verdict_and_then_every_view():
     report = training(target=MK2)
     page = Page(report._repr_html_())
-    assert page.texts[:2] == ["step", "✓ Fits on 2 virtual IPUs, pipelined"]
+    assert page.texts[1:3] == ["step", "✓ Fits on 2 virtual IPUs, pipelined"]
     assert headings(report) == ["Stages", "Schedule", "Memory", "Kernels"]
     assert sum(attributes.get("role") == "img" for _, attributes in page.elements) == 5
     assert all(format_bytes(memory.total) in page.texts for memory in report.memory)
@@ -35,7 +35,7 @@ def test_a_report_that_fits_gives_its_verdict_and_then_every_view():
 def test_out_of_memory_comes_first_with_the_limit():
     report = training(target=SMALL_CHIP)
     page = Page(report._repr_html_())
-    assert page.texts[1] == "✕ Out of memory on 2 of 2 IPUs"
+    assert page.texts[2] == "✕ Out of memory on 2 of 2 IPUs"
     assert headings(report)[0] == "Memory"
     assert "limit 1.0 KiB" in page.texts
     assert "red ones need more" in page.text

@@ -48,6 +48,11 @@ def remark(*children: Any) -> Markup:
     return tag("p", *children, class_="jipu-remark")
 
 
+def fallback(*children: Any) -> Markup:
+    """What shows only where a viewer has removed the styles, and so perhaps the charts."""
+    return tag("div", *children, class_="jipu-fallback")
+
+
 def badge(basis: str) -> Markup:
     """Says whether figures are "modelled" or "measured"."""
     return tag("small", basis, class_=f"jipu-badge jipu-{basis}")

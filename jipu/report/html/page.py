@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from jipu.report.html.markup import Markup, code, folded, join, remark, section, table, tag
+from jipu.report.html.markup import (
+    Markup,
+    code,
+    fallback,
+    folded,
+    join,
+    remark,
+    section,
+    table,
+    tag,
+)
 from jipu.report.html.memory import memory_section
 from jipu.report.html.stages import stages_section
 from jipu.report.html.style import CSS, PAGE_CSS
@@ -34,7 +44,10 @@ def report_fragment(report: Report) -> Markup:
 def fragment(*children: Any) -> Markup:
     # The last two classes keep a notebook from reading dollar signs in names as mathematics.
     classes = "jipu-report tex2jax_ignore mathjax_ignore"
-    return tag("div", tag("style", Markup(CSS)), *children, class_=classes)
+    hint = fallback(
+        tag("i", "A plain view. For the full one, run this cell or trust the notebook.")
+    )
+    return tag("div", tag("style", Markup(CSS)), hint, *children, class_=classes)
 
 
 def document(title: str, body: str) -> str:

@@ -143,7 +143,7 @@ def _card(
     size = 11 if grid.is_compact else 13
     parts = [
         tag("title", " · ".join([name, *facts, *sends])),
-        label(x, y + 11, clipped(name, room * 11.5 / size), font_size=size, font_weight=600),
+        label(x, y + 11, clipped(name, room * 11 / size), font_size=size, font_weight=600),
     ]
     start = x
     for phase, seconds in (

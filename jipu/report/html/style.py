@@ -53,6 +53,7 @@ _RULES = {
     "td code": "overflow-wrap:anywhere",
     "th": "font-size:12px;font-weight:500;color:var(--dim)",
     ".jipu-number": "text-align:right;white-space:nowrap",
+    ".jipu-fallback": "display:none",
     ".jipu-scroll": "overflow-x:auto",
     ".jipu-scroll>svg": "min-width:400px",
     ".jipu-choices": "margin:4px 0;color:inherit",

@@ -72,7 +72,10 @@ def _shades(sizes: Sequence[int], capacity: int) -> list[_Shade]:
 def _dice(
     memories: Sequence[MemoryRecord], cells: list[list[_Shade]]
 ) -> tuple[float, list[Markup]]:
-    count, across = len(cells[0]), 2 if len(memories) in (1, 2, 4) else 3
+    count, across = (
+        len(cells[0]),
+        2 if len(memories) <= 2 else 3 if len(memories) in (3, 5, 6) else 4,
+    )
     width = (chart.FULL_WIDTH + _GAP) / across - _GAP
     columns = min(count, 2 ** math.ceil(math.log2(2 * count) / 2))
     size = min(16.0, math.floor(width / columns * 4) / 4)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from jipu.report.html import chart
 from jipu.report.html.chart import Rows, Scale, box, boxes, key, label
-from jipu.report.html.markup import Markup, folded, join, remark, section, tag
+from jipu.report.html.markup import Markup, fallback, folded, join, remark, section, tag
 from jipu.report.html.style import GREY, INK, TASK_COLOURS
 from jipu.report.records import ScheduleRecord
 from jipu.report.spans import KIND_NAMES, Lanes, Span, measured_lanes, modelled_lanes
@@ -25,7 +25,7 @@ _MOST_DRAWN = 8000
 _MOST_LOOPS = 4
 _NARROWEST = 2.0  # pixels for each of a row's spans, on average; thinner ones blur
 _BIN_WIDTH, _SHADES = 6.0, 5
-_ENLARGED = 48  # spans of the busiest row
+_ENLARGED = 16  # spans of the busiest row
 
 
 def schedule_section(report: Report) -> Markup | None:
@@ -77,6 +77,8 @@ def timeline(lanes: Lanes, seconds: float, basis: str, width: int = chart.FULL_W
 def timeline_legend(timelines: Sequence[Lanes], width: int = chart.FULL_WIDTH) -> Markup:
     kinds = {span.kind for lanes in timelines for lane in lanes for span in lane}
     hint = "Numbers are micro-batches." if all(Rows(len(x)).height >= 12 for x in timelines) else ""
+    if any(len(_stages_in(lane)) > 1 for lanes in timelines for lane in lanes):
+        hint += " An IPU's stages alternate in shade."
     if any(_is_dense(lanes, width) for lanes in timelines):
         hint = "Fainter is more idle."
         kinds |= {"forward_backward"} if "backward" in kinds else set()
@@ -93,6 +95,7 @@ def _schedule(report: Report, schedule: ScheduleRecord) -> Markup:
             f"idle {schedule.bubble:.0%} of the time."
         ),
         _with_enlargement(modelled_lanes(schedule), schedule.modelled_seconds, "modelled"),
+        fallback(tag("pre", ([row, Markup("<br>")] for row in str(schedule).splitlines()))),
     )
 
 
@@ -125,26 +128,31 @@ def _is_dense(lanes: Lanes, width: int) -> bool:
     return is_many or longest * _NARROWEST > width - chart.LEFT - chart.RIGHT
 
 
+def _stages_in(lane: Sequence[Span]) -> list[int | None]:
+    return sorted(
+        {span.stage for span in lane if span.micro_batch is not None}, key=lambda s: s or 0
+    )
+
+
 def _bars(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
     has_tips = sum(map(len, lanes)) <= _MOST_WITH_TIPS
     plain, labels = defaultdict(list), []
     for ipu, lane in enumerate(lanes):
-        shows_stage = len({span.stage for span in lane if span.micro_batch is not None}) > 1
+        opacities = dict.fromkeys(_stages_in(lane)[1::2], 0.65)
         for span in lane:
             x, y, width = scale(span.start), rows.y(ipu), scale.length(span.end - span.start)
             shape = x, y, max(0.4, width - min(1.0, width / 5)), rows.height
+            colour, opacity = TASK_COLOURS[span.kind], opacities.get(span.stage)
             if has_tips:
                 tip = f"{span.description}: {format_seconds(span.end - span.start)}"
-                yield box(*shape, tip, fill=TASK_COLOURS[span.kind])
+                yield box(*shape, tip, fill=colour, opacity=opacity)
             else:
-                plain[span.kind].append(shape)
-            if span.micro_batch is not None and rows.height >= 12:
-                texts = [f"s{span.stage}·{span.micro_batch}"] * shows_stage + [
-                    f"{span.micro_batch}"
-                ]
-                if text := next((t for t in texts if len(t) * 5.8 + 2 <= width), None):
-                    labels.append(label(x + shape[2] / 2, y + rows.height / 2 + 3.5, text))
-    yield from (boxes(shapes, fill=TASK_COLOURS[kind]) for kind, shapes in plain.items())
+                plain[colour, opacity].append(shape)
+            text = "" if span.micro_batch is None else str(span.micro_batch)
+            if text and rows.height >= 12 and len(text) * 5.8 + 2 <= width:
+                labels.append(label(x + shape[2] / 2, y + rows.height / 2 + 3.5, text))
+    for (colour, opacity), shapes in plain.items():
+        yield boxes(shapes, fill=colour, opacity=opacity)
     yield tag("g", labels, fill=INK, font_size=10, text_anchor="middle", pointer_events="none")
 
 
