@@ -209,7 +209,7 @@ class Jitted:
                     op.primitive,
                     op.source,
                 )
-        name = getattr(self, "__name__", type(self._function).__name__)
+        name = _name_of(self._function)
         signature = Signature(tree, step.out_tree, step.names, leaves)
         return _Planned(name, decision, signature, donated, shardings)
 
@@ -240,6 +240,12 @@ class Jitted:
                     "Give shardings, such as those in an Executable's input_shardings.",
                 )
         return shardings
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _ipus_of(shardings: Sequence[Any], options: Options) -> dict[int, int]:

@@ -72,12 +72,8 @@ def _lower(unit: Unit) -> Any:
     input_order, output_order = unit.input_order, unit.output_order
 
     def reordered(*args: Any) -> list[Any]:
-        outputs = function(
-            *(
-                arg
-                for _, arg in sorted(zip(input_order, args, strict=True), key=lambda pair: pair[0])
-            )
-        )
+        given = dict(zip(input_order, args, strict=True))
+        outputs = function(*(given[position] for position in range(len(args))))
         return [outputs[position] for position in output_order]
 
     reordered.__name__ = f"jipu_{unit.program.name}"

@@ -65,7 +65,7 @@ def distinct_ops(layers, width=4, **options):
     """How many ops XLA would be given, and in how many programs; nothing is compiled."""
     loss, params, x = model(layers, width)
     step = jipu.jit(training_step(loss, ADAM, 2), jipu.Options(**options))
-    plan = step._look_up((params, ADAM.init(params), x), {})[0].plan
+    plan = step._look_up((params, ADAM.init(params), x), {})[0].decision.plan
     programs = {task.program: len(task.region.ops) for task in plan.tasks()}
     return sum(programs.values()), len(programs)
 

@@ -1,0 +1,56 @@
+"""The manual's code runs, its links lead somewhere, and it covers the public names."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jipu
+
+ROOT = Path(__file__).parent.parent
+README = ROOT / "README.md"
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+def test_the_readme_example_trains_on_two_devices(tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{code_of(README)}", "utf-8")
+
+    output = subprocess.check_output([sys.executable, "-X", "utf8", script], encoding="utf-8")
+
+    assert "2 virtual IPUs, pipelined" in output
+    loss, device = output.splitlines()[-1].split(maxsplit=1)
+    assert float(loss) < 0.1
+    assert "id=1" in device
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_a_pages_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    exec(compile(code_of(page), str(page), "exec"), {"__name__": "__page__"})
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_api_page_has_every_public_name_and_field():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    fields = [f.name for kind in (jipu.Options, jipu.Report) for f in dataclasses.fields(kind)]
+
+    assert [name for name in (*jipu.__all__, *fields) if f"`{name}" not in text] == []
