@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from jipu.options import Options
 from jipu.partition.checks import check_ipus, check_strict, unify_stages
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
-from jipu.search.estimate import Estimator, Layout, Sighting
+from jipu.search.estimate import Doubt, Estimator, Layout, Sighting
 from jipu.search.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
 from jipu.search.profile import profile_of
 from jipu.search.propose import Proposal, balance, propose
@@ -34,7 +34,7 @@ _MOST_PLANS = 40
 _PLANS_TO_FIT = 8  # whatever their size
 # By how much the estimates may be too high: that of time, and in turn those of memory.
 _TIME_DOUBT = 1.08
-_MEMORY_DOUBTS = (1.0, 1.15, 1.5)
+_MEMORY_DOUBTS = (Doubt(), Doubt(1.15), Doubt(1.5), Doubt(1.5, seen=1.3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class Partitioner:
         estimator = self._estimator(slots, replace(options, schedule=leanest))
 
         def too_big(s: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-            return np.where(estimator.memory(s, start, stop, _MEMORY_DOUBTS[-1])[0] > 1, np.inf, 0)
+            return np.where(estimator.memory(s, start, stop, Doubt(1.5))[0] > 1, np.inf, 0)
 
         each = np.arange(self.main.count)
         if too_big(len(slots.stages) - 1, each, each + 1).any():  # the last stage holds the least
@@ -108,7 +108,7 @@ class Partitioner:
         estimator = self._estimator(
             slots, replace(self._options, schedule=found.trial.options.schedule)
         )
-        proposals = self._proposals(estimator, slots, math.inf)
+        proposals = self._proposals(estimator, slots, Doubt(math.inf, math.inf))
         own = (p.seconds for p in proposals if p.layout == found.layout)
         return next(own, math.inf) > _TIME_DOUBT * proposals[0].seconds
 
@@ -116,28 +116,26 @@ class Partitioner:
         estimator = self._estimator(slots, options)
         tried: dict[Layout, Partition] = {}
         estimates: dict[Layout, float] = {}
-        best, effort = None, 0
-        for doubt in _MEMORY_DOUBTS if options.target else _MEMORY_DOUBTS[:1]:
-            while True:
-                plans = max(1, len(tried))
-                is_spent = effort + effort / plans > _EFFORT or plans >= _MOST_PLANS
-                if best and is_spent and (best.trial.fits or plans >= _PLANS_TO_FIT):
-                    return best
+
+        def promising(best: Partition | None) -> Iterator[Proposal]:
+            limit = _TIME_DOUBT * estimates[best.layout] if best and best.trial.fits else math.inf
+            for doubt in _MEMORY_DOUBTS if options.target else _MEMORY_DOUBTS[:1]:
                 proposals = self._proposals(estimator, slots, doubt)
-                if best and best.trial.fits:
-                    limit = _TIME_DOUBT * estimates[best.layout]
-                    proposals = [p for p in proposals if p.overflow <= 1 and p.seconds <= limit]
-                elif best:  # what cannot fit is tried only if it would come closer
-                    proposals = [p for p in proposals if p.overflow <= 1] or proposals[: doubt == 1]
-                if (new := next((p for p in proposals if p.layout not in tried), None)) is None:
-                    break
-                tried[new.layout] = found = self._try(slots, new.layout, options)
-                estimates[new.layout] = new.seconds
-                estimator.learn(new.layout, found.trial.shares)
-                effort += len(found.trial.plan.ops) + len(found.trial.plan.instructions) // 2
-                best = min(tried.values(), key=self._rank)
-        assert best is not None
-        return best
+                yield from (p for p in proposals if p.overflow <= 1 and p.seconds <= limit)
+                if doubt == Doubt() and limit == math.inf:
+                    yield proposals[0]  # though it seems not to fit, it comes closest
+
+        best, effort = None, 0
+        while new := next((p for p in promising(best) if p.layout not in tried), None):
+            tried[new.layout] = found = self._try(slots, new.layout, options)
+            estimates[new.layout] = new.seconds
+            estimator.learn(new.layout, found.trial.shares)
+            best = min(tried.values(), key=self._rank)
+            effort += len(found.trial.plan.ops) + len(found.trial.plan.instructions) // 2
+            is_spent = effort + effort / len(tried) > _EFFORT or len(tried) >= _MOST_PLANS
+            if is_spent and (best.trial.fits or len(tried) >= _PLANS_TO_FIT):
+                break
+        return min(tried.values(), key=self._rank)
 
     def _estimator(self, slots: Slots, options: Options) -> Estimator:
         loop = self.main.loop
@@ -147,7 +145,7 @@ class Partitioner:
             self._profile, slots.stages, count, training, options, self._copies, sightings
         )
 
-    def _proposals(self, estimator: Estimator, slots: Slots, doubt: float) -> list[Proposal]:
+    def _proposals(self, estimator: Estimator, slots: Slots, doubt: Doubt) -> list[Proposal]:
         whole = [[k for k in starts if not self.main.splits_layer[k]] for starts in slots.starts]
         proposals = propose(estimator, whole, doubt)
         if any(self.main.splits_layer):

@@ -25,6 +25,13 @@ class Layout(NamedTuple):
     recomputes: tuple[bool, ...]  # for each stage, whether its default gives way to "stage"
 
 
+class Doubt(NamedTuple):
+    """What to divide memory by, so that a stage that may just fit is given a try."""
+
+    guessed: float = 1.0
+    seen: float = 1.0  # a stage holds its results for longer if the next one is slow
+
+
 class Sighting(NamedTuple):
     """A stage as it was in a real plan."""
 
@@ -66,9 +73,9 @@ class Estimator:
             self.sightings.append(Sighting((len(self.stages), s), *span, share, error))  # type: ignore[arg-type, call-arg]
 
     def memory(
-        self, s: int, start: np.ndarray, stop: np.ndarray, doubt: float
+        self, s: int, start: np.ndarray, stop: np.ndarray, doubt: Doubt
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The share of a tile, and whether the stage recomputes more. Guesses shrink by `doubt`."""
+        """The share of a tile, and whether the stage recomputes more."""
         share = self._share(s, start, stop, False, doubt)
         if not (self.training and may_recompute_more(self.options, self.stages[s].id)):
             return share, np.zeros(share.shape, bool)
@@ -139,7 +146,7 @@ class Estimator:
         return held / (target.tiles * target.bytes_per_tile)
 
     def _share(
-        self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: float
+        self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: Doubt
     ) -> np.ndarray:
         """The estimate, put right by the sighting that it most resembles."""
         raw = self._raw_share(s, start, stop, recomputes)
@@ -157,4 +164,5 @@ class Estimator:
                 known = np.where(distance == 0, seen.share, known)
                 holds_it = (start <= seen.start) & (seen.stop <= stop)
                 at_least = np.maximum(at_least, holds_it * seen.share)
-        return np.where(np.isnan(known), np.maximum(at_least, (raw + error) / doubt), known)
+        guess = np.maximum(at_least / doubt.seen, (raw + error) / doubt.guessed)
+        return np.where(np.isnan(known), guess, known / doubt.seen)

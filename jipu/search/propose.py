@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jipu.search.estimate import Estimator, Layout
+from jipu.search.estimate import Doubt, Estimator, Layout
 
 # Layouts that are timed in one round of refining, and the most rounds.
 _PER_ROUND, _ROUNDS = 400, 24
@@ -22,7 +22,7 @@ class Proposal(NamedTuple):
     layout: Layout
 
 
-def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: float) -> list[Proposal]:
+def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt) -> list[Proposal]:
     """Layouts in which stage `s` begins at one of `starts[s]`, the best first."""
 
     def cost(s: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
@@ -76,7 +76,7 @@ def balance(
     return tuple(options[index] for options, index in zip(starts, path, strict=True))
 
 
-def _evaluate(estimator: Estimator, cuts: np.ndarray, doubt: float) -> Iterator[Proposal]:
+def _evaluate(estimator: Estimator, cuts: np.ndarray, doubt: Doubt) -> Iterator[Proposal]:
     stages = range(cuts.shape[1] - 1)
     memory = [estimator.memory(s, cuts[:, s], cuts[:, s + 1], doubt) for s in stages]
     overflow = np.max([share for share, _ in memory], axis=0, initial=1.0)

@@ -18,7 +18,7 @@ WIDTHS = [16, 16, 16, 4, 4, 4]
 
 @pytest.mark.parametrize(
     ("training", "options"),
-    [(True, {}), (False, {}), (True, {"schedule": "auto", "replicas": 2})],
+    [(True, {}), (False, {"schedule": "auto", "replicas": 2})],
 )
 def test_the_numbers_are_those_of_plain_jax(training, options):
     step = step_of(training=training)
@@ -30,11 +30,12 @@ def test_the_numbers_are_those_of_plain_jax(training, options):
         assert [device_ids(w) for w in results[0]] == [[ipu] for ipu in matmul_stages(planned)]
 
 
-@functools.cache
 def transformer_report(layers, ipus, vocabulary=16):
     config = Config(vocabulary=vocabulary, context=16, width=64, heads=2, layers=layers)
     model = language_model("GPT", config, rows=1, micro_batches=16)
-    return model.step(auto_partition=ipus).report(*model.shapes())
+    params, _, *batch = model.shapes()
+    evaluate = jipu.pipeline(functools.partial(model.loss, ()), micro_batches=16)
+    return report(evaluate, params, *batch, auto_partition=ipus)
 
 
 def test_cuts_fall_between_layers_and_a_heavy_head_gets_fewer():

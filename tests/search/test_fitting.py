@@ -84,14 +84,25 @@ def _on(bytes_per_tile):
     return {"target": chip(bytes_per_tile), "auto_round_ipus": True}
 
 
-@pytest.mark.parametrize("roomiest", PRESETS)
-def test_auto_is_never_slower_than_a_preset_that_fits(roomiest):
+def test_auto_is_never_slower_than_a_preset_that_fits():
     step, args = step_of(cuts=(2, 3, 4)), shapes([8, 256, 64, 64, 256, 8], rows=8 * 512)
-    target = chip(1.05 * fullest(report(step, *args, schedule=roomiest, target=chip(1 << 18))))
+    autos = []
+    for roomiest in ("sequential", "1f1b", "gpipe"):
+        target = chip(1.05 * fullest(report(step, *args, schedule=roomiest, target=chip(1 << 18))))
+        presets = [report(step, *args, schedule=name, target=target) for name in PRESETS]
+        autos.append(auto := report(step, *args, schedule="auto", target=target))
 
-    presets = [report(step, *args, schedule=name, target=target) for name in PRESETS]
-    auto = report(step, *args, schedule="auto", target=target)
+        best = min(each.schedule.modelled_seconds for each in presets if each.fits)
+        assert auto.fits and auto.schedule.modelled_seconds <= best * (1 + 1e-9)
+    assert autos[0].chosen.depths[0] < autos[-1].chosen.depths[0]
 
-    best = min(each.schedule.modelled_seconds for each in presets if each.fits)
-    assert auto.fits and auto.schedule.modelled_seconds <= best * (1 + 1e-9)
-    assert auto.chosen.cuts == () and len(auto.chosen.depths) == 4
+
+def test_cuts_and_schedule_together_fit_where_1f1b_does_not():
+    args = arrays([4, 64, 64, 64, 4], rows=8 * 256)
+    options = {"auto_partition": 4, "recompute": "none"}
+    need = fullest(report(step_of(), *args, schedule="sequential", **options, **_on(1 << 16)))
+    options |= _on(1.1 * need)
+
+    _, planned = check(step_of(), *args, schedule="auto", **options)
+
+    assert planned.fits and not report(step_of(), *args, **options).fits
