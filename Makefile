@@ -14,9 +14,10 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-# Runs the notebooks and changes no file. make notebooks REFRESH=1 stores their new outputs.
+# Runs the notebooks and changes no file. make notebooks REFRESH=1 stores their new outputs;
+# USED_KERNEL=1 starts JAX with one device first, and runs every cell twice.
 notebooks: $(VENV)/.has-notebooks
-	$(BIN)/python notebooks/run.py $(if $(REFRESH),--refresh)
+	$(BIN)/python notebooks/run.py $(if $(REFRESH),--refresh) $(if $(USED_KERNEL),--used-kernel)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

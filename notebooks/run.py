@@ -1,7 +1,6 @@
 """Runs the notebooks, each in a kernel and a temporary folder of its own.
 
-Each runs as a reader would run it, and then in a kernel where JAX has already started with one
-device, with every cell run twice. No file changes, unless --refresh is given.
+No file changes, unless --refresh is given.
 """
 
 import argparse
@@ -54,16 +53,20 @@ def store(notebook: nbformat.NotebookNode, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="by default, all")
-    parser.add_argument("--refresh", action="store_true", help="run once, and store the outputs")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--refresh", action="store_true", help="store the new outputs")
+    modes.add_argument(
+        "--used-kernel",
+        action="store_true",
+        help="start JAX with one device first, and run every cell twice",
+    )
     arguments = parser.parse_args()
     for path in arguments.files or sorted(FOLDER.glob("*.ipynb")):
         notebook, start = nbformat.read(path, as_version=4), time.perf_counter()
-        execute(notebook)
+        execute(in_used_kernel(notebook) if arguments.used_kernel else notebook)
         print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)
         if arguments.refresh:
             store(notebook, path)
-        else:
-            execute(in_used_kernel(notebook))
 
 
 if __name__ == "__main__":
