@@ -23,16 +23,18 @@ SECONDS_PER_TURN = 0.2
 
 def modelled() -> None:
     gpt2 = Config(vocabulary=50257, context=128, width=768, heads=12, layers=12)
-    cases = [  # with whether Adam's state is off chip: GPT-2's embedding has no room for it
-        (language_model("GPT-2 small", gpt2, rows=1, micro_batches=32), True),
-        (resnet("ResNet-50", (3, 4, 6, 3), 64, images=(4, 224), micro_batches=32), False),
-        (mlp("lopsided MLP", (4096,) * 5 + (512,) * 8 + (10,), rows=256, micro_batches=32), False),
+    # With default options, no cuts leave room for GPT-2's embedding in float32.
+    lean = {"offload_optimizer_state": True, "available_memory_proportion": 0.15}
+    cases = [
+        (language_model("GPT-2 small", gpt2, rows=1, micro_batches=32), lean),
+        (resnet("ResNet-50", (3, 4, 6, 3), 64, images=(4, 224), micro_batches=32), {}),
+        (mlp("lopsided MLP", (4096,) * 5 + (512,) * 8 + (10,), rows=256, micro_batches=32), {}),
     ]
     row = "{:14}{:>6}{:>12}{:>14}{:>10}{:>12}{:>14}  {}".format
     print(row("", "IPUs", "equal ms", "planner ms", "ratio", "equal tile", "planner tile", "chose"))
     ipus = 4
-    for model, offload in cases:
-        common = {"target": jipu.targets.MK2, "offload_optimizer_state": offload}
+    for model, options in cases:
+        common = {"target": jipu.targets.MK2, **options}
         equal, planned = reports = [
             model.step(**common, **settings).report(*model.shapes())
             for settings in ({"cuts": model.equal_cuts(ipus)}, {"auto_partition": ipus})

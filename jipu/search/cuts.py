@@ -34,7 +34,7 @@ _MOST_PLANS = 40
 _PLANS_TO_FIT = 8  # whatever their size
 # By how much the estimates may be too high: that of time, and in turn those of memory.
 _TIME_DOUBT = 1.08
-_MEMORY_DOUBTS = (Doubt(), Doubt(1.15), Doubt(1.5), Doubt(1.5, seen=1.3))
+_MEMORY_DOUBTS = (Doubt(), Doubt(1.15), Doubt(1.5), Doubt(1.5, seen=1.05))
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,7 +29,7 @@ class Doubt(NamedTuple):
     """What to divide memory by, so that a stage that may just fit is given a try."""
 
     guessed: float = 1.0
-    seen: float = 1.0  # a stage holds its results for longer if the next one is slow
+    seen: float = 1.0  # even in a real plan, a stage's peak depends a little on its neighbours
 
 
 class Sighting(NamedTuple):

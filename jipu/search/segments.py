@@ -19,8 +19,11 @@ from jax.extend.core import Var, primitives
 from jipu import compat
 from jipu.ir.cost import CONTRACTIONS
 from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, nested_eqns, variables
-from jipu.ir.repeats import crossing_bytes, find_repeats
+from jipu.ir.repeats import crossing_bytes, equation_count, find_repeats
 from jipu.partition.loop import partition_loop
+
+# A repeat of fewer equations than this is too little code to be worth keeping whole.
+_SMALLEST_LAYER = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +135,8 @@ def _inside_layers(ops: Sequence[Op], heavy: list[int]) -> set[int]:
     """The heavy ops that belong to a repeated layer, and are not its first."""
     inside = set()
     for repeat in find_repeats(ops, smallest=2):
+        if sum(map(equation_count, ops[repeat.start :][: repeat.period])) < _SMALLEST_LAYER:
+            continue
         for start in range(repeat.start, repeat.stop, repeat.period):
             first, stop = (bisect_left(heavy, at) for at in (start, start + repeat.period))
             inside.update(heavy[first + 1 : stop])

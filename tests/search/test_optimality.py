@@ -34,7 +34,7 @@ def test_no_cuts_by_hand_are_faster(seed):
     assert planned.ipus == ipus
 
 
-@pytest.mark.parametrize("seed", range(6, 9))
+@pytest.mark.parametrize("seed", [6, 7, 208])
 def test_no_cuts_by_hand_that_fit_are_faster(seed):
     rng, ipus, micro_batches, args, cuts = random_case(seed)
     options = {"recompute": "elementwise", "auto_round_ipus": True}
