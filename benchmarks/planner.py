@@ -61,11 +61,11 @@ def planning() -> None:
 
 
 def measured(rounds: int, every_cut: bool) -> None:
-    config = Config(vocabulary=4096, context=64, width=128, heads=4, layers=6)
+    config = Config(vocabulary=3072, context=64, width=128, heads=4, layers=4)
     cases = [  # with the cuts that are timed unless all are asked for
-        (language_model("GPT", config, rows=4, micro_batches=8), (3, 4, 5, 6)),
-        (resnet("ResNet", (2, 2, 2), 16, images=(4, 64), micro_batches=8), (1, 2, 3)),
-        (mlp("lopsided MLP", (768,) * 5 + (192,) * 6 + (10,), 256, 8), (1, 2, 3, 5)),
+        (language_model("GPT", config, rows=2, micro_batches=8), (2, 3, 4)),
+        (resnet("ResNet", (2, 2), 16, images=(2, 32), micro_batches=8), (1, 2, 3)),
+        (mlp("lopsided MLP", (768,) * 5 + (192,) * 6 + (10,), 128, 8), (1, 2, 3, 5)),
     ]
     for model, cuts in cases:
         steps = {"planner": model.step(auto_partition=2)}
@@ -117,7 +117,7 @@ def main(argv: list[str] | None = None) -> None:
     parts = ("modelled", "planning", "measured")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--every-cut", action="store_true", help="time every cut between layers")
     args = parser.parse_args(argv)
     if args.rounds < 1:
