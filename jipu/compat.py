@@ -111,4 +111,9 @@ def array_mover(sharding: Any) -> Callable[[Any], Any]:
         copy([jax.device_put(np.zeros((), np.float32), sharding)], *where, how)
     except (ImportError, AttributeError, TypeError, ValueError):
         return lambda array: jax.device_put(array, sharding)
-    return lambda array: copy([array], *where, how)[0]
+
+    def move(array: Any) -> Any:
+        with jax.transfer_guard_device_to_device("allow"):  # as for any explicit transfer
+            return copy([array], *where, how)[0]
+
+    return move

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+UNKNOWN_LINE = "<unknown>"
 _MACHINERY = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -33,7 +34,7 @@ class OutOfMemoryError(Error):
 
 def refusal(problem: str, fix: str, source: str | None = None) -> Error:
     """An `Error` that points at `source`, or else at the user's line that is running now."""
-    return Error(f"{problem}\n  at {source or users_line(_running_frames())}\n  {fix}")
+    return Error(f"{problem}\n  at {source or running_line()}\n  {fix}")
 
 
 def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
@@ -50,7 +51,11 @@ def check_count(name: str, value: Any, minimum: int) -> None:
         raise refusal(f"{name} is {value!r}.", f"Give a whole number, {minimum} or more.")
 
 
-def users_line(frames: Iterable[tuple[str, int]]) -> str:
+def running_line() -> str:
+    return users_line(_running_frames())
+
+
+def users_line(frames: Iterable[tuple[str, int]], otherwise: str = UNKNOWN_LINE) -> str:
     """The innermost `file:line` of the user's own, or failing that of a library that they call."""
     library_line = None
     for filename, line in frames:
@@ -58,7 +63,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
             return source_line(filename, line)
         if owner == "library" and library_line is None:
             library_line = source_line(filename, line)
-    return library_line or "<unknown>"
+    return library_line or otherwise
 
 
 def source_line(filename: str, line: int) -> str:

@@ -137,6 +137,9 @@ class Jitted:
                     "Give the options to the outer one alone.",
                 )
             return self._function(*args, **kwargs)
+        if jax.config.values["jax_disable_jit"]:
+            args, kwargs = jax.tree.map(_to_default_device, (args, kwargs))
+            return self._function(*args, **kwargs)
         planned, leaves = self._look_up(args, kwargs)
         return self._compiled(planned)._run(leaves)
 
@@ -189,6 +192,11 @@ class Jitted:
         def function(*args: Any, **kwargs: Any) -> Any:
             return self._function(*merge_static(args, static), **kwargs)
 
+        if not jax.sharding.get_abstract_mesh().empty:
+            raise refusal(
+                "A mesh is set, but under jipu.jit the stages choose the devices.",
+                "Call it outside jax.set_mesh; for data parallelism, use Options(replicas=...).",
+            )
         donated = self._donated_leaves(tree, static)
         structs = [jax.ShapeDtypeStruct(*leaf[:2], weak_type=leaf[2]) for leaf in leaves]
         token = _being_traced.set(self.options)
@@ -240,6 +248,10 @@ class Jitted:
                     "Give shardings, such as those in an Executable's input_shardings.",
                 )
         return shardings
+
+
+def _to_default_device(leaf: Any) -> Any:
+    return jax.device_put(leaf, jax.devices()[0]) if isinstance(leaf, jax.Array) else leaf
 
 
 def _name_of(function: Any) -> str:

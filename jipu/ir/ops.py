@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from jax.extend.core import Literal, Var
 
 from jipu import compat
-from jipu.errors import users_line
+from jipu.errors import UNKNOWN_LINE, users_line
 from jipu.ir.signature import Key, eqn_key, wiring_key
 
 Atom: TypeAlias = Any  # a `Var` or a `Literal`
@@ -37,10 +37,12 @@ class Origin:
 
     scope: str = ""
     traceback: Any = None
+    # JAX ends a traceback where tracing began, and a function may be all jipu's up to there.
+    caller: str = UNKNOWN_LINE
 
     @functools.cached_property
     def source(self) -> str:
-        return users_line(compat.frames(self.traceback))
+        return users_line(compat.frames(self.traceback), self.caller)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import Var
 
 from jipu.ir.cost import CONTRACTIONS
@@ -22,10 +23,14 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
     has_loop = any(isinstance(node, Loop) for node in walk(step.region.ops))
     whole, cut = _read_by_model(step.region, has_loop)
     updated = {step.arguments[position] for position in successors.values()}
+    # With neither a loop nor an update to tell, the batch is the last of several arguments.
+    args = step.in_tree.unflatten(step.arguments)[0]
+    batch = set(jax.tree.leaves(args[-1:] if len(args) > 1 else ()))
 
     def role(var: Var) -> str:
         if var in whole and var not in cut:
-            return "weight" if has_loop or not updated or var in updated else "input"
+            is_weight = var in updated or (not updated and var not in batch)
+            return "weight" if has_loop or is_weight else "input"
         return "state" if var in updated and var not in cut else "input"
 
     return {var: role(var) for var in step.arguments}, successors

@@ -11,7 +11,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Var, primitives
 
-from jipu.errors import Error, refusal
+from jipu.errors import Error, refusal, running_line
 from jipu.ir.convert import called_jaxpr, is_library_call, struct
 from jipu.ir.ops import (
     FIRST_STAGE,
@@ -64,6 +64,7 @@ class _Walker:
     def __init__(self, options: Options) -> None:
         self.numbering = Numbering(options)
         self.constants: dict[int, tuple[Var, Any]] = {}
+        self._caller = running_line()
         self._operations: dict[int, Operation] = {}
 
     def region(self, jaxpr: Any, context: _Context) -> Region:
@@ -95,7 +96,8 @@ class _Walker:
         self, eqn: Any, args: tuple[Atom, ...], context: _Context, nodes: list[Node]
     ) -> Sequence[Atom]:
         scopes = read_scopes(context.scopes)
-        origin = Origin("/".join(scopes.path), context.traceback or eqn.source_info.traceback)
+        traceback = context.traceback or eqn.source_info.traceback
+        origin = Origin("/".join(scopes.path), traceback, self._caller)
         transposed = "transpose" in context.transforms
         if eqn.primitive is mark_p:
             if scopes.allows(eqn.params["mark"]) and not transposed:

@@ -68,7 +68,7 @@ def _as_scan(
     def step(totals: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
         values = dict(enumerate(run(*(entries.get(i, x) for i, x in enumerate(operands)))))
         totals = {
-            i: total + values[i].astype(total.dtype) if results[i][1] == "sum" else values[i]
+            i: total + jnp.asarray(values[i], total.dtype) if results[i][1] == "sum" else values[i]
             for i, total in totals.items()
         }
         return totals, {i: value for i, value in values.items() if i not in totals}

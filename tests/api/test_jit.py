@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +113,42 @@ def test_a_jitted_function_inside_another_keeps_its_marks():
     inner = jipu.jit(jipu.stage(2)(jnp.sin))
 
     assert device_ids(jipu.jit(lambda x: inner(x) + 1)(1.0)) == [2]
+
+
+def test_a_constant_loss_has_zero_gradients():
+    (value, gradient), _ = check(
+        jipu.value_and_grad(lambda w, x: 1.5, micro_batches=2), normal(0, 2), normal(1, 2)
+    )
+
+    assert_close((value, gradient), (np.float32(1.5), np.zeros(2, np.float32)))
+
+
+def test_with_jit_disabled_a_step_runs_op_by_op_on_results_of_a_pipeline():
+    loss, params, batch = chain(stages=2)
+    step = jipu.jit(jipu.value_and_grad(loss, micro_batches=2))
+    _, spread = step(params, *batch)
+
+    with jax.disable_jit():
+        eager = step(spread, *batch)
+
+    assert_close(eager, step(spread, *batch))
+
+
+def test_transfers_between_stages_pass_a_transfer_guard():
+    loss, params, batch = chain(stages=2)
+    step = jipu.jit(jipu.value_and_grad(loss, micro_batches=2))
+    expected = step(params, *batch)
+
+    with jax.transfer_guard("disallow"):
+        results = step(params, *batch)
+
+    assert_close(results, expected)
+
+
+def test_a_mesh_around_the_call_is_refused():
+    with jax.set_mesh(jax.make_mesh((8,), ("data",))), pytest.raises(jipu.Error, match="set_mesh"):
+        jipu.jit(jnp.sin)(1.0)
+
+
+def test_a_report_is_named_after_the_function_inside_a_partial():
+    assert jipu.jit(functools.partial(jnp.add, 1)).report(2).name == "add"

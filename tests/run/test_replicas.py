@@ -81,7 +81,7 @@ def test_replicas_that_cannot_share_the_work_are_refused():
     loss, params, batch = chain(stages=2)
     options = jipu.Options(replicas=3)
 
-    with pytest.raises(jipu.Error, match=r"(?s)4 micro-batches .* 3 replicas.*multiple of 3"):
+    with pytest.raises(jipu.Error, match=r"(?s)4 micro.* 3 replicas.*test_replicas.py.*of 3"):
         jipu.jit(jipu.value_and_grad(loss, micro_batches=4), options)(params, *batch)
     with pytest.raises(jipu.Error, match="no micro-batch loop"):
         jipu.jit(loss, options)(params, *batch)
