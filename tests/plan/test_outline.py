@@ -143,7 +143,8 @@ def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
             return jipu.stage(1)(lambda h: (h @ w[1]).sum())(jipu.stage(0)(lambda x: x @ w[0])(x))
         ones = np.ones((2, 2), "f")
         value, _ = jipu.jit(jipu.value_and_grad(loss, micro_batches=2))([ones, ones], ones)
-        print(value, *(events.count("/jax/compilation_cache/cache_" + e) for e in ("hits", "misses")))
+        prefix = "/jax/compilation_cache/cache_"
+        print(value, events.count(prefix + "hits"), events.count(prefix + "misses"))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     first, second = (subprocess.check_output(command, text=True).split() for _ in range(2))
