@@ -10,7 +10,7 @@ from tests.oracle import chain, training_step
 
 
 def plan_of(function, *args, **options):
-    return jipu.jit(function, jipu.Options(**options))._look_up(args, {})[0].plan
+    return jipu.jit(function, jipu.Options(**options))._look_up(args, {})[0].decision.plan
 
 
 def reordered(plan):
