@@ -145,7 +145,7 @@ class _Builder:
     def _write_outer(self, writer: Writer, ops: list[Op], keep: set[Var]) -> None:
         drafts = outer_drafts(ops, self._options.outlining)
         if self._options.outlining:
-            drafts = [part for draft in drafts for part in outline(draft, self._constants)]
+            drafts = outline(drafts, self._constants)
         writer.run_once(pack(drafts, keep), keep)
 
     def _write_scan(self, writer: Writer, scan: Scan, labels: Mapping[Var, Label]) -> Plan:

@@ -87,7 +87,7 @@ def plan_loop(
 
     drafts = action_drafts(actions, stages)
     if options.outlining:
-        drafts = [part for draft in drafts for part in outline(draft, constants)]
+        drafts = outline(drafts, constants)
     terms = defaultdict(list)
     for term in passes.terms:
         terms[term.value].append(term)

@@ -7,6 +7,7 @@ custom derivative rules have been traced into ordinary ops, so nothing unlike ca
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from jax.extend.core import Literal, Var
 
 from jipu.ir.cost import work
-from jipu.ir.ops import Op
+from jipu.ir.ops import Op, Stage
 from jipu.ir.repeats import Repeat, equation_count, find_repeats
 from jipu.ir.signature import literal_key
 from jipu.plan.drafts import Draft
@@ -28,32 +29,48 @@ LONG_PROGRAM = 900
 _WORTH_SHARING = 32
 
 
-def outline(draft: Draft, constants: dict[Var, Any]) -> list[Draft]:
-    """`draft` in parts. Literals that differ between like parts go into `constants`."""
-    parts: list[Sequence[Op]] = []
-    done = 0
-    for repeat in find_repeats(draft.ops, smallest=2):
-        if runs := _runs(draft.ops, repeat):
-            parts += [draft.ops[done : repeat.start], *_lift_literals(runs, constants)]
-            done = repeat.start + sum(map(len, runs))
-    return [replace(draft, ops=tuple(ops)) for ops in (*parts, draft.ops[done:]) if ops]
+def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
+    """`drafts` in parts. Literals that differ between like parts go into `constants`."""
+    repeats = [find_repeats(draft.ops, smallest=2) for draft in drafts]
+    # A stage's passes over the same layers are cut alike, or their stashes would be packed in
+    # several ways, each with a program of its own. The first layer may have no backward twin.
+    longest: dict[tuple[Stage, int], int] = defaultdict(int)
+    for draft, found in zip(drafts, repeats, strict=True):
+        for repeat in found:
+            size = sum(map(equation_count, _layer(draft, repeat)))
+            for key in ((draft.stage, repeat.count), (draft.stage, repeat.count + 1)):
+                longest[key] = max(longest[key], size)
+
+    outlined = []
+    for draft, found in zip(drafts, repeats, strict=True):
+        parts: list[Sequence[Op]] = []
+        done = 0
+        for repeat in found:
+            if runs := _runs(draft, repeat, LONG_PROGRAM // longest[draft.stage, repeat.count]):
+                parts += [draft.ops[done : repeat.start], *_lift_literals(runs, constants)]
+                done = repeat.start + sum(map(len, runs))
+        outlined += [replace(draft, ops=tuple(ops)) for ops in (*parts, draft.ops[done:]) if ops]
+    return outlined
 
 
-def _runs(ops: Sequence[Op], repeat: Repeat) -> list[Sequence[Op]]:
+def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:
+    return draft.ops[repeat.start : repeat.start + repeat.period]
+
+
+def _runs(draft: Draft, repeat: Repeat, most_layers: int) -> list[Sequence[Op]]:
     """The repeat in equal runs of a size worth calling; none if it is best left whole."""
-    layer = ops[repeat.start : repeat.start + repeat.period]
-    size = sum(map(equation_count, layer))
+    layer = _layer(draft, repeat)
     half_flops, full_flops, touched = work(layer)
     effort = half_flops + full_flops + _FLOPS_PER_BYTE * touched
-    most = max(1, min(math.ceil(WORTH_A_CALL / max(1, effort)), LONG_PROGRAM // size))
+    most = max(1, min(math.ceil(WORTH_A_CALL / max(1, effort)), most_layers))
     if repeat.count < 2 * most:
         return []
-    # What is left over is compiled as well, so a size that leaves little is better.
-    layers = min(range(most, most // 2, -1), key=lambda n: repeat.count % n)
+    layers = 1 << (most.bit_length() - 1)  # so that runs of different sizes still line up
     count, length = repeat.count // layers, layers * repeat.period
-    if (count - 1) * layers * size < _WORTH_SHARING:
+    if (count - 1) * layers * sum(map(equation_count, layer)) < _WORTH_SHARING:
         return []
-    return [ops[at : at + length] for at in range(repeat.start, repeat.stop, length)][:count]
+    starts = range(repeat.start, repeat.start + count * length, length)
+    return [draft.ops[start : start + length] for start in starts]
 
 
 def _lift_literals(runs: list[Sequence[Op]], constants: dict[Var, Any]) -> list[list[Op]]:
