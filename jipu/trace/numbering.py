@@ -35,7 +35,15 @@ class Numbering:
                 "Use jipu.value_and_grad, or a decorator or `with` block that is not sticky.",
                 origin.source,
             )
-        stage = self._stages[mark] = self._number(mark, origin)
+        stage = self._number(mark, origin)
+        if differentiated and self._stages.get(mark, stage).ipu != stage.ipu:
+            raise refusal(
+                f"The mark {mark} is traced once and runs on several IPUs, whose backward passes "
+                "jax.grad does not tell apart.",
+                "Use jipu.value_and_grad, or put the mark outside the jax.jit or scan.",
+                origin.source,
+            )
+        self._stages[mark] = stage
         highest_id = max(self.position.highest_id, stage.id)
         self.position = replace(
             self.position, sticky=stage if mark.sticky else None, highest_id=highest_id

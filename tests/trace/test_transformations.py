@@ -111,6 +111,22 @@ def test_the_users_own_grad_tells_equal_marks_apart():
     assert [device_ids(g) for g in gradients] == [[1], [2]]
 
 
+def test_the_users_own_grad_refuses_one_traced_mark_on_several_ipus():
+    def marked_inside(w, x):
+        with jipu.stage():  # mark
+            return layer(w, x)
+
+    def gradient(block):
+        return jax.grad(total(lambda w, x: block(w[1], block(w[0], x))))
+
+    message = refused(
+        gradient(jax.jit(marked_inside)), WEIGHTS, X, at="mark", auto_stage="increment"
+    )
+    assert "outside the jax.jit" in message
+    gradients, _ = check(gradient(jipu.stage()(jax.jit(layer))), WEIGHTS, X, auto_stage="increment")
+    assert [device_ids(g) for g in gradients] == [[1], [2]]
+
+
 def test_the_users_own_grad_follows_place():
     def model(w, x):
         return jax.named_scope("b")(layer)(w[1], jax.named_scope("a")(layer)(w[0], x))
