@@ -1,5 +1,6 @@
 """What the two GPT examples share: reading a text, cutting it into batches, and the loop."""
 
+import codecs
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain, count
@@ -18,13 +19,18 @@ Batch = tuple[np.ndarray, Array]
 
 
 def read_text(path: Path | None) -> bytes:
-    """The file's bytes or, without one, the language reference that ships with Python."""
+    """The file's text as bytes or, without one, the language reference that ships with Python."""
     if path is None:
         return "\n".join(topics[name] for name in sorted(topics)).encode()
     try:
         text = path.read_bytes()
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror}. Name a text file.") from None
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
+    text = text.removeprefix(codecs.BOM_UTF8)
+    if b"\0" in text:
+        raise SystemExit(f"{path} holds NUL bytes, as text does not. Save it as UTF-8.")
     if not text:
         raise SystemExit(f"{path} is empty. Name a file with some text in it.")
     return text

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from jipu.analyse import placement
 from jipu.analyse.kernels import kernel_records
 from jipu.analyse.memory import MemoryModel
+from jipu.analyse.notes import notes
 from jipu.options import Options
-from jipu.plan.types import Plan, PlannedLoop, Transfer
+from jipu.plan.types import Plan, PlannedLoop
 from jipu.report.report import Report
-from jipu.report.text import counted
 from jipu.targets import reserved_ipus
-
-_WEIGHTS_NAMED = 3
 
 
 def describe(
@@ -34,7 +31,7 @@ def describe(
         flows=tuple(placement.flow_records(main)) if main else (),
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
         schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
-        notes=(*shared_devices(plan, device_count), *_copied_weights(plan)),
+        notes=tuple(notes(plan, loops, device_count)),
         target=options.target,
         memory=tuple(map(model.record, range(ipus // plan.replicas))),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
@@ -47,27 +44,3 @@ def _overlaps(loop: PlannedLoop, replicas: int) -> bool:
     return (
         loop.schedule.overlaps and len(set(chain.ipus)) > 1 and chain.micro_batches * replicas > 1
     )
-
-
-def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
-    if (ipus := plan.ipus * plan.replicas) > device_count:
-        yield (
-            f"{ipus} virtual IPUs share {counted(device_count, 'device')}: the same numbers, with "
-            "less overlap. On a CPU, jipu.configure(devices=...) makes more."
-        )
-
-
-def _copied_weights(plan: Plan) -> Iterator[str]:
-    routes = defaultdict(list)
-    for each in plan.plans():
-        for transfer in each.instructions:
-            if isinstance(transfer, Transfer):
-                source, target = each.buffers[transfer.inputs[0]], each.buffers[transfer.outputs[0]]
-                if source.role == "weight":
-                    routes[source.ipu, target.ipu].append(source.name)
-    for (home, reader), names in routes.items():
-        more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
-        yield (
-            f"Copied whole from IPU {home}, where it lives, to IPU {reader} once a step: "
-            f"{', '.join(names[:_WEIGHTS_NAMED])}{more}."
-        )

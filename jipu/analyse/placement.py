@@ -58,7 +58,7 @@ def stage_records(ops: Sequence[Op], loop: PlannedLoop | None) -> Iterator[Stage
             seconds[loop.stages[position], kind == "F"] += duration  # type: ignore[assignment]
     for stage in sorted(set(loop.stages) if loop else filter(None, members)):
         own = members[stage]
-        source = own[0].origin.source if own else ""
+        source = stage.source or (own[0].origin.source if own else "")
         times = float(seconds[stage, True]), float(seconds[stage, False])
         yield StageRecord(stage.id, stage.ipu, stage.name, source, len(own), *times)
 

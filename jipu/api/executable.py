@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.tree_util import all_leaves
 
-from jipu.analyse.describe import shared_devices
+from jipu.analyse.notes import shared_devices
 from jipu.api.binding import Binder
 from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
@@ -89,6 +90,11 @@ class Executable:
                 "Give a tuple of leading arguments, such as frozen=(params,).",
             )
         saved = self._as_saved()
+        if frozen and saved.positional and saved.positional[0].children and all_leaves(frozen[:1]):
+            raise refusal(
+                f"frozen starts with {describe(frozen[0])}, but the first argument is a pytree.",
+                "Give a tuple of the arguments themselves, such as frozen=(params,).",
+            )
         x64, partitionable = self._settings
         with jax.enable_x64(x64), jax.threefry_partitionable(partitionable):
             leaves, rest = Binder(saved, saved.frozen_count).bind_leading(frozen, "frozen")

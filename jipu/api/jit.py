@@ -17,12 +17,12 @@ from jipu.analyse.advice import out_of_memory_message
 from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
-from jipu.api.signature import LeafType, Signature, leaf_types, merge_static, split_static
+from jipu.api.signature import LeafType, Signature, leaf_types, split_static
 from jipu.errors import OutOfMemoryError, refusal
 from jipu.options import Options
 from jipu.report.report import Report
 from jipu.search.planner import Decision, decide
-from jipu.trace.arguments import argument_names, leaf_names, spread_prefix
+from jipu.trace.arguments import argument_names, leaf_names, merge_static, spread_prefix
 from jipu.trace.naming import reduce_by_name
 from jipu.trace.step import trace
 
@@ -183,15 +183,13 @@ class Jitted:
         key = tree, leaf_types(leaves, names), static, _settings()
         with self._lock:
             if (planned := self._planned.get(key)) is None:
-                planned = self._planned[key] = self._plan(tree, key[1], static, names())
+                values = {position: value for position, _, value in static}
+                planned = self._planned[key] = self._plan(tree, key[1], values, names())
         return planned, leaves
 
     def _plan(
-        self, tree: Any, leaves: tuple[LeafType, ...], static: Any, names: list[str]
+        self, tree: Any, leaves: tuple[LeafType, ...], static: dict[int, Any], names: list[str]
     ) -> _Planned:
-        def function(*args: Any, **kwargs: Any) -> Any:
-            return self._function(*merge_static(args, static), **kwargs)
-
         if not jax.sharding.get_abstract_mesh().empty:
             raise refusal(
                 "A mesh is set, but under jipu.jit the stages choose the devices.",
@@ -201,7 +199,7 @@ class Jitted:
         structs = [jax.ShapeDtypeStruct(*leaf[:2], weak_type=leaf[2]) for leaf in leaves]
         token = _being_traced.set(self.options)
         try:
-            step = trace(function, tree, structs, names, self.options)
+            step = trace(self._function, tree, structs, names, static, self.options)
         finally:
             _being_traced.reset(token)
         shardings = self._result_shardings(step.out_tree)
@@ -221,7 +219,7 @@ class Jitted:
         signature = Signature(tree, step.out_tree, step.names, leaves)
         return _Planned(name, decision, signature, donated, shardings)
 
-    def _donated_leaves(self, tree: Any, static: Any) -> frozenset[int]:
+    def _donated_leaves(self, tree: Any, static: dict[int, Any]) -> frozenset[int]:
         numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)
         donated = _within(self._donated, len(numbered))
         for name, positions in (("donate", self._donated), ("static", self._static)):

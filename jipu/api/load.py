@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jipu.analyse.describe import shared_devices
+from jipu.analyse.notes import shared_devices
 from jipu.api.binding import Binder
 from jipu.api.executable import Executable
 from jipu.api.signature import Signature

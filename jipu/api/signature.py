@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -28,8 +28,8 @@ def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tup
         except (TypeError, OverflowError):
             raise refusal(
                 f"{names()[position]} is {describe(leaf)}, which JAX cannot hold in an array.",
-                "List that argument in static_argnums, or close over it (in Equinox: "
-                "eqx.partition(model, eqx.is_array)).",
+                "Take it out of the arguments (in Equinox, with eqx.partition(model, "
+                "eqx.is_array)), or pass it as an argument of its own in static_argnums.",
             ) from None
         dtype = aval.dtype
         if aval is leaf:
@@ -82,13 +82,6 @@ def split_static(
                 "Pass a hashable value, or take it out of static_argnums.",
             ) from None
     return tuple(arg for i, arg in enumerate(args) if i not in positions), static
-
-
-def merge_static(args: Iterable[Any], static: Iterable[tuple[int, type, Any]]) -> list[Any]:
-    merged = list(args)
-    for position, _, value in static:
-        merged.insert(position, value)
-    return merged
 
 
 @dataclass(frozen=True)

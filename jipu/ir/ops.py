@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from jax.extend.core import Literal, Var
@@ -23,6 +23,7 @@ class Stage:
     id: int
     ipu: int
     name: str = ""
+    source: str = field(default="", compare=False)  # the line of its mark, if it has one
 
     def __str__(self) -> str:
         return f"stage {self.id}" + (f" ({self.name})" if self.name else "")

@@ -77,6 +77,7 @@ def plan_loop(
     planned = PlannedLoop(
         stages=stages,
         ops=ops,
+        sliced=loop.sliced,
         schedule=schedule,
         costs=costs,
         timeline=simulate(schedule, costs),

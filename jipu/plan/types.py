@@ -109,6 +109,7 @@ class PlannedLoop:
 
     stages: tuple[Stage, ...]  # the chain, which the schedule numbers by position
     ops: tuple[Op, ...]  # the model's, in program order, with nothing that the plan adds
+    sliced: frozenset[Any]  # the variables that `ops` read a micro-batch from
     schedule: Schedule
     costs: Costs  # in modelled seconds
     timeline: Timeline

@@ -26,7 +26,7 @@ class StageRecord:
     id: int
     ipu: int
     name: str
-    source: str  # of its first op
+    source: str  # where its mark begins; with no mark, its first op
     ops: int
     modelled_forward_seconds: float
     modelled_backward_seconds: float

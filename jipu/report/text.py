@@ -101,7 +101,8 @@ def _stages(report: Report) -> str:
         )
         for stage in report.stages
     ]
-    return table(("stage", "IPU", "ops", "modelled time", "stashed", "from"), rows) if rows else ""
+    header = "stage", "IPU", "ops", f"modelled on {modelled_chip(report)}", "stashed", "from"
+    return table(header, rows) if rows else ""
 
 
 def _chosen(report: Report) -> str:

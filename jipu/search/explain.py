@@ -69,7 +69,9 @@ def _line(ops: Sequence[Op], position: int) -> tuple[str, int]:
     op, stack = ops[position], stack_at(position)
     if not (own := [i for i, (code, _) in enumerate(stack) if is_users_file(code.co_filename)]):
         return op.origin.source, 1
-    shared = shared_length(stack_at(position - 1), stack)
+    # Inside a `jit` or `checkpoint`, a traceback starts there, and cannot be compared.
+    earlier_stacks = map(stack_at, reversed(range(position)))
+    shared = shared_length(next((s for s in earlier_stacks if s[:1] == stack[:1]), []), stack)
     call = stack[next((i for i in own if i >= shared), own[-1]) :]
 
     def is_in_call(at: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -206,6 +207,16 @@ def _check_arguments(
             f"body is {describe(body)}.",
             "Give a function (carry, x) -> (carry, y), or one that jipu has compiled.",
         )
+    function = body._function if isinstance(body, Jitted) else body
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(carry, None)
+    except TypeError:
+        raise refusal(
+            "The body cannot be called as body(carry, x).",
+            "Wrap it in a function of two arguments: a tuple of all the state, and the batch.",
+        ) from None
+    except ValueError:  # it has no signature to check
+        pass
     if not isinstance(infeed, Infeed):
         raise refusal(f"infeed is {describe(infeed)}.", "Wrap it: jipu.Infeed(batches).")
     if not isinstance(outfeed, Outfeed | None):
@@ -222,7 +233,7 @@ def _check_results(carry: Any, results: Any) -> None:
             "Return (carry, y); either may be None.",
         )
     (before, tree), (after, new_tree) = jax.tree.flatten(carry), jax.tree.flatten(results[0])
-    fix = "Return a carry with the structure and shapes of the one that came in."
+    fix = "Return (carry, y), with a carry of the structure and shapes that came in."
     if tree != new_tree:
         raise refusal(f"The body turns a carry of structure {tree} into {new_tree}.", fix)
     for name, old, new in zip(leaf_names({"carry": carry}), before, after, strict=True):

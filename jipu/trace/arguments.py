@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,14 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     return [*names[:count], *(f"{rest}[{i}]" for i in range(count - len(names)))]
+
+
+def merge_static(args: Iterable[Any], static: Mapping[int, Any]) -> list[Any]:
+    """`args`, with the `static` ones put back at their positions."""
+    merged = list(args)
+    for position in sorted(static):
+        merged.insert(position, static[position])
+    return merged
 
 
 def leaf_names(trees: Mapping[str, Any]) -> list[str]:

@@ -81,6 +81,6 @@ def _check_sizes(arrays: dict[str, Any], micro_batches: int) -> None:
             raise refusal(
                 f"{name} is {describe(leaf)}, which does not divide into "
                 f"{micro_batches} micro-batches.",
-                f"Pad or trim the batch to a multiple of {micro_batches}, choose micro_batches "
-                f"that divides {len(leaf)}, or {_PASS_WHOLE}.",
+                f"Pad or trim the batch to a multiple of {micro_batches}, or choose micro_batches "
+                f"that divides {len(leaf)}. If it is not batched, {_PASS_WHOLE}.",
             )

@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from jipu import compat
 from jipu.errors import check_choice, check_count, refusal
 from jipu.ir.convert import struct
-from jipu.trace.arguments import argument_names, describe, is_numeric, leaf_names, spread_prefix
+from jipu.trace.arguments import (
+    argument_names,
+    describe,
+    is_array,
+    is_numeric,
+    leaf_names,
+    spread_prefix,
+)
 from jipu.trace.batch import check_axes, cut_batch
 from jipu.trace.loop_primitive import bind_loop
 
@@ -174,11 +181,16 @@ def _is(leaf: Any, kind: Any) -> bool:
 
 def _check_differentiable(params: list[Any], names: list[str]) -> None:
     for name, leaf in zip(names, params, strict=False):
+        if is_array(leaf) and compat.is_key(leaf):
+            raise refusal(
+                f"{name} is a PRNG key, which has no gradient.",
+                "Pass the key with the batch, and each micro-batch gets one of its own.",
+            )
         if not is_numeric(leaf) or not _is(leaf, jnp.inexact):
             raise refusal(
                 f"{name} is {describe(leaf)}, which has no gradient.",
-                "Keep only floating-point arrays in the first argument, and close over the rest "
-                "(in Equinox: eqx.partition(model, eqx.is_inexact_array)).",
+                "Keep only floating-point arrays in the first argument, with eqx.partition or "
+                "nnx.split. Close over the rest, but pass random keys with the batch.",
             )
 
 

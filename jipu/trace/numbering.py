@@ -99,7 +99,8 @@ class Numbering:
                 'Give it one, or use Options(auto_stage="increment").',
                 origin.source,
             )
-        return Stage(number, number if mark.ipu is None else mark.ipu, mark.name or "")
+        ipu = number if mark.ipu is None else mark.ipu
+        return Stage(number, ipu, mark.name or "", origin.source)
 
 
 def _match_end(name: str, path: tuple[str, ...]) -> int | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ import jax
 from jax.extend.core import Var
 
 from jipu.errors import refusal
-from jipu.ir.ops import Region
+from jipu.ir.ops import Loop, Region, needed, variables
 from jipu.options import Options
+from jipu.trace.arguments import merge_static
 from jipu.trace.flatten import flatten
 
 
@@ -35,17 +37,60 @@ def trace(
     in_tree: Any,
     leaves: Sequence[jax.ShapeDtypeStruct],
     names: Sequence[str],
+    static: Mapping[int, Any],
     options: Options,
 ) -> Step:
-    def flat(*values: Any) -> Any:
-        args, kwargs = in_tree.unflatten(values)
-        return function(*args, **kwargs)
+    """`in_tree` and `leaves` describe the arguments other than the `static` ones."""
+    changed: list[str] = []
 
-    jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*leaves)
+    @functools.wraps(function, updated=())  # so that JAX's errors name it and its arguments
+    def on_leaves(*grouped: Any, **named: Any) -> Any:
+        values = jax.tree.leaves((grouped, named))
+        args, kwargs = in_tree.unflatten(values)
+        results = function(*merge_static(args, static), **kwargs)
+        held = set(map(id, jax.tree.leaves((args, kwargs))))
+        changed.extend(name for name, x in zip(names, values, strict=True) if id(x) not in held)
+        return results
+
+    args, kwargs = _grouped(in_tree, leaves)
+    make_jaxpr = jax.make_jaxpr(on_leaves, return_shape=True)
+    jaxpr, results = make_jaxpr(*merge_static(args, dict.fromkeys(static)), **kwargs)
     region, constants = flatten(jaxpr, options)
     if any(isinstance(value, jax.core.Tracer) for value in constants.values()):
         raise refusal(
             "The function given to jipu.jit closes over a traced value.",
             "Make jipu.jit the outermost transformation.",
         )
+    if changed:
+        _check_update_is_returned(region, changed[0])
     return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results))
+
+
+def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Each argument as its leaf or a list of leaves, without building the user's own classes."""
+    remaining = iter(leaves)
+
+    def group(tree: Any) -> Any:
+        own = [next(remaining) for _ in range(tree.num_leaves)]
+        return own[0] if len(own) == 1 else own
+
+    positional, keywords = in_tree.children()
+    args = [group(tree) for tree in positional.children()]
+    return args, dict(zip(keywords.node_data()[1], map(group, keywords.children()), strict=True))
+
+
+def _check_update_is_returned(region: Region, changed: str) -> None:
+    """A step that updates its model in place, as under `nnx.jit`, would train nothing."""
+    loops = [node for node in region.ops if isinstance(node, Loop) and node.objective is not None]
+    read = set(variables(region.outputs))
+    read.update(
+        var for node in needed(region.ops, region.outputs) for var in variables(node.inputs)
+    )
+    gradients = [result.output for loop in loops for result in loop.results if result.is_gradient]
+    if gradients and read.isdisjoint(gradients):
+        raise refusal(
+            f"The function changes {changed} in place and returns nothing that depends on the "
+            "gradients, so its update would be lost.",
+            "Return the new values: like jax.jit, jipu.jit works on copies of its arguments.",
+            loops[0].origin.source,
+        )

@@ -66,6 +66,7 @@ REFUSALS = {
     "in_axes holds 1": lambda: jipu.pipeline(loss, micro_batches=1, in_axes=(None, 1)),
     "does not match": lambda: call(loss, 1.0, {"x": ones(2)}, in_axes=(None, 0, 0)),
     "w is int32 .* no gradient": lambda: call(loss, np.ones(1, np.int32), {"x": ones(2)}),
+    "w is a PRNG key.*with the batch": lambda: call(loss, jax.random.key(0), {"x": ones(2)}),
     "must return a pair": lambda: call(loss, 1.0, {"x": ones(2)}, has_aux=True),
     "already started with 8": lambda: (jax.devices(), jipu.configure(devices=3)),
     "devices is 0": lambda: jipu.configure(devices=0),
@@ -76,6 +77,7 @@ REFUSALS = {
     "outermost": lambda: jax.grad(jipu.jit(loss))(1.0, {"x": 1.0}),
     "no values to run on": lambda: jipu.jit(jnp.sin)(jax.ShapeDtypeStruct((), jnp.float32)),
     r"compiled for float32 of shape \(2,\)": lambda: jipu.jit(jnp.sin).compile(ones(2))(ones(3)),
+    r"frozen=\(params,\)": lambda: jipu.jit(sum).compile([1.0, 2.0]).save("x", frozen=[1.0, 2.0]),
     "structure": lambda: jipu.jit(jnp.sin).compile(ones(2))([ones(2)]),
 }
 
@@ -86,6 +88,28 @@ def test_a_refusal_names_the_thing_and_the_line(message):
         REFUSALS[message]()
 
     assert f"at {__file__}:" in str(caught.value)
+
+
+def test_an_update_in_place_is_refused_unless_it_is_returned():
+    def update(model, batch):
+        value, gradient = call(loss, model["w"], batch)
+        model["w"] -= gradient
+        return value
+
+    args = {"w": ones(3)}, {"x": ones(2, 3)}
+    with pytest.raises(jipu.Error, match=r"(?s)changes model\['w'\] in place.*Return the new"):
+        jipu.jit(update)(*args)
+
+    _, model = jipu.jit(lambda model, batch: (update(model, batch), model))(*args)
+    assert model["w"].tolist() == [0, 0, 0]
+
+
+def test_jaxs_own_errors_name_the_users_function_and_argument():
+    def predict(mode, weights, training):
+        return weights[0] if training else weights[1]
+
+    with pytest.raises(TypeError, match=r"function predict at .* the argument training"):
+        jipu.jit(predict, static_argnums=0)("fast", [ones(2), ones(2)], True)
 
 
 def test_a_deleted_argument_is_refused_before_the_others_are_donated():

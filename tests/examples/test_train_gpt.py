@@ -40,8 +40,13 @@ def test_the_pipelined_step_equals_jax_jit_and_keeps_layers_on_their_devices():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "Cannot read .*text.txt"), (b"", "text.txt is empty"), (b"x" * 649, "649.*650")],
-    ids=["missing", "empty", "short"],
+    [
+        (None, "Cannot read .*text.txt"),
+        (b"", "text.txt is empty"),
+        (b"x" * 649, "649.*650"),
+        (b"x\0" * 649, "UTF-8"),
+    ],
+    ids=["missing", "empty", "short", "binary"],
 )
 def test_an_unusable_file_is_explained(tmp_path, content, message):
     path = tmp_path / "text.txt"
@@ -49,6 +54,12 @@ def test_an_unusable_file_is_explained(tmp_path, content, message):
         path.write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         train_gpt.main([str(path)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_is_the_same_in_each_unicode_encoding(tmp_path, encoding):
+    (path := tmp_path / "text.txt").write_text("Grüße", encoding)
+    assert training.read_text(path) == "Grüße".encode()
 
 
 @pytest.mark.parametrize("length", [90, 1000, 100_000])

@@ -59,13 +59,29 @@ def test_the_report_gives_options_and_lines_that_make_the_same_cuts():
     placed = report(step_of(), *args, place=chosen.place)
     marked = report(step_of(tuple(cut.visit - 1 for cut in chosen.cuts)), *args)
     for other in (placed, marked):
-        assert (other.stages, other.schedules) == (planned.stages, planned.schedules)
+        assert (other.ops, other.schedules) == (planned.ops, planned.schedules)
         assert other.chosen is None
     for cut in chosen.cuts:
         file, line = cut.source.rsplit(":", 1)
         assert linecache.getline(file, int(line)).strip() == "x = jnp.tanh(x @ weight)"
         assert cut.scope == f"net/dense_{cut.visit - 1}" and str(cut) in str(planned)
     assert report(step_of(), *args, auto_partition=3).chosen == chosen
+
+
+def test_a_cut_after_a_checkpointed_layer_names_the_next_layers_line():
+    def layer(weight, x):
+        return jnp.tanh(x @ weight)
+
+    def model(weights, x):
+        for index, weight in enumerate(weights):
+            x = (jax.checkpoint(layer) if index == 1 else layer)(weight, x)
+        return x
+
+    weights, x, *_ = shapes([16] * 5, 16)
+    step = jipu.value_and_grad(lambda weights, x: model(weights, x).sum(), micro_batches=4)
+    cuts = report(step, weights, x, auto_partition=4).chosen.cuts
+    line = f"{__file__}:{layer.__code__.co_firstlineno + 1}"
+    assert [(cut.source, cut.visit) for cut in cuts] == [(line, 2), (line, 3), (line, 4)]
 
 
 def partly_marked(marks):

@@ -251,6 +251,7 @@ def test_a_wrong_body_is_refused_before_the_carry_is_donated(body, message):
         (lambda: jipu.Outfeed("first"), "Unknown mode"),
         (lambda: jipu.repeat(-1, add, 0, jipu.Infeed([])), "n is -1"),
         (lambda: jipu.repeat(1, None, 0, jipu.Infeed([])), "body is"),
+        (lambda: jipu.repeat(1, jipu.jit(lambda a, b, x: x), 0, jipu.Infeed([])), "two arguments"),
         (lambda: jipu.repeat(1, add, 0, [1]), "jipu.Infeed"),
         (lambda: jipu.repeat(1, add, 0, jipu.Infeed([]), []), "jipu.Outfeed"),
         (lambda: jipu.repeat(1, add, 0, jipu.Infeed([]), progress=5), "progress is 5"),

@@ -128,9 +128,7 @@ def _summary(memories: Sequence[MemoryRecord], reach: int) -> str:
     if not limit:
         text = "With no target there is no limit, and no code or tiles are modelled."
     elif limit > reach:
-        text = (
-            f"Each IPU at its own peak. The limit, {format_bytes(limit)}, is far beyond this axis."
-        )
+        text = f"Each IPU at its own peak, all far below the limit of {format_bytes(limit)}."
     elif any(not memory.fits and memory.total <= limit for memory in memories):
         text = "An IPU can be under its limit in all, yet have a tile that is over: see Tiles."
     else:

@@ -49,7 +49,7 @@ def _judgement(report: Report) -> tuple[str, str, str]:
     worst, chip = fullest(report), report.target
     need = (
         f"In the model of {chip.name}, the fullest tile is on IPU {worst.ipu}. It needs "
-        f"{format_bytes(worst.max_tile)} and holds {format_bytes(chip.bytes_per_tile)}."
+        f"{format_bytes(worst.max_tile)}, and has room for {format_bytes(chip.bytes_per_tile)}."
     )
     if report.fits:
         return "jipu-fits", f"✓ Fits on {counted(report.ipus, 'virtual IPU')}, {how}", need

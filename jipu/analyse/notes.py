@@ -1,0 +1,73 @@
+"""Remarks on a plan that runs as written, but perhaps not as its author meant."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from jipu import compat
+from jipu.ir.ops import dependents, nested_eqns, variables
+from jipu.plan.types import Plan, PlannedLoop, Transfer
+from jipu.report.text import counted, short_source
+
+_WEIGHTS_NAMED = 3
+
+
+def notes(plan: Plan, loops: Sequence[PlannedLoop], device_count: int) -> Iterator[str]:
+    yield from _repeated_draws(loops, plan.replicas)
+    yield from _idle_ipus(plan, loops)
+    yield from shared_devices(plan, device_count)
+    yield from _copied_weights(plan)
+
+
+def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
+    if (ipus := plan.ipus * plan.replicas) > device_count:
+        yield (
+            f"{ipus} virtual IPUs share {counted(device_count, 'device')}: the same numbers, with "
+            "less overlap. On a CPU, jipu.configure(devices=...) makes more."
+        )
+
+
+def _copied_weights(plan: Plan) -> Iterator[str]:
+    routes = defaultdict(list)
+    for each in plan.plans():
+        for transfer in each.instructions:
+            if isinstance(transfer, Transfer):
+                source, target = each.buffers[transfer.inputs[0]], each.buffers[transfer.outputs[0]]
+                if source.role == "weight":
+                    routes[source.ipu, target.ipu].append(source.name)
+    for (home, reader), names in routes.items():
+        more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
+        yield (
+            f"Copied whole from IPU {home}, where it lives, to IPU {reader} once a step: "
+            f"{', '.join(names[:_WEIGHTS_NAMED])}{more}."
+        )
+
+
+def _repeated_draws(loops: Sequence[PlannedLoop], replicas: int) -> Iterator[str]:
+    for loop in loops:
+        varying = dependents(loop.ops, loop.sliced)
+        for op in loop.ops if loop.schedule.chain.micro_batches * replicas > 1 else ():
+            keys = [var for var in variables(op.inputs) if compat.is_key(var.aval)]
+            inside = (eqn.primitive.name for eqn in nested_eqns(op.operation.eqn))
+            if keys and varying.isdisjoint(keys) and "random_bits" in inside:
+                line = short_source(op.origin.source)
+                yield (
+                    f"Every micro-batch draws from the same key at {line}. "
+                    "For a new dropout mask in each, pass the key with the batch, by position."
+                )
+                break
+
+
+def _idle_ipus(plan: Plan, loops: Sequence[PlannedLoop]) -> Iterator[str]:
+    used = {stage.ipu for loop in loops for stage in loop.stages}
+    if used and (idle := sorted(set(range(max(used))) - used)):
+        yield (
+            f"No stage of a micro-batch loop is on IPU {', '.join(map(str, idle))}. "
+            "IPUs are numbered from 0, and a gap still takes a device."
+        )
+    if not loops and any(op.transposed for op in plan.ops) and plan.ipus > 1:
+        yield (
+            "With jax.grad the stages run one after another. "
+            "jipu.value_and_grad cuts the batch into micro-batches, which overlap."
+        )
