@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from jax.extend.core import primitives
 
 from jipu import compat
+from jipu.errors import refusal
 from jipu.ir.cost import CONTRACTIONS
 from jipu.ir.ops import Op, nested_eqns
 from jipu.ir.repeats import find_repeats
@@ -60,10 +62,20 @@ def _policy(mode: Recompute) -> Callable[..., Any]:
         if is_checkpoint(primitive, params):
             return True
         if callable(mode):
-            return mode(primitive, *avals, **params)
+            return _ask(mode, primitive, *avals, **params)
         return mode == "elementwise" and primitive in CONTRACTIONS
 
     return keeps
+
+
+def _ask(policy: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    with contextlib.suppress(TypeError):
+        if not callable(answer := policy(*args, **params)):
+            return answer
+    raise refusal(
+        f"recompute holds {policy!r}, which is no jax.checkpoint policy.",
+        'If it makes one, call it first, as in save_only_these_names("h").',
+    )
 
 
 def _between_checkpoints(ops: tuple[Op, ...]) -> list[tuple[Op, ...]]:

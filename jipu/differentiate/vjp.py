@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, Var, primitives
 
 from jipu.differentiate.pieces import Piece
@@ -30,7 +30,7 @@ class Derivative:
     forward: list[Op]
     outputs: tuple[Atom, ...]
     backward: list[Op]  # with its recomputation
-    gradients: dict[Var, Atom]  # those that are not known to be zero
+    gradients: dict[Var, Atom]  # of the inputs that a cotangent reaches
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Differentiator:
     def _same_rules(self, region: Region, other: Region, active: Collection[Var]) -> bool:
         """Custom rules are new objects at each call, so they are compared by what they trace to."""
         for op, twin in zip(region.ops, other.ops, strict=True):
-            if op.operation is not twin.operation and _has_custom_rule(op):
+            if op.operation is not twin.operation and has_custom_rule(op):
                 moving = tuple(isinstance(atom, Var) and atom in active for atom in op.inputs)
                 if any(moving) and self._rule_key(op, moving) != self._rule_key(twin, moving):
                     return False
@@ -105,7 +105,7 @@ def is_float(atom: Atom) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
-def _has_custom_rule(op: Op) -> bool:
+def has_custom_rule(op: Op) -> bool:
     return any(eqn.primitive in CUSTOM_RULES for eqn in nested_eqns(op.operation.eqn))
 
 
@@ -130,6 +130,8 @@ def _trace(
 ) -> _Template:
     function = as_function(region, [f"jipu.op{i}" for i in range(len(region.ops))])
 
+    reached: set[int] = set()
+
     def both_passes(args: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
         def forward(chosen: dict[int, Any]) -> tuple[list[Any], list[Any]]:
             outputs = function(*(chosen.get(i, arg) for i, arg in enumerate(args)))
@@ -138,7 +140,9 @@ def _trace(
         if policy is not None:
             forward = jax.checkpoint(forward, policy=policy, prevent_cse=False)
         chosen = {i: arg for i, arg in enumerate(args) if moving[i]}
-        _, pull_back, outputs = jax.vjp(forward, chosen, has_aux=True)
+        _, pull_back, outputs = jax.vjp(
+            lambda chosen: forward(_watched(chosen, reached)), chosen, has_aux=True
+        )
         with jax.named_scope(_BACKWARD):
             return outputs, pull_back(cotangents)
 
@@ -150,12 +154,11 @@ def _trace(
     types = [struct(var.aval) for var in region.inputs]
     jaxpr = trace_derivative(both_passes, (types, seeds), (op.operation.eqn for op in region.ops))
     traced = tidy(from_jaxpr(jaxpr, inner))
-    made_by = {var: op for op in traced.ops for var in op.outputs}
     matches = [_OP_SCOPE.search(op.origin.scope) for op in traced.ops]
     return _Template(
         replace(traced, ops=tuple(replace(op, phase=_phase(op)) for op in traced.ops)),
         tuple(int(match[1]) if match else -1 for match in matches),
-        tuple(not _is_zero(atom, made_by) for atom in traced.outputs[len(region.outputs) :]),
+        tuple(i in reached for i, is_moving in enumerate(moving) if is_moving),
     )
 
 
@@ -165,9 +168,19 @@ def _phase(op: Op) -> str:
     return "recompute" if "rematted_computation" in op.origin.scope else "backward"
 
 
-def _is_zero(atom: Atom, made_by: dict[Var, Op]) -> bool:
-    if isinstance(atom, Literal):
-        return not np.any(atom.val)
-    op = made_by.get(atom)
-    is_spread = op is not None and op.primitive is primitives.broadcast_in_dim_p
-    return op is not None and is_spread and _is_zero(op.inputs[0], made_by)
+def _watched(values: dict[int, Any], reached: set[int]) -> dict[int, Any]:
+    """`values`. The backward pass adds to `reached` the keys of those that get a cotangent.
+
+    Zeros in the result cannot tell: those that a custom rule returns must still go on upstream.
+    """
+
+    def backward(_: None, cotangents: dict[int, Any]) -> tuple[dict[int, Any]]:
+        reached.update(i for i, x in cotangents.items() if not isinstance(x, SymbolicZero))
+        return (cotangents,)
+
+    def forward(primals: dict[int, Any]) -> tuple[dict[int, Any], None]:
+        return {i: primal.value for i, primal in primals.items()}, None
+
+    identity = jax.custom_vjp(lambda values: values)
+    identity.defvjp(forward, backward, symbolic_zeros=True)
+    return identity(values)

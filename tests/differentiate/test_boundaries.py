@@ -194,3 +194,32 @@ def test_a_weight_penalty_is_computed_where_each_weight_lives():
     _, report = check(jipu.value_and_grad(loss, micro_batches=2), weights("a", "b"), X)
 
     assert not report.notes
+
+
+def with_rules(forward, backward):
+    """The identity, with these as its rules."""
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (forward(x), None), lambda _, g: (backward(g),))
+    return function
+
+
+@pytest.mark.parametrize("recompute", ["none", "stage"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (with_rules(jnp.positive, lambda g: g + 1), with_rules(jnp.positive, jnp.zeros_like)),
+        (with_rules(jnp.round, jnp.positive), jax.lax.stop_gradient),
+    ],
+    ids=["a backward rule is given zeros", "a forward rule has no cotangent"],
+)
+def test_custom_rules_run_though_the_next_stage_blocks_the_gradient(first, second, recompute):
+    def loss(params, x):
+        with jipu.stage(0):
+            h = first(x @ params["a"])
+        with jipu.stage(1):
+            return jnp.mean((second(h) @ params["b"]) ** 2)
+
+    params = weights("a", "b")
+    results, _ = check(jipu.value_and_grad(loss, micro_batches=2), params, X, recompute=recompute)
+
+    assert_close(results, python_loop(loss, 2, params, X))

@@ -128,3 +128,9 @@ def test_recompute_for_a_stage_that_does_not_exist_is_refused():
 
     with pytest.raises(jipu.Error, match=r"(?s)stage 5, which does not exist.*are 0, 1"):
         step(params, *batch)
+
+
+def test_a_policy_that_offloads_gives_the_same_numbers():
+    loss, params, batch = chain(2)
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    check(jipu.value_and_grad(loss, micro_batches=2), params, *batch, recompute=policy)
