@@ -31,7 +31,7 @@ def describe(
         flows=tuple(placement.flow_records(main)) if main else (),
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
         schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
-        notes=tuple(notes(plan, loops, device_count)),
+        notes=tuple(notes(plan, loops, options, device_count)),
         target=options.target,
         memory=tuple(map(model.record, range(ipus // plan.replicas))),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),

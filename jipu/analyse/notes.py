@@ -6,14 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jipu import compat
-from jipu.ir.ops import dependents, nested_eqns, variables
+from jipu.ir.ops import dependents, holds, variables
+from jipu.options import Options
 from jipu.plan.types import Plan, PlannedLoop, Transfer
 from jipu.report.text import counted, short_source
 
 _WEIGHTS_NAMED = 3
 
 
-def notes(plan: Plan, loops: Sequence[PlannedLoop], device_count: int) -> Iterator[str]:
+def notes(
+    plan: Plan, loops: Sequence[PlannedLoop], options: Options, device_count: int
+) -> Iterator[str]:
+    yield from _no_state(plan, options)
     yield from _repeated_draws(loops, plan.replicas)
     yield from _idle_ipus(plan, loops)
     yield from shared_devices(plan, device_count)
@@ -49,14 +53,20 @@ def _repeated_draws(loops: Sequence[PlannedLoop], replicas: int) -> Iterator[str
         varying = dependents(loop.ops, loop.sliced)
         for op in loop.ops if loop.schedule.chain.micro_batches * replicas > 1 else ():
             keys = [var for var in variables(op.inputs) if compat.is_key(var.aval)]
-            inside = (eqn.primitive.name for eqn in nested_eqns(op.operation.eqn))
-            if keys and varying.isdisjoint(keys) and "random_bits" in inside:
+            if keys and varying.isdisjoint(keys) and holds(op, "random_bits"):
                 line = short_source(op.origin.source)
                 yield (
                     f"Every micro-batch draws from the same key at {line}. "
                     "For a new dropout mask in each, pass the key with the batch, by position."
                 )
                 break
+
+
+def _no_state(plan: Plan, options: Options) -> Iterator[str]:
+    if all(buffer.role != "state" for buffer in plan.arguments):
+        for name in ("shard_optimizer_state", "offload_optimizer_state"):
+            if getattr(options, name):
+                yield f"{name} finds no state: no argument that only an update reads comes back."
 
 
 def _idle_ipus(plan: Plan, loops: Sequence[PlannedLoop]) -> Iterator[str]:

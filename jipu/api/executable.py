@@ -90,7 +90,8 @@ class Executable:
                 "Give a tuple of leading arguments, such as frozen=(params,).",
             )
         saved = self._as_saved()
-        if frozen and saved.positional and saved.positional[0].children and all_leaves(frozen[:1]):
+        takes = saved.positional[saved.frozen_count :]
+        if frozen and takes and takes[0].children and all_leaves(frozen[:1]):
             raise refusal(
                 f"frozen starts with {describe(frozen[0])}, but the first argument is a pytree.",
                 "Give a tuple of the arguments themselves, such as frozen=(params,).",

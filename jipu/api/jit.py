@@ -19,12 +19,13 @@ from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
 from jipu.api.signature import LeafType, Signature, leaf_types, split_static
 from jipu.errors import OutOfMemoryError, refusal
+from jipu.ir.ops import Loop, walk
 from jipu.options import Options
 from jipu.report.report import Report
 from jipu.search.planner import Decision, decide
 from jipu.trace.arguments import argument_names, leaf_names, merge_static, spread_prefix
 from jipu.trace.naming import reduce_by_name
-from jipu.trace.step import trace
+from jipu.trace.step import Step, trace
 
 _logger = logging.getLogger("jipu")
 _being_traced: contextvars.ContextVar[Options | None] = contextvars.ContextVar("jipu", default=None)
@@ -202,8 +203,8 @@ class Jitted:
             step = trace(self._function, tree, structs, names, static, self.options)
         finally:
             _being_traced.reset(token)
-        shardings = self._result_shardings(step.out_tree)
-        result_ipus = _ipus_of(shardings or (), self.options)
+        shardings = self._result_shardings(step)
+        result_ipus = _ipus_of(shardings or (), step)
         decision = decide(step, self.options, donated, result_ipus)
         if _logger.isEnabledFor(logging.DEBUG):
             for op in op_records(decision.plan.ops):
@@ -234,18 +235,34 @@ class Jitted:
             raise refusal(f"Argument {min(both)} is both static and donated.", "Choose one.")
         return frozenset(jax.tree.leaves([numbered[position] for position in donated]))
 
-    def _result_shardings(self, out_tree: Any) -> Sequence[Any] | None:
+    def _result_shardings(self, step: Step) -> Sequence[Any] | None:
         if self._out_shardings is None:
             return None
-        results = out_tree.unflatten(range(out_tree.num_leaves))
+        results = step.out_tree.unflatten(range(step.out_tree.num_leaves))
         shardings = spread_prefix("out_shardings", self._out_shardings, results)
-        for sharding in shardings:
-            if not isinstance(sharding, jax.sharding.Sharding | None):
-                raise refusal(
-                    f"out_shardings holds {sharding!r}.",
-                    "Give shardings, such as those in an Executable's input_shardings.",
-                )
+        names = leaf_names({"result": results})
+        for name, atom, sharding in zip(names, step.region.outputs, shardings, strict=True):
+            if sharding is not None:
+                _check_sharding(name, atom.aval.shape, sharding)
         return shardings
+
+
+def _check_sharding(name: str, shape: tuple[int, ...], sharding: Any) -> None:
+    if not isinstance(sharding, jax.sharding.Sharding):
+        raise refusal(
+            f"out_shardings holds {sharding!r}.",
+            "Give shardings, such as those in an Executable's input_shardings.",
+        )
+    try:
+        sharding.shard_shape(shape)
+        fits = len(getattr(sharding, "spec", ())) <= len(shape)
+    except (ValueError, IndexError, AssertionError):
+        fits = False
+    if not fits:
+        raise refusal(
+            f"out_shardings cannot split {name}, of shape {shape}, as {sharding}.",
+            "Give that result a sharding that divides its axes, or None.",
+        )
 
 
 def _to_default_device(leaf: Any) -> Any:
@@ -258,9 +275,12 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _ipus_of(shardings: Sequence[Any], options: Options) -> dict[int, int]:
-    """The IPU on each sharding's first device, so that a result is made where it is wanted."""
-    if options.replicas > 1 or not shardings:
+def _ipus_of(shardings: Sequence[Any], step: Step) -> dict[int, int]:
+    """The IPU on each sharding's first device, so that an initialiser works where it should.
+
+    A step with a micro-batch loop has the IPUs of its stages, and its results are moved afterwards.
+    """
+    if not shardings or any(isinstance(node, Loop) for node in walk(step.region.ops)):
         return {}
     numbers = {device: number for number, device in enumerate(jax.devices())}
     return {

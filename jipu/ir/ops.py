@@ -255,6 +255,11 @@ def nested_eqns(eqn: Any) -> Iterator[Any]:
             yield from nested_eqns(inner)
 
 
+def holds(op: Op, *names: str) -> bool:
+    """Whether `op` is, or has inside it, a primitive with one of these names."""
+    return any(eqn.primitive.name in names for eqn in nested_eqns(op.operation.eqn))
+
+
 def readers(nodes: Iterable[Node]) -> dict[Var, list[int]]:
     """For each variable, the positions of the `nodes` that read it."""
     positions: dict[Var, list[int]] = {}

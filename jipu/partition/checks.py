@@ -10,6 +10,7 @@ from jipu.errors import refusal
 from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
 from jipu.options import Options
 from jipu.targets import reserved_ipus
+from jipu.trace.numbering import check_marked
 
 
 def check_strict(region: Region) -> None:
@@ -17,18 +18,7 @@ def check_strict(region: Region) -> None:
     nodes = list(walk(region.ops))
     models = [node.ops for node in nodes if isinstance(node, Loop)]
     for ops in models or [tuple(node for node in nodes if isinstance(node, Op))]:
-        started = False
-        for op in ops:
-            if op.transposed:  # the model ends where the user's own backward pass begins
-                break
-            if started and op.stage is None:
-                raise refusal(
-                    f"No active stage for {op.primitive.name}, and strict_stages is on.",
-                    "Move it into a marked function or `with` block, or make the mark before it "
-                    "sticky.",
-                    op.origin.source,
-                )
-            started |= op.stage is not None
+        check_marked(ops)
 
 
 def unify_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:

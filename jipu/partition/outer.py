@@ -21,7 +21,7 @@ from jipu.ir.ops import (
     Scan,
     Stage,
     copy_op,
-    nested_eqns,
+    holds,
     substitute,
     variables,
 )
@@ -182,8 +182,8 @@ def _is_tree_wide_cond(op: Op, anchors: Mapping[Var, _Anchor]) -> bool:
     if op.primitive is not primitives.cond_p or op.stage is not None or op.effects:
         return False
     ipus = {anchors[var].stage.ipu for var in variables(op.inputs[1:]) if var in anchors}
-    may_not_end = any(eqn.primitive is primitives.while_p for eqn in nested_eqns(op.operation.eqn))
-    return len(ipus) > 1 and not may_not_end
+    # Run when it was not chosen, a `while` may never end, and a callback may raise.
+    return len(ipus) > 1 and not holds(op, "while", "pure_callback")
 
 
 def _both_branches(cond: Op) -> list[Op]:

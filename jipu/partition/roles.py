@@ -9,7 +9,18 @@ import jax
 from jax.extend.core import Var
 
 from jipu.ir.cost import CONTRACTIONS
-from jipu.ir.ops import Loop, Node, Op, Region, Scan, nested_eqns, variables, walk
+from jipu.ir.ops import (
+    Loop,
+    Node,
+    Op,
+    Region,
+    Scan,
+    dependents,
+    nested_eqns,
+    readers,
+    variables,
+    walk,
+)
 from jipu.trace.step import Step
 
 
@@ -37,14 +48,19 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
 
 
 def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
-    """What reaches the model whole, and what reaches it cut, other than through a loop's result."""
+    """What reaches the model whole, and what reaches it cut, other than through a loop's result.
+
+    Optimizer state reaches a later loop too, but only through an update, which does not count.
+    """
+    updates = dependents(region.ops, (var for node in region.ops for var in _gradients(node)))
     whole: set[Var] = set()
     cut: set[Var] = set()
     for node in reversed(region.ops):
         if isinstance(node, Op):
-            for reached in (whole, cut):
-                if not reached.isdisjoint(node.outputs):
-                    reached.update(variables(node.inputs))
+            if not whole.isdisjoint(node.outputs) and updates.isdisjoint(node.outputs):
+                whole.update(variables(node.inputs))
+            if not cut.isdisjoint(node.outputs):
+                cut.update(variables(node.inputs))
             if not has_loop and _is_model(node):
                 whole.update(variables(node.inputs))
             continue
@@ -58,6 +74,12 @@ def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
     return whole, cut
 
 
+def _gradients(node: Node) -> list[Var]:
+    if isinstance(node, Scan):
+        return list(node.outputs) if any(map(_gradients, node.body.ops)) else []
+    return [r.output for r in node.results if r.is_gradient] if isinstance(node, Loop) else []
+
+
 def _is_model(node: Node) -> bool:
     """With no loop to say so, the model is what leads up to a matmul or convolution."""
     return isinstance(node, Op) and any(
@@ -66,21 +88,52 @@ def _is_model(node: Node) -> bool:
 
 
 def _successors(step: Step) -> dict[int, int]:
-    """Pairs the largest subtrees of the arguments and results that have one structure and type."""
+    """Pairs the largest subtrees of the arguments and results that have one structure and type.
+
+    Weights and their moving average are alike in both, so the dataflow has a say too.
+    """
     results: dict[Any, list[range]] = {}
     for tree, span in _subtrees(step.out_tree, 0):
         results.setdefault(_shape_of(tree, span, step.region.outputs), []).append(span)
     successors: dict[int, int] = {}
     paired: set[int] = set()
+    read_at = readers(step.region.ops)
     for tree, span in _subtrees(step.in_tree, 0):
         if span and span.start not in paired:
-            candidates = results.get(_shape_of(tree, span, step.arguments), [])
-            while candidates and any(position in successors for position in candidates[0]):
-                candidates.pop(0)
-            if candidates:
-                successors.update(zip(candidates[0], span, strict=True))
+            alike = results.get(_shape_of(tree, span, step.arguments), [])
+            free = [other for other in alike if successors.keys().isdisjoint(other)]
+            nearest = _nearest(step.arguments[span.start], step.region, read_at) if free else []
+            nearest = [position for position in nearest if position not in successors]
+            if chosen := next((x for x in free if not nearest or x.start in nearest), None):
+                successors.update(zip(chosen, span, strict=True))
                 paired.update(span)
     return successors
+
+
+def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> list[int]:
+    """The results of its type that are the fewest ops from `argument`, not by way of a loop."""
+    kind = argument.aval.shape, argument.aval.dtype
+    alike = [
+        (position, atom)
+        for position, atom in enumerate(region.outputs)
+        if isinstance(atom, Var) and (atom.aval.shape, atom.aval.dtype) == kind
+    ]
+    frontier, seen = {argument}, {argument}
+    while frontier:
+        if found := [position for position, var in alike if var in frontier]:
+            return found
+        reached: set[Var] = set()
+        for node in (region.ops[at] for var in frontier for at in read_at.get(var, ())):
+            if isinstance(node, Op):
+                reached.update(node.outputs)
+            elif isinstance(node, Scan):
+                carried = zip(reversed(node.inputs), reversed(node.outputs), strict=False)
+                reached.update(
+                    new for old, new in carried if isinstance(old, Var) and old in frontier
+                )
+        frontier = reached - seen
+        seen |= frontier
+    return []
 
 
 def _subtrees(tree: Any, start: int) -> Iterator[tuple[Any, range]]:

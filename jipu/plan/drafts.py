@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from jipu.ir.convert import as_function
 from jipu.ir.cost import VIEWS
-from jipu.ir.ops import Op, Region, Stage, free_variables, variables
+from jipu.ir.ops import Op, Region, Stage, free_variables, holds, variables
 from jipu.plan.types import Program, Task
 
 
@@ -44,7 +44,8 @@ class Programs:
         key = region.key if self.share else region
         if key not in self._known:
             reuse = _reuse(region) if self.in_place else ()
-            self._known[key] = Program(draft.kind, as_function(region), reuse)
+            calls_back = any(holds(op, "pure_callback") for op in region.ops)
+            self._known[key] = Program(draft.kind, as_function(region), reuse, calls_back)
         return Task(self._known[key], draft.stage, draft.kind, per_replica, region)
 
 

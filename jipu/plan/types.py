@@ -38,6 +38,7 @@ class Program:
     function: Callable[..., Any]  # flat and traceable
     # (output, input): the output can take the input's memory, if the input is not needed again.
     reuse: tuple[tuple[int, int], ...]
+    calls_back: bool = False  # whether it holds a `jax.pure_callback`
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jipu import compat
 from jipu.errors import refusal
-from jipu.run.devices import REPLICA_AXIS, mesh_of
+from jipu.run.devices import REPLICA_AXIS, mesh_of, put
 
 _MOST_FACTS = 8
 
@@ -62,7 +62,7 @@ def move(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[An
     """Each value on its sharding, if it has one. What changes process goes through the hosts."""
     if jax.process_count() == 1:
         pairs = zip(values, shardings, strict=True)
-        return [x if sharding is None else jax.device_put(x, sharding) for x, sharding in pairs]
+        return [x if sharding is None else put(x, sharding) for x, sharding in pairs]
     with watching_peers():
         wanted = [s and _parts(s, x.shape) for x, s in zip(values, shardings, strict=True)]
         agree({"the call that it makes": "move", "out_shardings": wanted})

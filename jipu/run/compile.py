@@ -77,9 +77,12 @@ def _lower(unit: Unit) -> Any:
         return [outputs[position] for position in output_order]
 
     reordered.__name__ = f"jipu_{unit.program.name}"
+    shardings = [unit.outputs[position].sharding for position in output_order]
+    # XLA rejects shardings on a `cond` around a callback. On one device, results follow the inputs.
+    follows = unit.program.calls_back and len(unit.devices) == 1 and len(unit.inputs) > 0
     jitted = jax.jit(
         reordered,
-        out_shardings=[unit.outputs[position].sharding for position in output_order],
+        out_shardings=None if follows else shardings,
         donate_argnums=range(len(unit.reuse)),
         keep_unused=True,
     )

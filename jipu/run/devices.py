@@ -67,6 +67,26 @@ class Layout:
         )
 
 
+def put(value: Any, sharding: Sharding) -> jax.Array:
+    """`jax.device_put`, by way of device memory: only there can JAX change an array's devices."""
+    if isinstance(value, jax.Array) and value.sharding != sharding:
+        route = value.sharding, sharding
+        if any(stop.memory_kind == _HOST_MEMORY for stop in route):
+            for stop in route:
+                value = jax.device_put(value, stop.with_memory_kind("device"))
+    return jax.device_put(value, sharding)
+
+
+def copy(array: Any) -> jax.Array:
+    """A buffer of its own. Copied within host memory, it would get a layout that cannot move."""
+    if not isinstance(array, jax.Array) or array.sharding.memory_kind != _HOST_MEMORY:
+        return _copy(array)
+    return put(_copy(put(array, array.sharding.with_memory_kind("device"))), array.sharding)
+
+
+_copy = jax.jit(lambda array: array.copy())
+
+
 def mesh_of(devices: tuple[Any, ...]) -> Mesh:
     return Mesh(np.array(devices), (REPLICA_AXIS,))
 

@@ -14,7 +14,7 @@ from jax.profiler import TraceAnnotation
 from jipu import compat
 from jipu.plan.types import Iterate, Plan, Run, Transfer, Wait
 from jipu.run.compile import Unit, compile_units
-from jipu.run.devices import Layout
+from jipu.run.devices import Layout, copy, put
 from jipu.run.link import Call, Linked, link
 
 
@@ -44,7 +44,10 @@ class Executor:
         self._slots: list[Any] = [None] * len(plan.buffers)
         for slot, value in plan.constants.items():
             buffer = plan.buffers[slot]
-            self._slots[slot] = _place(value, layout.sharding(buffer), buffer.aval)
+            placed = _place(value, layout.sharding(buffer), buffer.aval)
+            # Its owner may go on to donate an array that the function closes over.
+            is_shared = isinstance(value, jax.Array) and placed.is_fully_addressable
+            self._slots[slot] = copy(placed) if is_shared else placed
         self._calls = [(self._function(c), c.inputs, c.outputs, c.frees) for c in linked.calls]
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
@@ -57,7 +60,7 @@ class Executor:
             uses = Counter(map(id, leaves))
             for slot in self.linked.donated:
                 if uses[id(leaves[slot])] > 1 and slots[slot] is not None:
-                    slots[slot] = _copy(slots[slot])
+                    slots[slot] = copy(slots[slot])
 
         calls = self._named_calls if TraceAnnotation.is_enabled() else self._calls
         for function, inputs, outputs, frees in calls:
@@ -68,7 +71,7 @@ class Executor:
 
         results = [slots[slot] for slot in self.linked.results]
         for position in self.linked.borrowed:  # or donating it later would delete the other's
-            results[position] = _copy(results[position])
+            results[position] = copy(results[position])
         return results
 
     def placed(self, leaves: Sequence[Any]) -> list[Any]:
@@ -105,9 +108,6 @@ class Executor:
         return self.compiled[call.target]
 
 
-_copy = jax.jit(lambda value: value.copy())
-
-
 def _let_malloc_keep_memory() -> None:
     """Spares CPU tasks the page faults on their scratch memory, some 5% of a step.
 
@@ -122,7 +122,7 @@ def _place(value: Any, sharding: Any, aval: Any) -> jax.Array:
         # A copy, since a device may adopt host memory, which its owner could go on to change.
         value = np.array(value, aval.dtype)
         value = value.item() if aval.weak_type and value.ndim == 0 else value
-    return jax.device_put(value, sharding)
+    return put(value, sharding)
 
 
 def _named(instruction: Any, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +145,7 @@ def _iterate(
     body: Executor, length: int, spare: Collection[int], shardings: list[Any], *values: Any
 ) -> list[Any]:
     fixed = len(values) - len(shardings)
-    state = [x if i in spare else _copy(x) for i, x in enumerate(values) if i >= fixed]
+    state = [x if i in spare else copy(x) for i, x in enumerate(values) if i >= fixed]
     for _ in range(length):
         state = body([*values[:fixed], *state])
-    return jax.device_put(state, shardings)
+    return list(map(put, state, shardings))

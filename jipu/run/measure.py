@@ -19,7 +19,7 @@ import jax.numpy as jnp
 
 from jipu.plan.types import Exchange, Run, Transfer
 from jipu.run.compile import Unit
-from jipu.run.devices import Layout
+from jipu.run.devices import Layout, copy
 from jipu.run.executor import Executor
 from jipu.run.link import Call, Linked
 
@@ -41,7 +41,7 @@ def time_step(executor: Executor, leaves: Sequence[Any]) -> tuple[list[Timing], 
     linked = executor.linked
     for _ in range(2):  # the first run compiles the receipts and warms the caches
         own = [
-            leaf.copy() if slot in linked.donated and isinstance(leaf, jax.Array) else leaf
+            copy(leaf) if slot in linked.donated and isinstance(leaf, jax.Array) else leaf
             for slot, leaf in enumerate(leaves)
         ]
         own = jax.block_until_ready(executor.placed(own))

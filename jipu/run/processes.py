@@ -16,7 +16,7 @@ from jipu import compat
 from jipu.plan.types import Buffer, Exchange, Iterate, Plan, Run, Transfer
 from jipu.run import collectives
 from jipu.run.compile import Unit, compile_units
-from jipu.run.devices import Layout
+from jipu.run.devices import Layout, copy
 from jipu.run.executor import Executor
 from jipu.run.link import Call, Linked, link
 from jipu.run.lockstep import in_lockstep
@@ -85,7 +85,7 @@ class _Part(Executor):
         out = list(map(between, carried, outputs))
 
         def iterate(*values: Any) -> list[Any]:
-            state = [x if i in call.spare else _copy(x) for i, x in enumerate(values) if i >= fixed]
+            state = [x if i in call.spare else copy(x) for i, x in enumerate(values) if i >= fixed]
             for _ in range(instruction.length):
                 state = _each(back, body([*values[:fixed], *state]))
             return _each(out, state)
@@ -193,7 +193,6 @@ def _sender(
 
 
 _absent = functools.lru_cache(maxsize=4096)(collectives.absent)
-_copy = jax.jit(lambda value: value.copy())
 
 
 def _each(functions: Sequence[Callable[[Any], Any]], values: Sequence[Any]) -> list[Any]:

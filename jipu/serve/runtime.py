@@ -16,6 +16,7 @@ from jipu.api.binding import Binder, Fit
 from jipu.api.load import Loaded, read_runnable
 from jipu.api.signature import check_alive
 from jipu.errors import Error, refusal
+from jipu.run.devices import copy
 from jipu.save import trees
 from jipu.save.container import path_text
 from jipu.save.file import Saved
@@ -27,7 +28,8 @@ class Runtime:
     """Serves a saved program from background threads, with its weights resident on the devices.
 
     Any number of threads may call it. Requests start in the order of their arrival, and overlap in
-    the pipeline. No array of the caller's is ever donated. Use it in a `with` block, or `close` it.
+    the pipeline. It holds copies of the leading arguments, and never donates an array of the
+    caller's. Use it in a `with` block, or `close` it.
 
     Args:
         path: A file from `Executable.save`.
@@ -59,8 +61,9 @@ class Runtime:
         self._held = self._program._in_place(
             [*self._program._saved.frozen, *map(snapshot, leading)]
         )
-        for position in self._state_at:
-            self._held[position] = self._held[position].copy()
+        # The caller may go on to donate its own, and the program donates the state.
+        for position in {*self._state_at, *range(len(saved.frozen), len(self._held))}:
+            self._held[position] = copy(self._held[position])
         self._dispatching = threading.Lock()
         # Thread-local settings do not reach the engine's threads by themselves.
         self._x64 = self._program._settings[0]
@@ -123,7 +126,7 @@ class Runtime:
 
     def _copy_state(self) -> Any:
         with self._dispatching, jax.enable_x64(self._x64):
-            leaves = [self._held[position].copy() for position in self._state_at]
+            leaves = [copy(self._held[position]) for position in self._state_at]
         node = self._binder.saved.results.children[0]
         return trees.build(node, leaves, self._binder.containers)
 

@@ -36,7 +36,7 @@ from jipu.options import Options
 from jipu.trace import scans
 from jipu.trace.loop_primitive import all_results, loop_p
 from jipu.trace.marks import mark_p, read_scopes
-from jipu.trace.numbering import Numbering
+from jipu.trace.numbering import Numbering, check_marked
 
 
 def flatten(jaxpr: Any, options: Options) -> tuple[Region, dict[Var, Any]]:
@@ -101,6 +101,7 @@ class _Walker:
         transposed = "transpose" in context.transforms
         if eqn.primitive is mark_p:
             if scopes.allows(eqn.params["mark"]) and not transposed:
+                self.numbering.enter_places(scopes.path, origin)  # which this mark is inside
                 self.numbering.begin(eqn.params["mark"], origin, "jvp" in context.transforms)
             return ()
         if (called := called_jaxpr(eqn)) is not None:
@@ -121,7 +122,8 @@ class _Walker:
         stage = self.numbering.stage_of(scopes, origin, transposed)
         if bodies := inner_code(eqn):
             before = self.numbering.position
-            inside = [node for body in bodies for node in walk(self.region(body, context).ops)]
+            regions = [self.region(body, context) for body in bodies]
+            inside = [node for region in regions for node in walk(region.ops)]
             stages = _stages(inside)
             has_loop = any(isinstance(node, Loop) for node in inside)
             if eqn.params.get("length") != 0 and (len(stages) > 1 or has_loop):
@@ -130,6 +132,9 @@ class _Walker:
                     return results
                 if len(stages) > 1:
                     raise _cannot_split(eqn, stages, origin)
+            if self.numbering.options.strict_stages and stage is None and not has_loop:
+                for region in regions:
+                    check_marked(region.ops)
             stage = min(stages, default=stage)
         operation = self._operations.setdefault(id(eqn), Operation(eqn))
         phase = "forward" if context.in_loop else "outer"

@@ -120,14 +120,17 @@ class _MicroBatched:
         def body(*values: Any) -> list[Any]:
             given = dict(zip(operands, values, strict=True))
             merged = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
-            traced.append(result := call(*merged, **kwargs))
-            arrays = [jnp.asarray(x) for x in jax.tree.leaves(result) if is_numeric(x)]
+            result = call(*merged, **kwargs)
+            flat, tree = jax.tree.flatten(result)
+            # A tracer must not outlive this function, so a zero holds its place.
+            places = [0 if is_numeric(x) else x for x in flat]
+            traced.extend((places, tree, spread_prefix("collect", self.collect, result)))
+            arrays = [jnp.asarray(x) for x in flat if is_numeric(x)]
             return [arrays[0], *arrays] if params else arrays
 
         examples = [_entry(x) if i in cut else struct(jax.typeof(x)) for i, x in operands.items()]
         jaxpr = jax.make_jaxpr(body)(*examples)
-        results, result_structure = jax.tree.flatten(traced[0])
-        words = spread_prefix("collect", self.collect, traced[0])
+        results, result_structure, words = traced
         numeric = [i for i, result in enumerate(results) if is_numeric(result)]
         avals = jaxpr.out_avals[1:] if params else jaxpr.out_avals
         for i, aval in zip(numeric, avals, strict=True):

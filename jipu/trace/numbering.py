@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from jipu.errors import refusal
-from jipu.ir.ops import Origin, Stage
+from jipu.ir.ops import Op, Origin, Stage
 from jipu.options import Options
 from jipu.trace.marks import Mark, Scopes
 
@@ -57,7 +58,7 @@ class Numbering:
             return self._scoped(scopes, origin) or self._stage_at.get(scopes.path)
         if not self.options.place:
             return self.position.sticky or self._scoped(scopes, origin)
-        self._enter_places(scopes.path, origin)
+        self.enter_places(scopes.path, origin)
         stage = self._stage_at[scopes.path] = self.position.sticky or self._scoped(scopes, origin)
         return stage
 
@@ -78,7 +79,8 @@ class Numbering:
             self._stages[mark] = self._number(mark, origin)
         return None if mark is None else self._stages[mark]
 
-    def _enter_places(self, path: tuple[str, ...], origin: Origin) -> None:
+    def enter_places(self, path: tuple[str, ...], origin: Origin) -> None:
+        """Begins the mark of each `place` that `path` has just come under."""
         ends = {name: _match_end(name, path) for name in self.options.place}
         inside = tuple(name for _, name in sorted((e, n) for n, e in ends.items() if e is not None))
         for name in inside:
@@ -101,6 +103,22 @@ class Numbering:
             )
         ipu = number if mark.ipu is None else mark.ipu
         return Stage(number, ipu, mark.name or "", origin.source)
+
+
+def check_marked(ops: Iterable[Op]) -> None:
+    """Refuses an unmarked op after the first mark."""
+    started = False
+    for op in ops:
+        if op.transposed:  # the model ends where the user's own backward pass begins
+            break
+        if started and op.stage is None:
+            raise refusal(
+                f"No active stage for {op.primitive.name}, and strict_stages is on.",
+                "Move it into a marked function or `with` block, or make the mark before it "
+                "sticky.",
+                op.origin.source,
+            )
+        started |= op.stage is not None
 
 
 def _match_end(name: str, path: tuple[str, ...]) -> int | None:

@@ -43,7 +43,7 @@ def trace(
     """`in_tree` and `leaves` describe the arguments other than the `static` ones."""
     changed: list[str] = []
 
-    @functools.wraps(function, updated=())  # so that JAX's errors name it and its arguments
+    @functools.wraps(function, (), ())  # so that JAX's errors name it and its arguments
     def on_leaves(*grouped: Any, **named: Any) -> Any:
         values = jax.tree.leaves((grouped, named))
         args, kwargs = in_tree.unflatten(values)

@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import jipu
-from tests.oracle import assert_close, chain, device_ids, training_step
+from tests.oracle import assert_close, chain, check, device_ids, training_step
 
 OPTIMIZER = optax.adam(0.1)
 
@@ -26,7 +26,65 @@ def test_offloaded_state_lives_in_host_memory(options):
     assert device_ids(second[1][0].mu[1]["w"]) == device_ids(second[0][1]["w"])
 
 
-def test_state_is_offloaded_between_the_trips_of_a_scan():
+def test_offloaded_state_goes_on_under_other_layouts():
+    loss, params, batch = chain(2)
+    function = training_step(loss, OPTIMIZER)
+    carry = expected = params, OPTIMIZER.init(params)
+    split = {"replicas": 2, "shard_optimizer_state": True}
+    for offloads, options in [(True, split), (True, {}), (True, {"replicas": 4}), (False, {})]:
+        step = jipu.jit(function, jipu.Options(offload_optimizer_state=offloads, **options))
+        carry, expected = step(*carry, *batch)[:2], jax.jit(function)(*expected, *batch)[:2]
+    assert_close(carry, expected)
+
+
+def test_a_runtime_carries_offloaded_state(tmp_path):
+    loss, params, batch = chain(2)
+
+    def body(carry, batch):
+        *carry, value = training_step(loss, OPTIMIZER)(*carry, *batch)
+        return carry, value
+
+    carry = [params, OPTIMIZER.init(params)]
+    step = jipu.jit(body, jipu.Options(offload_optimizer_state=True))
+    step.compile(carry, batch).save(tmp_path / "step.jipu")
+    with jipu.Runtime(tmp_path / "step.jipu", carry, carry=True) as runtime:
+        value = runtime(batch)
+        assert_close((runtime.state, value), jax.jit(body)(carry, batch))
+
+
+def test_state_is_still_state_when_a_loop_reads_the_updated_weights():
+    loss, params, batch = chain(2)
+
+    def train_and_evaluate(params, state):
+        params, state, _ = training_step(loss, OPTIMIZER)(params, state, *batch)
+        return params, state, jipu.pipeline(loss, micro_batches=2)(params, *batch)
+
+    args = params, OPTIMIZER.init(params)
+    (params, state, _), _ = check(train_and_evaluate, *args, offload_optimizer_state=True)
+    assert (memory_kinds(params), memory_kinds(state)) == ({"device"}, {"pinned_host"})
+
+
+def test_weights_are_told_from_state_of_their_shape_in_any_order():
+    loss, params, batch = chain(2)
+
+    def step(params, average):
+        gradients = jipu.value_and_grad(loss, micro_batches=2)(params, *batch)[1]
+        params = jax.tree.map(lambda w, g: w - g, params, gradients)
+        return optax.incremental_update(params, average, 0.1), params
+
+    (average, params), _ = check(step, params, params, offload_optimizer_state=True)
+    assert (memory_kinds(params), memory_kinds(average)) == ({"device"}, {"pinned_host"})
+
+
+def test_the_report_says_when_there_is_no_state_to_offload():
+    loss, params, batch = chain(2)
+    options = jipu.Options(offload_optimizer_state=True)
+    report = jipu.jit(jipu.value_and_grad(loss, micro_batches=2), options).report(params, *batch)
+    assert "offload_optimizer_state finds no state" in report.notes[0]
+
+
+@pytest.mark.parametrize("donated", [1, ()])
+def test_state_is_offloaded_between_the_trips_of_a_scan(donated):
     loss, params, batch = chain(2)
     one = training_step(loss, OPTIMIZER)
 
@@ -34,7 +92,7 @@ def test_state_is_offloaded_between_the_trips_of_a_scan():
         return jax.lax.scan(lambda c, _: (one(*c, *batch)[:2], None), (params, state), length=3)[0]
 
     expected = jax.jit(three)(params, OPTIMIZER.init(params))
-    step = jipu.jit(three, jipu.Options(offload_optimizer_state=True), donate_argnums=1)
+    step = jipu.jit(three, jipu.Options(offload_optimizer_state=True), donate_argnums=donated)
     results = step(params, OPTIMIZER.init(params))
     assert_close(results, expected)
     assert memory_kinds(results[1]) == {"pinned_host"}

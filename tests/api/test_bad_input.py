@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jipu
-from tests.oracle import compilations
+from tests.oracle import chain, compilations
 
 
 def loss(w, batch):
@@ -53,6 +53,17 @@ def call(function, *args, **keywords):
     return jipu.value_and_grad(function, micro_batches=2, **keywords)(*args)
 
 
+def split_in_two(x):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "halves")
+    return jipu.jit(jnp.sin, out_shardings=jax.NamedSharding(mesh, jax.P("halves"))).compile(x)
+
+
+def recomputing(policy):
+    model, params, batch = chain(2)
+    step = jipu.value_and_grad(model, micro_batches=2)
+    return jipu.jit(step, jipu.Options(recompute=policy)).report(params, *batch)
+
+
 REFUSALS = {
     "'1f1b', 'gpipe', 'sequential'": lambda: jipu.Options(schedule="1F1B"),
     "'none', 'elementwise', 'stage'": lambda: jipu.Options(recompute={0: True}),
@@ -78,6 +89,9 @@ REFUSALS = {
     "no values to run on": lambda: jipu.jit(jnp.sin)(jax.ShapeDtypeStruct((), jnp.float32)),
     r"compiled for float32 of shape \(2,\)": lambda: jipu.jit(jnp.sin).compile(ones(2))(ones(3)),
     r"frozen=\(params,\)": lambda: jipu.jit(sum).compile([1.0, 2.0]).save("x", frozen=[1.0, 2.0]),
+    r"cannot split result, of shape \(3,\)": lambda: split_in_two(ones(3)),
+    r"cannot split result, of shape \(\)": lambda: split_in_two(ones()),
+    "no jax.checkpoint policy": lambda: recomputing(jax.checkpoint_policies.save_only_these_names),
     "structure": lambda: jipu.jit(jnp.sin).compile(ones(2))([ones(2)]),
 }
 

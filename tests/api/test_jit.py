@@ -152,3 +152,19 @@ def test_a_mesh_around_the_call_is_refused():
 
 def test_a_report_is_named_after_the_function_inside_a_partial():
     assert jipu.jit(functools.partial(jnp.add, 1)).report(2).name == "add"
+
+
+def test_out_shardings_add_no_ipu_to_a_pipeline():
+    loss, params, batch = chain(2)
+    gradient = jipu.value_and_grad(loss, micro_batches=2)
+    third = jnp.ones(1, device=jax.devices()[2]).sharding
+    step = jipu.jit(lambda: (gradient(params, *batch), jnp.zeros(3)), out_shardings=third)
+
+    assert step.report().ipus == 2
+    assert all(device_ids(leaf) == [2] for leaf in jax.tree.leaves(step()))
+
+
+def test_a_loop_leaks_no_tracer():
+    loss, params, batch = chain(2)
+    with jax.checking_leaks():
+        check(jipu.value_and_grad(loss, micro_batches=2), params, *batch)

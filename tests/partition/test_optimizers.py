@@ -1,5 +1,6 @@
 """Any Optax chain gives `jax.jit`'s numbers, and no weight leaves its IPU for the update."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,7 +8,7 @@ import pytest
 
 import jipu
 from jipu.plan.types import Transfer
-from tests.oracle import assert_close, chain, device_ids, training_step
+from tests.oracle import assert_close, chain, check, device_ids, training_step
 
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.05), optax.sgd(0.5, momentum=0.9))
 OPTIMIZERS = {
@@ -84,3 +85,13 @@ def test_master_weights_that_are_cast_before_the_loop_stay_put():
     assert_close(results, jax.jit(step)(params, *batch), 1e-2)
     assert [device_ids(layer["w"]) for layer in results[0]] == [[0], [1]]
     assert all(sum(shape) < 16 for shape in sent_outside_the_loop(compiled))
+
+
+def test_a_check_on_all_gradients_does_not_call_back_when_it_passes():
+    loss, params, batch = chain(2)
+
+    def step(params, *batch):
+        value, gradients = jipu.value_and_grad(loss, micro_batches=2)(params, *batch)
+        return eqx.error_if(gradients, ~jnp.isfinite(value), "The loss is not finite")
+
+    check(step, params, *batch)

@@ -153,3 +153,10 @@ def test_the_host_runs_a_bounded_way_ahead_of_the_devices():
             finished = max(finished, *(made_for[slot] for slot in instruction.inputs))
 
     assert 1 < ahead <= 5
+
+
+def test_an_array_that_the_step_closes_over_may_be_donated():
+    start = jnp.ones(3)
+    step = jipu.jit(lambda w: (w + start) * start, donate_argnums=0)
+
+    assert step(step(start)).tolist() == [3, 3, 3]

@@ -271,8 +271,10 @@ def test_the_format_accounts_for_every_field_of_a_plan():
         types.Task: "program stage kind per_replica",
     }
     only_for_reports = {"loops", "ops", "name", "origin", "region"}
+    refused_at_save = {"calls_back"}
     for kind, names in stored.items():
         assert {field.name for field in dataclasses.fields(kind)} <= {
             *names.split(),
             *only_for_reports,
+            *refused_at_save,
         }

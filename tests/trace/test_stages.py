@@ -150,6 +150,18 @@ def test_strict_stages_refuses_an_op_after_a_block_and_leaves_no_trace():
     assert places(run(lambda x: sticky(1)(x * 2) * 3, strict_stages=True))[-1] == (1, 1)
 
 
+def test_strict_stages_looks_inside_a_scan():
+    def model(x):
+        def body(h, _):
+            with jipu.stage(1):
+                h = h * 2
+            return h * 3, None  # outside
+
+        return jax.lax.scan(body, x, length=2)[0]
+
+    assert "No active stage" in refused(looped(model), X, at="outside", strict_stages=True)
+
+
 def test_strict_stages_leaves_the_optimizer_alone():
     def loss(w, x):
         jipu.stage(0).begin()
@@ -206,6 +218,11 @@ def test_place_puts_sticky_marks_on_whole_scopes():
     report = run(model, place={"Net/Block_10": 1, "Block_2": 2})
     assert places(report) == [(0, 0), (1, 1), (2, 2), (2, 2)]
     assert places(run(model, place={"Block_1": 1})) == [(1, 1)] * 4
+
+
+def test_a_mark_at_the_start_of_a_placed_scope_wins():
+    model = jax.named_scope("Block")(jipu.stage(2)(lambda x: x * 2))
+    assert places(run(model, place={"Block": 1})) == [(2, 2)]
 
 
 def test_place_returns_to_an_ipu_with_increment():
