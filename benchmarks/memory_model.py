@@ -63,7 +63,7 @@ def _training(loss: Callable[..., Array], params: Any, *batch: Any) -> Case:
     return step, (params, jax.eval_shape(OPTIMIZER.init, params), *batch)
 
 
-def mlp(width: int = 256, rows: int = 512, layers: int = 6) -> Case:
+def mlp(width: int = 256, rows: int = 512, layers: int = 6, dtype: Any = jnp.float32) -> Case:
     def loss(params: Any, x: Array, y: Array) -> Array:
         for index, (w, b) in enumerate(params):
             with jipu.stage(2 * index // layers):
@@ -71,15 +71,22 @@ def mlp(width: int = 256, rows: int = 512, layers: int = 6) -> Case:
         return jnp.mean((x - y) ** 2)
 
     batch = _floats(4 * rows, width)
-    return _training(loss, [(_floats(width, width), _floats(width))] * layers, batch, batch)
+    args = [(_floats(width, width), _floats(width))] * layers, batch, batch
+    return _training(loss, *jax.tree.map(lambda leaf: leaf.update(dtype=dtype), args))
 
 
-def cnn(channels: int = 32, size: int = 32, images: int = 8, layers: int = 4) -> Case:
+def cnn(
+    channels: int = 32, size: int = 32, images: int = 8, layers: int = 4, pool: int = 0
+) -> Case:
     def loss(params: Any, x: Array, labels: Array) -> Array:
         for index, (w, b) in enumerate(params["convs"]):
             with jipu.stage(2 * index // layers):
                 x = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, _NHWC)
                 x = jax.nn.relu(x + b)
+                if pool:
+                    x = lax.reduce_window(
+                        x, -jnp.inf, lax.max, (1, pool, pool, 1), (1, 2, 2, 1), "SAME"
+                    )
         return published.cross_entropy(x.mean((1, 2)) @ params["dense"], labels)
 
     convs = [
@@ -96,7 +103,13 @@ def transformer(width: int = 128, tokens: int = 128, layers: int = 4, **fields: 
 
 
 _NHWC = "NHWC", "HWIO", "NHWC"
-CASES = {"MLP": mlp, "CNN": cnn, "transformer": transformer}
+CASES = {
+    "MLP": mlp,
+    "bfloat16 MLP": lambda: mlp(dtype=jnp.bfloat16),
+    "CNN": cnn,
+    "max-pooling CNN": lambda: cnn(pool=3),
+    "transformer": transformer,
+}
 
 
 def against_xla(case: Case, recompute: str) -> list[tuple[int, int]]:

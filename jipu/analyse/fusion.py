@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jipu.analyse.flat import Flat, Node
-from jipu.analyse.primitives import CHEAP, COPIES, ELEMENTWISE, REDUCTIONS, UPDATES, VIEWS
+from jipu.analyse.lowering import lowered
+from jipu.analyse.primitives import CHEAP, COPIES, ELEMENTWISE, REDUCTIONS, REORDERING, UPDATES
 
-_REORDERING = frozenset({"transpose", "broadcast_in_dim", "rev"})
-_REPEATABLE = CHEAP | _REORDERING | (COPIES - {"gather", "concatenate"})
-FUSIBLE = ELEMENTWISE | _REORDERING | COPIES
+_REPEATABLE = CHEAP | REORDERING | (COPIES - {"gather", "concatenate"})
+FUSIBLE = ELEMENTWISE | REORDERING | COPIES
 
 
 class Fused(NamedTuple):
@@ -24,9 +24,9 @@ class Fused(NamedTuple):
 def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
     """The fused ops in the order that they run, and the task's outputs.
 
-    Copies that XLA makes to change a layout are new values, whose sizes go onto `sizes`.
+    The buffers that XLA adds are new values, whose sizes go onto `sizes`.
     """
-    nodes, outputs = _with_layouts(flat, sizes)
+    nodes, outputs = lowered(flat, sizes)
     broadcast = {node.outputs[0] for node in nodes if node.name == "broadcast_in_dim"}
     stored = set(outputs)  # values that something reads from memory
     loops: dict[int, set[int]] = defaultdict(set)  # the fused ops that could compute a value inline
@@ -76,51 +76,3 @@ def _breadth_first(fused: Sequence[Fused]) -> list[Fused]:
         order.append(depth := 1 + max((depths.get(value, 0) for value in each.reads), default=0))
         depths.update(dict.fromkeys(each.node.outputs, depth))
     return [fused[i] for i in sorted(range(len(fused)), key=order.__getitem__)]
-
-
-def _with_layouts(flat: Flat, sizes: list[int]) -> tuple[list[Node], list[int]]:
-    """The nodes without those that move nothing, and with the transposes that libraries need."""
-    same: dict[int, int] = {}
-    matrices: dict[int, int] = {}  # transposed ones, which a matmul reads as they are
-    nodes = []
-    for node in flat.nodes:
-        inputs = [same.get(value, value) for value in node.inputs]
-        if node.name in VIEWS and _keeps_order(node, flat):
-            same[node.outputs[0]] = inputs[0]
-            continue
-        if node.name == "transpose" and flat.avals[node.outputs[0]].ndim == 2:
-            matrices[node.outputs[0]] = inputs[0]
-        if node.name == "dot_general":
-            inputs = [matrices.get(value, value) for value in inputs]
-        for operand in _badly_laid_out(node):
-            sizes.append(sizes[inputs[operand]])
-            copy = len(sizes) - 1
-            nodes.append(Node("transpose", node.eqn, (inputs[operand],), (copy,), node.site, ()))
-            inputs[operand] = copy
-        nodes.append(node._replace(inputs=tuple(inputs)))
-    return nodes, [same.get(value, value) for value in flat.outputs]
-
-
-def _keeps_order(node: Node, flat: Flat) -> bool:
-    if node.name == "broadcast_in_dim":
-        return flat.avals[node.inputs[0]].size == flat.avals[node.outputs[0]].size
-    return node.name not in _REORDERING
-
-
-def _badly_laid_out(node: Node) -> Iterator[int]:
-    """The operands of a matmul or convolution that have to be transposed first."""
-    if node.name == "conv_general_dilated":
-        image, filters, _ = node.eqn.params["dimension_numbers"]
-        rank = len(image)
-        if image != (0, rank - 1, *range(1, rank - 1)):  # channels last
-            yield 0
-        if filters != (rank - 1, rank - 2, *range(rank - 2)):
-            yield 1
-    elif node.name == "dot_general":
-        for operand, (summed, batch) in enumerate(
-            zip(*node.eqn.params["dimension_numbers"], strict=True)
-        ):
-            axes = range(node.eqn.invars[operand].aval.ndim)
-            free = [axis for axis in axes if axis not in (*summed, *batch)]
-            if [*axes] not in ([*batch, *free, *summed], [*batch, *summed, *free]):
-                yield operand

@@ -12,6 +12,7 @@ VIEWS = _names(
     "reshape squeeze transpose broadcast_in_dim name stop_gradient rev random_wrap random_unwrap "
     "device_put pvary"
 )
+REORDERING = _names("transpose broadcast_in_dim rev")
 # Elementwise ops that XLA would rather do twice than keep the result of.
 CHEAP = _names(
     "abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type "
