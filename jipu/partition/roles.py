@@ -111,7 +111,7 @@ def _successors(step: Step) -> dict[int, int]:
 
 
 def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> list[int]:
-    """The results of its type that are the fewest ops from `argument`, not by way of a loop."""
+    """The results that are `argument`, and the nearest of its type that outer ops make from it."""
     kind = argument.aval.shape, argument.aval.dtype
     alike = [
         (position, atom)
@@ -119,9 +119,7 @@ def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> li
         if isinstance(atom, Var) and (atom.aval.shape, atom.aval.dtype) == kind
     ]
     frontier, seen = {argument}, {argument}
-    while frontier:
-        if found := [position for position, var in alike if var in frontier]:
-            return found
+    while frontier and not any(var in frontier and var is not argument for _, var in alike):
         reached: set[Var] = set()
         for node in (region.ops[at] for var in frontier for at in read_at.get(var, ())):
             if isinstance(node, Op):
@@ -133,7 +131,7 @@ def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> li
                 )
         frontier = reached - seen
         seen |= frontier
-    return []
+    return [position for position, var in alike if var in seen]
 
 
 def _subtrees(tree: Any, start: int) -> Iterator[tuple[Any, range]]:

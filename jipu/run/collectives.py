@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jipu import compat
 from jipu.errors import refusal
-from jipu.run.devices import REPLICA_AXIS, mesh_of, put
+from jipu.run.devices import REPLICA_AXIS, are_several_cpus, mesh_of, put
 
 _MOST_FACTS = 8
 
@@ -126,12 +126,15 @@ def sender(
         sources + targets, lambda x: jax.lax.ppermute(x, REPLICA_AXIS, pairs)
     )
     compiled = permute.lower(shard.update(sharding=sharding)).compile()
+    must_wait = are_several_cpus(sharding.addressable_devices)
 
     def send(value: jax.Array) -> jax.Array:
         shards = [part.data for part in _data(value).addressable_shards]
         shards += [jnp.zeros(shard.shape, shard.dtype, device=device) for device in receivers]
-        arrived = compiled(_assemble(shard, sharding, shards)).addressable_shards
-        shards = [part.data for part in arrived if part.device in receivers]
+        arrived = compiled(_assemble(shard, sharding, shards))
+        if must_wait:
+            arrived.block_until_ready()
+        shards = [part.data for part in arrived.addressable_shards if part.device in receivers]
         return _like(result, _assemble(data, result.sharding, shards))
 
     return send

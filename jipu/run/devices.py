@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,11 @@ class Layout:
         )
 
 
+def are_several_cpus(devices: Collection[Any]) -> bool:
+    """Whether XLA may hang if much work is queued on `devices`; see `queues.py`."""
+    return len(devices) > 1 and all(device.platform == "cpu" for device in devices)
+
+
 def put(value: Any, sharding: Sharding) -> jax.Array:
     """`jax.device_put`, by way of device memory: only there can JAX change an array's devices."""
     if isinstance(value, jax.Array) and value.sharding != sharding:
@@ -81,6 +87,8 @@ def copy(array: Any) -> jax.Array:
     """A buffer of its own. Copied within host memory, it would get a layout that cannot move."""
     if not isinstance(array, jax.Array) or array.sharding.memory_kind != _HOST_MEMORY:
         return _copy(array)
+    if not array.sharding.addressable_devices:  # it is another process's
+        return array
     return put(_copy(put(array, array.sharding.with_memory_kind("device"))), array.sharding)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from jipu.plan.types import Iterate, Plan, Run, Transfer, Wait
 from jipu.run.compile import Unit, compile_units
 from jipu.run.devices import Layout, copy, put
 from jipu.run.link import Call, Linked, link
+from jipu.run.queues import awaited_calls
 
 
 def load_plan(plan: Plan, donated: Collection[int]) -> Executor:
@@ -44,11 +46,14 @@ class Executor:
         self._slots: list[Any] = [None] * len(plan.buffers)
         for slot, value in plan.constants.items():
             buffer = plan.buffers[slot]
-            placed = _place(value, layout.sharding(buffer), buffer.aval)
-            # Its owner may go on to donate an array that the function closes over.
-            is_shared = isinstance(value, jax.Array) and placed.is_fully_addressable
-            self._slots[slot] = copy(placed) if is_shared else placed
-        self._calls = [(self._function(c), c.inputs, c.outputs, c.frees) for c in linked.calls]
+            self._slots[slot] = _constant(value, layout.sharding(buffer), buffer.aval)
+        functions = list(map(self._function, linked.calls))
+        for position in awaited_calls(linked.calls):
+            functions[position] = functools.partial(_finished, functions[position])
+        self._calls = [
+            (function, call.inputs, call.outputs, call.frees)
+            for function, call in zip(functions, linked.calls, strict=True)
+        ]
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         slots = self._slots.copy()
@@ -125,6 +130,20 @@ def _place(value: Any, sharding: Any, aval: Any) -> jax.Array:
     return put(value, sharding)
 
 
+def _constant(value: Any, sharding: Any, aval: Any) -> jax.Array:
+    """A copy of an array that the function closes over, since its owner may go on to donate it."""
+    if not (isinstance(value, jax.Array) and sharding.is_fully_addressable):
+        return _place(value, sharding, aval)
+    # An executor's plan keeps `value` alive, and so its id, for as long as it keeps the copy.
+    if (copied := _copies.get((id(value), sharding))) is None:
+        copied = _copies[id(value), sharding] = copy(_place(value, sharding, aval))
+    return copied
+
+
+# All the shapes that a function is compiled for share them.
+_copies: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+
+
 def _named(instruction: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(instruction, Run):
         return function
@@ -133,6 +152,12 @@ def _named(instruction: Any, function: Callable[..., Any]) -> Callable[..., Any]
     name = "".join(c if c.isprintable() and c != "#" else "_" for c in f"{task.stage} {task.kind}")
     details = {"ipu": task.stage.ipu} | ({} if part is None else {"micro_batch": part})
     return jax.profiler.annotate_function(function, name, **details)
+
+
+def _finished(function: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+    outputs = function(*inputs)
+    _wait(outputs[0])
+    return outputs
 
 
 def _wait(*values: jax.Array) -> tuple[()]:

@@ -76,7 +76,7 @@ class Runtime:
                 "A future's callback cannot wait for the Runtime whose thread runs it.",
                 "Use runtime.submit there.",
             )
-        job = self._job(args, kwargs)
+        job = self._job(args, kwargs, snapshot)
         # In the engine's thread, Ctrl-C cannot stop a step that has used up the state.
         return self._engine.submit(job).result() if self._carries else self._engine.call(job)
 
@@ -87,7 +87,7 @@ class Runtime:
         """
         self._engine.check_open()
         try:
-            job = self._job(args, kwargs)
+            job = self._job(args, kwargs, _own)
         except Error as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -118,11 +118,13 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<jipu.Runtime {self._binder.saved.name}>"
 
-    def _job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    def _job(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], hold: Callable[[Any], Any]
+    ) -> Callable[[], Any]:
         """Checks a request in the caller's thread, where an error can name the caller's line."""
         leaves, fit = self._binder.bind(args, kwargs)
         check_alive(leaves, self._binder.saved.names[self._binder.first_leaf :])
-        return functools.partial(self._run, list(map(snapshot, leaves)), fit)
+        return functools.partial(self._run, list(map(hold, leaves)), fit)
 
     def _copy_state(self) -> Any:
         with self._dispatching, jax.enable_x64(self._x64):
@@ -137,6 +139,11 @@ class Runtime:
                 return fit.results(results)
             self._held[self._state_at.start :] = results[: len(self._state_at)]
         return fit.results(results)[1]
+
+
+def _own(leaf: Any) -> Any:
+    """A copy that outlasts whatever the caller does next, a donation included."""
+    return copy(leaf) if isinstance(leaf, jax.Array) else snapshot(leaf)
 
 
 def _state_leaves(saved: Saved, rest: Binder) -> range:

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Var
 
 from jipu.errors import refusal
-from jipu.ir.ops import Loop, Region, needed, variables
+from jipu.ir.ops import Loop, Region, dependents, needed, variables
 from jipu.options import Options
 from jipu.trace.arguments import merge_static
 from jipu.trace.flatten import flatten
@@ -41,7 +41,7 @@ def trace(
     options: Options,
 ) -> Step:
     """`in_tree` and `leaves` describe the arguments other than the `static` ones."""
-    changed: list[str] = []
+    changed: list[int] = []
 
     @functools.wraps(function, (), ())  # so that JAX's errors name it and its arguments
     def on_leaves(*grouped: Any, **named: Any) -> Any:
@@ -49,7 +49,7 @@ def trace(
         args, kwargs = in_tree.unflatten(values)
         results = function(*merge_static(args, static), **kwargs)
         held = set(map(id, jax.tree.leaves((args, kwargs))))
-        changed.extend(name for name, x in zip(names, values, strict=True) if id(x) not in held)
+        changed.extend(i for i, value in enumerate(values) if id(value) not in held)
         return results
 
     args, kwargs = _grouped(in_tree, leaves)
@@ -62,7 +62,7 @@ def trace(
             "Make jipu.jit the outermost transformation.",
         )
     if changed:
-        _check_update_is_returned(region, changed[0])
+        _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
     return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results))
 
 
@@ -79,18 +79,19 @@ def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, 
     return args, dict(zip(keywords.node_data()[1], map(group, keywords.children()), strict=True))
 
 
-def _check_update_is_returned(region: Region, changed: str) -> None:
+def _check_update_is_returned(region: Region, changed: Mapping[Var, str]) -> None:
     """A step that updates its model in place, as under `nnx.jit`, would train nothing."""
-    loops = [node for node in region.ops if isinstance(node, Loop) and node.objective is not None]
-    read = set(variables(region.outputs))
-    read.update(
-        var for node in needed(region.ops, region.outputs) for var in variables(node.inputs)
-    )
-    gradients = [result.output for loop in loops for result in loop.results if result.is_gradient]
-    if gradients and read.isdisjoint(gradients):
-        raise refusal(
-            f"The function changes {changed} in place and returns nothing that depends on the "
-            "gradients, so its update would be lost.",
-            "Return the new values: like jax.jit, jipu.jit works on copies of its arguments.",
-            loops[0].origin.source,
-        )
+    loops = (node for node in region.ops if isinstance(node, Loop))
+    gradients = (result.output for loop in loops for result in loop.results if result.is_gradient)
+    updates = dependents(region.ops, gradients)
+    live = set(needed(region.ops, region.outputs))
+    for op in region.ops:
+        read = variables(op.inputs)
+        if op not in live and not updates.isdisjoint(read) and changed.keys() & read:
+            name = next(changed[var] for var in read if var in changed)
+            raise refusal(
+                f"The function updates {name} in place and does not return it, so the update "
+                "would be lost.",
+                "Return the new values: like jax.jit, jipu.jit works on copies of its arguments.",
+                op.origin.source,
+            )

@@ -76,6 +76,19 @@ def test_weights_are_told_from_state_of_their_shape_in_any_order():
     assert (memory_kinds(params), memory_kinds(average)) == ({"device"}, {"pinned_host"})
 
 
+def test_weights_are_told_from_their_last_value():
+    loss, params, batch = chain(2)
+
+    def heavy_ball(params, previous):
+        gradients = jipu.value_and_grad(loss, micro_batches=2)(params, *batch)[1]
+        return jax.tree.map(
+            lambda w, v, g: w - g + (w - v) / 2, params, previous, gradients
+        ), params
+
+    (params, _), _ = check(heavy_ball, params, params, offload_optimizer_state=True)
+    assert memory_kinds(params) == {"device"}
+
+
 def test_the_report_says_when_there_is_no_state_to_offload():
     loss, params, batch = chain(2)
     options = jipu.Options(offload_optimizer_state=True)

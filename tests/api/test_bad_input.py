@@ -106,16 +106,17 @@ def test_a_refusal_names_the_thing_and_the_line(message):
 
 def test_an_update_in_place_is_refused_unless_it_is_returned():
     def update(model, batch):
-        value, gradient = call(loss, model["w"], batch)
+        value, gradient = call(loss, model["w"], {"x": batch.pop("x")})
         model["w"] -= gradient
-        return value
+        return value, gradient.sum()
 
     args = {"w": ones(3)}, {"x": ones(2, 3)}
-    with pytest.raises(jipu.Error, match=r"(?s)changes model\['w'\] in place.*Return the new"):
+    with pytest.raises(jipu.Error, match=r"(?s)updates model\['w'\] in place.*Return the new"):
         jipu.jit(update)(*args)
 
     _, model = jipu.jit(lambda model, batch: (update(model, batch), model))(*args)
     assert model["w"].tolist() == [0, 0, 0]
+    assert jipu.jit(lambda m, batch: call(loss, m["w"], {"x": batch.pop("x")})[0])(*args) == 3
 
 
 def test_jaxs_own_errors_name_the_users_function_and_argument():

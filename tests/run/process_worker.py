@@ -98,6 +98,16 @@ def odds_and_ends(jit=jipu.jit):
     return jipu.device_get((results, jit(swapped)(*results)))
 
 
+def offloaded_scan(jit=None):
+    ipus, data = LAYOUTS["stages"][0], batch(0)
+
+    def steps(*carry):
+        return jax.lax.scan(lambda c, _: (model(ipus)(*c, *data)[:3], None), carry, length=2)[0]
+
+    step = jit(steps) if jit else jipu.jit(steps, jipu.Options(offload_optimizer_state=True))
+    return jipu.device_get(step(*start(ipus))[:2])
+
+
 def initialise_in_place():
     ipus = LAYOUTS["stages"][0]
     wanted = jipu.jit(model(ipus)).compile(*start(ipus), *batch(0)).input_shardings[:2]

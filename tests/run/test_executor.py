@@ -160,3 +160,11 @@ def test_an_array_that_the_step_closes_over_may_be_donated():
     step = jipu.jit(lambda w: (w + start) * start, donate_argnums=0)
 
     assert step(step(start)).tolist() == [3, 3, 3]
+
+
+def test_all_shapes_share_one_copy_of_an_array_that_the_step_closes_over():
+    table = jnp.ones((7, 11))
+    step = jipu.jit(lambda x: (x @ table).sum())
+
+    assert [step(jnp.ones((rows, 7))) for rows in (1, 2, 3)] == [77, 154, 231]
+    assert sum(array.shape == table.shape for array in jax.live_arrays()) == 2

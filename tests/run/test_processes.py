@@ -16,7 +16,7 @@ import jipu
 from tests.oracle import assert_close
 from tests.run import process_worker as worker
 
-CASES = "stages replicas odds_and_ends initialise_in_place compiled_programs differ die"
+CASES = "stages replicas odds_and_ends offloaded_scan initialise_in_place compiled_programs"
 
 
 def test_two_processes(tmp_path):
@@ -44,7 +44,7 @@ def launch(folder):
     processes = []
     try:
         for index in range(2):
-            arguments = map(str, (folder, port, index, 2, 1, *CASES.split()))
+            arguments = map(str, (folder, port, index, 2, 1, *CASES.split(), "differ", "die"))
             with open(folder / f"log.{index}", "w") as log:
                 processes.append(
                     subprocess.Popen(
@@ -80,9 +80,10 @@ def check_training_matches_one_process(run, layout, holders):
 
 
 def check_loops_keys_and_results_that_change_process(run):
-    expected = worker.odds_and_ends(jax.jit)
-    for seen in run.seen("odds_and_ends"):
-        assert_close(seen, expected)
+    for case in (worker.odds_and_ends, worker.offloaded_scan):
+        expected = case(jax.jit)
+        for seen in run.seen(case.__name__):
+            assert_close(seen, expected)
 
 
 def check_out_shardings_reach_other_processes(run):

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,9 @@ import pytest
 
 import jipu
 from jipu.plan.types import Exchange
+from jipu.run.queues import awaited_calls
 from tests.oracle import assert_close, chain, check, device_ids, python_loop, training_step
+from tests.subprocesses import output_of
 
 
 @pytest.mark.parametrize("device_count", [8, 1])
@@ -85,3 +89,33 @@ def test_replicas_that_cannot_share_the_work_are_refused():
         jipu.jit(jipu.value_and_grad(loss, micro_batches=4), options)(params, *batch)
     with pytest.raises(jipu.Error, match="no micro-batch loop"):
         jipu.jit(loss, options)(params, *batch)
+
+
+def test_little_work_is_queued_on_a_mesh_of_cpus_and_none_is_left():
+    """XLA can deadlock once 32 programs wait on one of its devices."""
+    loss, params, batch = chain(2, batch=64)
+    step = jipu.jit(jipu.value_and_grad(loss, micro_batches=64), jipu.Options(replicas=2))
+    calls = step.compile(params, *batch)._executor.linked.calls
+
+    awaited, queued, longest = awaited_calls(calls), Counter(), 0
+    for position, call in enumerate(calls):
+        if call.target is not None:
+            queued[call.target.devices] += 1
+            longest = max(longest, queued[call.target.devices])
+            if position in awaited:
+                del queued[call.target.devices]
+    assert 1 < longest < 16 and not queued
+
+
+def test_steps_that_nobody_waits_for_do_not_deadlock_two_devices(tmp_path):
+    code = """
+import jax.numpy as jnp, jipu
+jipu.configure(devices=2)
+gradient = jipu.value_and_grad(lambda w, x: jnp.tanh(x @ w).mean(), micro_batches=2)
+step = jipu.jit(lambda w, x: w - gradient(w, x)[1], jipu.Options(replicas=2), donate_argnums=0)
+w, x = jnp.eye(256), jnp.ones((1024, 256))
+for _ in range(300):
+    w = step(w, x)
+print(jnp.isfinite(w).all())
+"""
+    assert output_of(tmp_path, code) == "True\n"

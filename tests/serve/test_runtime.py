@@ -232,9 +232,12 @@ def test_a_callback_may_submit_but_not_wait(stateless):
     assert outcome[0].result()[0] == 3 and outcome[1] == "did not hang"
 
 
-def test_the_caller_may_go_on_to_donate_the_weights_that_it_gave(stateless):
+def test_the_caller_may_go_on_to_donate_what_it_gave(stateless):
     params = jax.device_put(PARAMS, jipu.load(stateless).input_shardings[0])
     with jipu.Runtime(stateless, params) as runtime:
-        for leaf in params.values():
-            leaf.delete()
-        assert runtime(request(1)).tolist() == [3, 4, 5, 6]
+        x = jnp.ones(4)
+        with runtime._dispatching:  # so that the request is still queued
+            answer = runtime.submit(x)
+            for leaf in (x, *params.values()):
+                leaf.delete()
+        assert answer.result().tolist() == [3, 4, 5, 6]
