@@ -13,6 +13,7 @@ import jax
 from jax.sharding import PartitionSpec
 from tqdm import TqdmWarning
 
+from jipu.ir.cost import size_bytes
 from jipu.plan.types import Program
 from jipu.run.devices import REPLICA_AXIS, mesh_of
 
@@ -21,6 +22,7 @@ with warnings.catch_warnings(action="ignore", category=TqdmWarning):
     from tqdm.auto import tqdm
 
 _SECONDS_BEFORE_BAR = 5
+_SMALL_BUFFER = 1 << 20
 
 
 class Bar(tqdm):
@@ -59,12 +61,23 @@ def compile_units(units: Iterable[Unit]) -> dict[Unit, Any]:
     bar = Bar(
         desc="compiling", total=len(units), delay=_SECONDS_BEFORE_BAR, leave=False, disable=None
     )
+    devices = {device for unit in units for device in unit.devices if device.platform == "cpu"}
+    are_cores_taken = len(devices) >= (os.cpu_count() or 1)
     with bar, ThreadPoolExecutor(os.cpu_count(), "jipu-compile") as pool:
         futures = {}
         for unit in units:
-            futures[unit] = pool.submit(_lower(unit).compile)
+            options = _xla_options(unit, are_cores_taken)
+            futures[unit] = pool.submit(_lower(unit).compile, options or None)
             futures[unit].add_done_callback(lambda _: bar.update())
         return {unit: future.result() for unit, future in futures.items()}
+
+
+def _xla_options(unit: Unit, are_cores_taken: bool) -> dict[str, Any]:
+    """With no core to spare, splitting small ops over threads costs a tenth of a step or more."""
+    sizes = map(size_bytes, (*unit.inputs, *unit.outputs))
+    if are_cores_taken and max(sizes, default=0) <= _SMALL_BUFFER:
+        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return {}
 
 
 def _lower(unit: Unit) -> Any:
