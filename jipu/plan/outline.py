@@ -65,6 +65,8 @@ def _runs(draft: Draft, repeat: Repeat, most_layers: int) -> list[Sequence[Op]]:
     most = max(1, min(math.ceil(WORTH_A_CALL / max(1, effort)), most_layers))
     if repeat.count < 2 * most:
         return []
+    # A model that must be cut anyway compiles a third faster in shorter runs, for a few percent.
+    most = max(1, min(most, most_layers // 2))
     layers = 1 << (most.bit_length() - 1)  # so that runs of different sizes still line up
     count, length = repeat.count // layers, layers * repeat.period
     if (count - 1) * layers * sum(map(equation_count, layer)) < _WORTH_SHARING:
