@@ -72,8 +72,7 @@ def _is_updated(argument: Any, plan: Plan) -> bool:
 def _changes(report: Report, plan: Plan, options: Options) -> Iterator[tuple[str, Any]]:
     """Settings that might help; for each option, the mildest first."""
     held = {name for memory in report.memory for name, size in memory.by_category.items() if size}
-    loops = [loop for each in plan.plans() for loop in each.loops]
-    if any(kind == "B" for loop in loops for kind, _ in loop.working):
+    if any(kind == "B" for loop in plan.all_loops() for kind, _ in loop.working):
         if options.recompute == "none":
             yield "recompute", "elementwise"
         if options.recompute != "stage":

@@ -19,8 +19,7 @@ def describe(
 ) -> Report:
     ipus = reserved_ipus(plan.ipus * plan.replicas, options.target, options.auto_round_ipus)
     model = MemoryModel(plan, options, donated)
-    loops = [loop for each in plan.plans() for loop in each.loops]
-    main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
+    loops, main = plan.all_loops(), plan.main_loop()
     return Report(
         name=name,
         ipus=ipus,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from jipu import compat
 from jipu.ir.ops import dependents, holds, variables
 from jipu.options import Options
-from jipu.plan.types import Plan, PlannedLoop, Transfer
+from jipu.plan.types import Plan, PlannedLoop
 from jipu.report.text import counted, short_source
 
 _WEIGHTS_NAMED = 3
@@ -34,12 +34,9 @@ def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
 
 def _copied_weights(plan: Plan) -> Iterator[str]:
     routes = defaultdict(list)
-    for each in plan.plans():
-        for transfer in each.instructions:
-            if isinstance(transfer, Transfer):
-                source, target = each.buffers[transfer.inputs[0]], each.buffers[transfer.outputs[0]]
-                if source.role == "weight":
-                    routes[source.ipu, target.ipu].append(source.name)
+    for source, target in plan.transfers():
+        if source.role == "weight":
+            routes[source.ipu, target.ipu].append(source.name)
     for (home, reader), names in routes.items():
         more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
         yield (

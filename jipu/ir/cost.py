@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import primitives
 
-from jipu.ir.ops import Op, inner_code
+from jipu.ir.ops import Op, inner_code, nested_eqns
 from jipu.targets import Target
 
 # These change how a buffer is read, and move nothing.
@@ -22,6 +22,11 @@ def size_bytes(aval: Any) -> int:
 
 def total_bytes(atoms: Iterable[Any]) -> int:
     return sum(size_bytes(atom.aval) for atom in atoms)
+
+
+def has_contraction(op: Op) -> bool:
+    """Whether `op` is, or has inside it, a matmul or a convolution."""
+    return any(eqn.primitive in CONTRACTIONS for eqn in nested_eqns(op.operation.eqn))
 
 
 class Work(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 
-from jipu.ir.cost import CONTRACTIONS
+from jipu.ir.cost import has_contraction
 from jipu.ir.ops import (
     Loop,
     Node,
@@ -16,7 +16,6 @@ from jipu.ir.ops import (
     Region,
     Scan,
     dependents,
-    nested_eqns,
     readers,
     variables,
     walk,
@@ -61,7 +60,8 @@ def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
                 whole.update(variables(node.inputs))
             if not cut.isdisjoint(node.outputs):
                 cut.update(variables(node.inputs))
-            if not has_loop and _is_model(node):
+            # With no loop to say so, the model is what leads up to a matmul or convolution.
+            if not has_loop and has_contraction(node):
                 whole.update(variables(node.inputs))
             continue
         if isinstance(node, Scan):
@@ -78,13 +78,6 @@ def _gradients(node: Node) -> list[Var]:
     if isinstance(node, Scan):
         return list(node.outputs) if any(map(_gradients, node.body.ops)) else []
     return [r.output for r in node.results if r.is_gradient] if isinstance(node, Loop) else []
-
-
-def _is_model(node: Node) -> bool:
-    """With no loop to say so, the model is what leads up to a matmul or convolution."""
-    return isinstance(node, Op) and any(
-        eqn.primitive in CONTRACTIONS for eqn in nested_eqns(node.operation.eqn)
-    )
 
 
 def _successors(step: Step) -> dict[int, int]:

@@ -145,6 +145,21 @@ class Plan:
             if isinstance(instruction, Iterate):
                 yield from instruction.plan.plans()
 
+    def all_loops(self) -> list[PlannedLoop]:
+        """The micro-batch loops, those of iterated plans too."""
+        return [loop for plan in self.plans() for loop in plan.loops]
+
+    def main_loop(self) -> PlannedLoop | None:
+        """The loop that takes longest in the model."""
+        return max(self.all_loops(), key=lambda loop: loop.timeline.duration, default=None)
+
+    def transfers(self) -> Iterator[tuple[Buffer, Buffer]]:
+        """The source and target of each transfer, those of iterated plans too."""
+        for plan in self.plans():
+            for instruction in plan.instructions:
+                if isinstance(instruction, Transfer):
+                    yield plan.buffers[instruction.inputs[0]], plan.buffers[instruction.outputs[0]]
+
     def tasks(self) -> list[Task]:
         """The distinct tasks, those of iterated plans too, in order of first use."""
         runs = (i for plan in self.plans() for i in plan.instructions if isinstance(i, Run))

@@ -96,12 +96,7 @@ class _Part(Executor):
 def _connect(plan: Plan, layout: Layout) -> None:
     """Sends a byte on each route now, while the processes are level: a first contact times out
     long before a later one does."""
-    routes = {
-        (each.buffers[instruction.inputs[0]].ipu, each.buffers[instruction.outputs[0]].ipu)
-        for each in plan.plans()
-        for instruction in each.instructions
-        if isinstance(instruction, Transfer)
-    }
+    routes = {(source.ipu, target.ipu) for source, target in plan.transfers()}
     byte = np.uint8(0)
     for route in sorted(routes):
         source, target = (Buffer(jax.typeof(byte), ipu, "constant") for ipu in route)

@@ -13,11 +13,11 @@ from jipu.report.choices import ChoiceRecord, CutRecord
 from jipu.schedule.auto import depths
 from jipu.search.cuts import Partition
 from jipu.search.segments import Segments, shared_length
-from jipu.search.trials import Trial, loops_of
+from jipu.search.trials import Trial
 
 
 def schedule_choice(trial: Trial, is_auto: bool) -> ChoiceRecord:
-    main = max(loops_of(trial.plan), key=lambda loop: loop.timeline.duration, default=None)
+    main = trial.plan.main_loop()
     if main is None or not is_auto:
         return ChoiceRecord(modelled_seconds=trial.seconds)
     return ChoiceRecord(

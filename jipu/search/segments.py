@@ -17,8 +17,8 @@ import numpy as np
 from jax.extend.core import Var, primitives
 
 from jipu import compat
-from jipu.ir.cost import CONTRACTIONS
-from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, nested_eqns, variables
+from jipu.ir.cost import has_contraction
+from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
 from jipu.ir.repeats import crossing_bytes, equation_count, find_repeats
 from jipu.partition.loop import partition_loop
 
@@ -128,7 +128,7 @@ def _is_heavy(op: Op, computed: set[Var], loop: Loop) -> bool:
     """Whether `op` holds a matmul or a convolution, or looks rows up in a table of weights."""
     if op.primitive is primitives.gather_p:
         return all(op.inputs[0] not in batch for batch in (computed, loop.sliced))
-    return any(eqn.primitive in CONTRACTIONS for eqn in nested_eqns(op.operation.eqn))
+    return has_contraction(op)
 
 
 def _inside_layers(ops: Sequence[Op], heavy: list[int]) -> set[int]:

@@ -11,7 +11,7 @@ from jipu.differentiate.vjp import Differentiator
 from jipu.ir.cost import size_bytes
 from jipu.options import Options
 from jipu.plan.build import build_plan
-from jipu.plan.types import Plan, PlannedLoop, Transfer
+from jipu.plan.types import Plan
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler, auto_schedule, depths
 from jipu.schedule.presets import PRESETS
@@ -64,20 +64,10 @@ class Bench:
         return Trial(step, options, plan, step_seconds(plan, options), tuple(shares))
 
 
-def loops_of(plan: Plan) -> list[PlannedLoop]:
-    return [loop for each in plan.plans() for loop in each.loops]
-
-
 def step_seconds(plan: Plan, options: Options) -> float:
     """The modelled time of the loops, and of sending tied weights out and their gradients back."""
-    loops = loops_of(plan)
-    sent = (
-        each.buffers[instruction.inputs[0]]
-        for each in plan.plans()
-        for instruction in each.instructions
-        if isinstance(instruction, Transfer)
-    )
-    copied = sum(size_bytes(buffer.aval) for buffer in sent if buffer.role == "weight")
+    loops = plan.all_loops()
+    copied = sum(size_bytes(sent.aval) for sent, _ in plan.transfers() if sent.role == "weight")
     trips = 2 if any(loop.schedule.chain.training for loop in loops) else 1
     link = (options.target or MK2).link_bandwidth
     return sum(loop.timeline.duration for loop in loops) + trips * copied / link
@@ -112,7 +102,7 @@ def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | Non
     best = min(reversed(trials), key=lambda trial: trial.rank)
     # Depth is only a guide to memory, so a preset that the limits shut out may fit all the same.
     for name in sorted(PRESETS, key=preset_seconds.__getitem__) if preset_seconds else ():
-        taken = sum(loop.timeline.duration for loop in loops_of(best.plan))
+        taken = sum(loop.timeline.duration for loop in best.plan.all_loops())
         is_new = known is None or name != known.options.schedule
         if is_new and (not best.fits or preset_seconds[name] < taken * (1 - 1e-9)):
             preset_trial = bench.trial(step, replace(options, schedule=name))
@@ -125,7 +115,7 @@ def _depth_limits(trial: Trial) -> dict[int, int]:
     target = trial.options.target or MK2
     deepest: Counter[int] = Counter()
     stashes = defaultdict(list)
-    for loop in loops_of(trial.plan):
+    for loop in trial.plan.all_loops():
         for stage, depth in zip(loop.stages, depths(loop.schedule), strict=False):
             deepest[stage.ipu] = max(deepest[stage.ipu], depth)
         for stash in loop.stashes:
