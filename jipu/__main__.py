@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jipu.archive import file, trees
+from jipu.archive.container import FORMAT, path_text
 from jipu.errors import Error
 from jipu.report.text import table
-from jipu.save import file, trees
-from jipu.save.container import FORMAT, path_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jipu.api.signature import check_alive, check_types, leaf_types
+from jipu.archive import trees
+from jipu.archive.file import Saved
+from jipu.archive.trees import Container, Node, Path
 from jipu.errors import refusal
 from jipu.report.text import counted
-from jipu.save import trees
-from jipu.save.file import Saved
-from jipu.save.trees import Container, Node, Path
 
 
 class Fit(NamedTuple):

@@ -15,6 +15,8 @@ from jipu.analyse.notes import shared_devices
 from jipu.api.binding import Binder
 from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
+from jipu.archive import file, trees
+from jipu.archive.container import path_text
 from jipu.errors import refusal
 from jipu.ir.convert import struct
 from jipu.plan.types import Plan
@@ -22,8 +24,6 @@ from jipu.report.report import Report
 from jipu.run.collectives import is_readable, move
 from jipu.run.executor import load_plan
 from jipu.run.processes import SpreadExecutor
-from jipu.save import file, trees
-from jipu.save.container import path_text
 from jipu.trace.arguments import describe
 
 

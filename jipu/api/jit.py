@@ -21,8 +21,8 @@ from jipu.api.signature import LeafType, Signature, leaf_types, split_static
 from jipu.errors import OutOfMemoryError, refusal
 from jipu.ir.ops import Loop, walk
 from jipu.options import Options
+from jipu.planner.planner import Decision, decide
 from jipu.report.report import Report
-from jipu.search.planner import Decision, decide
 from jipu.trace.arguments import argument_names, leaf_names, merge_static, spread_prefix
 from jipu.trace.naming import reduce_by_name
 from jipu.trace.step import Step, trace

@@ -13,11 +13,11 @@ from jipu.analyse.notes import shared_devices
 from jipu.api.binding import Binder
 from jipu.api.executable import Executable
 from jipu.api.signature import Signature
+from jipu.archive import file, trees
+from jipu.archive.container import path_text
 from jipu.errors import Error, refusal
 from jipu.report.report import Report
 from jipu.run.collectives import move
-from jipu.save import file, trees
-from jipu.save.container import path_text
 
 
 def load(path: str | os.PathLike[str]) -> Executable:

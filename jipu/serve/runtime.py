@@ -15,11 +15,11 @@ import jax
 from jipu.api.binding import Binder, Fit
 from jipu.api.load import Loaded, read_runnable
 from jipu.api.signature import check_alive
+from jipu.archive import trees
+from jipu.archive.container import path_text
+from jipu.archive.file import Saved
 from jipu.errors import Error, refusal
 from jipu.run.devices import copy
-from jipu.save import trees
-from jipu.save.container import path_text
-from jipu.save.file import Saved
 from jipu.serve.engine import Engine
 from jipu.serve.infeed import snapshot
 

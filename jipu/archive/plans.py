@@ -6,6 +6,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jipu.archive import arrays
+from jipu.archive.arrays import pick, whole_number
+from jipu.archive.container import check_limit
+from jipu.archive.programs import ExportedFunction, check_no_callbacks, export_task
 from jipu.ir.ops import Stage
 from jipu.plan.types import (
     Buffer,
@@ -19,10 +23,6 @@ from jipu.plan.types import (
     Transfer,
     Wait,
 )
-from jipu.save import arrays
-from jipu.save.arrays import pick, whole_number
-from jipu.save.container import check_limit
-from jipu.save.programs import ExportedFunction, check_no_callbacks, export_task
 
 _EXCHANGES = ("sum", "gather", "scatter")
 

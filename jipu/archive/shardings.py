@@ -10,8 +10,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jipu import compat
+from jipu.archive.arrays import whole_number
 from jipu.errors import refusal
-from jipu.save.arrays import whole_number
 
 
 def encode_sharding(sharding: Any) -> dict[str, Any] | None:

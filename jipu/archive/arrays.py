@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jipu import compat
+from jipu.archive.container import check_limit
 from jipu.errors import refusal
-from jipu.save.container import check_limit
 
 _KEY = "key:"
 

@@ -11,11 +11,11 @@ from jipu.errors import Error
 from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
+from jipu.planner.cuts import Partitioner
+from jipu.planner.explain import cut_records, place_for, schedule_choice
+from jipu.planner.trials import Bench, best_schedule
 from jipu.report.choices import ChoiceRecord
 from jipu.report.text import counted
-from jipu.search.cuts import Partitioner
-from jipu.search.explain import cut_records, place_for, schedule_choice
-from jipu.search.trials import Bench, best_schedule
 from jipu.trace.step import Step
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jipu.archive.arrays import pick
 from jipu.errors import refusal
-from jipu.save.arrays import pick
 
 Path: TypeAlias = tuple[int, ...]  # positions among children, from the root down
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import jax
 
 import jipu
+from tests.archive import format_1
 from tests.oracle import assert_close, device_ids
-from tests.save import format_1
 
 FILE = Path(format_1.__file__).with_suffix(".jipu")
 

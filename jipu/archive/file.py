@@ -9,15 +9,15 @@ from typing import Any
 
 import jax
 
+from jipu.archive import arrays, container, trees
+from jipu.archive.arrays import pick, whole_number
+from jipu.archive.plans import decode_plan, encode_plan
+from jipu.archive.shardings import decode_sharding, encode_sharding
+from jipu.archive.trees import Node
 from jipu.errors import refusal
 from jipu.plan.types import Plan
 from jipu.report.data import from_dict, to_dict
 from jipu.report.report import Report
-from jipu.save import arrays, container, trees
-from jipu.save.arrays import pick, whole_number
-from jipu.save.plans import decode_plan, encode_plan
-from jipu.save.shardings import decode_sharding, encode_sharding
-from jipu.save.trees import Node
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ import numpy as np
 
 from jipu.ir.ops import Stage
 from jipu.options import Options, may_recompute_more, recompute_for
+from jipu.planner.profile import Profile
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import depths
 from jipu.schedule.presets import PRESETS
 from jipu.schedule.simulate import Costs, simulate
-from jipu.search.profile import Profile
 from jipu.targets import MK2
 
 

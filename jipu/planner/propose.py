@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jipu.search.estimate import Doubt, Estimator, Layout
+from jipu.planner.estimate import Doubt, Estimator, Layout
 
 # Layouts that are timed in one round of refining, and the most rounds.
 _PER_ROUND, _ROUNDS = 400, 24

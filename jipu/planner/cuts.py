@@ -16,12 +16,12 @@ from jipu.options import Options
 from jipu.partition.checks import check_ipus, check_strict, unify_stages
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
-from jipu.search.estimate import Doubt, Estimator, Layout, Sighting
-from jipu.search.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
-from jipu.search.profile import profile_of
-from jipu.search.propose import Proposal, balance, propose
-from jipu.search.segments import find_segments
-from jipu.search.trials import Bench, Trial, best_schedule
+from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
+from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
+from jipu.planner.profile import profile_of
+from jipu.planner.propose import Proposal, balance, propose
+from jipu.planner.segments import find_segments
+from jipu.planner.trials import Bench, Trial, best_schedule
 from jipu.targets import MK2
 from jipu.trace.step import Step
 

@@ -19,7 +19,7 @@ from jipu.ir.convert import identity_op
 from jipu.ir.cost import modelled_seconds, size_bytes, total_bytes
 from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, needed
 from jipu.options import Options
-from jipu.search.segments import Segments
+from jipu.planner.segments import Segments
 from jipu.targets import MK2
 from jipu.trace.loop_primitive import sum_dtype
 

@@ -22,7 +22,7 @@ from jipu.ir.ops import (
     variables,
     walk,
 )
-from jipu.search.segments import Segments
+from jipu.planner.segments import Segments
 
 
 @dataclass(frozen=True)

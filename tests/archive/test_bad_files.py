@@ -13,7 +13,7 @@ import pytest
 
 import jipu
 from jipu.__main__ import main
-from jipu.save import container
+from jipu.archive import container
 from tests.subprocesses import run_python
 
 

@@ -11,7 +11,7 @@ import jipu
 from benchmarks.planner_models import language_model
 from examples.gpt import Config
 from tests.oracle import check, device_ids, normal
-from tests.search.chains import arrays, forward, matmul_stages, report, shapes, step_of
+from tests.planner.chains import arrays, forward, matmul_stages, report, shapes, step_of
 
 WIDTHS = [16, 16, 16, 4, 4, 4]
 
@@ -168,7 +168,7 @@ def scanned(weights, x):
 def test_what_cannot_be_cut_is_refused(function, options, words):
     with pytest.raises(jipu.Error, match=f"(?s){words}") as error:
         report(function, *shapes([4] * 4, 8), **options)
-    assert "tests/search/" in str(error.value)
+    assert "tests/planner/" in str(error.value)
 
 
 @pytest.mark.parametrize("count", [0, -1, True, 2.0, "2"])

@@ -1,6 +1,6 @@
 """The program in format_1.jipu, which uses every part of format 1. Never write that file again.
 
-It was made with JAX 0.10.2, by `python - < tests/save/format_1.py`, which keeps paths out of it.
+It was made with JAX 0.10.2, by `python - < tests/archive/format_1.py`, which keeps paths out of it.
 """
 
 import collections

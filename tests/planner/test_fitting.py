@@ -10,7 +10,7 @@ import jipu
 from jipu.options import may_recompute_more
 from jipu.schedule.presets import PRESETS
 from tests.oracle import check
-from tests.search.chains import (
+from tests.planner.chains import (
     arrays,
     chip,
     forward,

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from jipu.search.propose import balance
-from tests.search.chains import chip, fullest, matmul_stages, report, shapes, step_of
+from jipu.planner.propose import balance
+from tests.planner.chains import chip, fullest, matmul_stages, report, shapes, step_of
 
 
 def random_case(seed):

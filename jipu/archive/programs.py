@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import jax.export
 
+from jipu.archive.arrays import data_struct, from_data, to_data
 from jipu.errors import refusal
 from jipu.ir.ops import nested_eqns
 from jipu.plan.types import Task
-from jipu.save.arrays import data_struct, from_data, to_data
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from typing import Any
 from jipu import compat
 from jipu.errors import is_users_file
 from jipu.ir.ops import Op
+from jipu.planner.cuts import Partition
+from jipu.planner.segments import Segments, shared_length
+from jipu.planner.trials import Trial
 from jipu.report.choices import ChoiceRecord, CutRecord
 from jipu.schedule.auto import depths
-from jipu.search.cuts import Partition
-from jipu.search.segments import Segments, shared_length
-from jipu.search.trials import Trial
 
 
 def schedule_choice(trial: Trial, is_auto: bool) -> ChoiceRecord:
