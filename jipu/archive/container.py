@@ -6,14 +6,14 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
-import shutil
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from jipu.errors import Error, refusal
+from jipu.files import check_is_file, replacing
+from jipu.files import path_text as path_text
 
 FORMAT = 1
 MAGIC = b"\x89JIPU\r\n\x1a"  # a transfer as text changes one of these bytes
@@ -29,12 +29,6 @@ _FIELDS = struct.Struct("<8sIQQ32s")
 _CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _CRC.size
 _COPY_AGAIN = "Copy it again, as binary, or save it again."
-
-
-def path_text(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike) or "\0" in (text := os.fsdecode(path)) or not text:
-        raise refusal(f"path is {path!r:.100}.", "Give a file's name, as a string or a Path.")
-    return text
 
 
 def check_limit(path: str, what: str, amount: int) -> None:
@@ -57,20 +51,14 @@ def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]
     check_limit(path, "manifest bytes", len(text))
     check_limit(path, "blob bytes", blob_bytes)
     fields = _FIELDS.pack(MAGIC, FORMAT, len(text), blob_bytes, hashlib.sha256(text).digest())
-    try:
-        with _replacing(path) as file:
-            file.writelines([fields, _CRC.pack(zlib.crc32(fields)), text, *blobs])
-    except OSError as error:
-        raise refusal(
-            f"Cannot write {path}: {error.strerror or error}.",
-            "Name a file in a folder that exists, has room and may be written to.",
-        ) from error
+    with replacing(path) as file:
+        file.writelines([fields, _CRC.pack(zlib.crc32(fields)), text, *blobs])
 
 
 def read_container(path: str) -> tuple[dict[str, Any], list[bytes]]:
     """The manifest and the blobs, once every checksum is right."""
     try:
-        _check_is_file(path)
+        check_is_file(path)
         with open(path, "rb") as file:
             return _read(path, file)
     except OSError as error:
@@ -137,35 +125,3 @@ def _read_header(path: str, file: BinaryIO) -> tuple[int, int, bytes]:
     if size > declared:
         raise damaged(path, f"{size - declared:,} bytes follow its end")
     return manifest_bytes, blob_bytes, digest
-
-
-def _check_is_file(path: str) -> None:
-    """Reading a pipe could wait for ever, and replacing a device would destroy it."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise OSError("it is a folder" if os.path.isdir(path) else "it is not a regular file")
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes `path`'s place only once it is whole and on the disk."""
-    _check_is_file(path)
-    target = os.path.realpath(path)
-    folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".jipu-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(OSError):
-                shutil.copymode(target, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
