@@ -117,3 +117,34 @@ def array_mover(sharding: Any) -> Callable[[Any], Any]:
             return copy([array], *where, how)[0]
 
     return move
+
+
+def per_context(make: Callable[[], Any]) -> Callable[[], Any]:
+    """`make`, called once for each state of the settings that make `jax.jit` trace again.
+
+    JAX's own cache holds the results, so `jax.clear_caches` drops them.
+    """
+    from jax.extend import linear_util
+
+    key = linear_util.wrap_init(lambda: None, debug_info=_DEBUG_INFO)
+    return functools.partial(linear_util.cache(lambda _: make()), key)
+
+
+def setting(name: str) -> Any:
+    """What sets the JAX option `name` for a `with` block in this thread; None if nothing does."""
+    holder = vars(jax.config)["_value_holders"].get(name)
+    return holder if callable(holder) else None
+
+
+def with_code(jaxpr: Any, **changes: Any) -> Any:
+    """An open or closed `jaxpr` with other equations or outputs, or with `constvars=[]`."""
+    inner = closed(jaxpr).jaxpr
+    if inner is jaxpr:
+        return inner.replace(**changes)
+    consts = () if "constvars" in changes else jaxpr.consts
+    return core.ClosedJaxpr(inner.replace(**changes), consts)
+
+
+def high_primitive(eqn: Any) -> Any | None:
+    """The object that `eqn` applies, if it is of JAX's "hijax" kind, which expands when lowered."""
+    return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
