@@ -44,11 +44,20 @@ def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
         raise refusal(f"Unknown {name} {value!r}.", f"Use one of {', '.join(map(repr, choices))}.")
 
 
-def check_count(name: str, value: Any, minimum: int) -> None:
-    """Refuses a `value` that is no whole number, or is below `minimum`."""
+def check_count(name: str, value: Any, minimum: int, maximum: int | None = None) -> None:
+    """Refuses a `value` that is no whole number, or is out of range."""
     is_whole = hasattr(value, "__index__") and not isinstance(value, bool | jax.Array)
     if not is_whole or value < minimum:
         raise refusal(f"{name} is {value!r}.", f"Give a whole number, {minimum} or more.")
+    if maximum is not None and value > maximum:
+        raise refusal(
+            f"{name} is {value!r}, which is beyond jipu's limit.", f"Give {maximum:,} or less."
+        )
+
+
+def printable(name: str) -> str:
+    """`name` with lone surrogates escaped, since no file, terminal or compiler takes them."""
+    return name.encode("utf-8", "backslashreplace").decode("utf-8")
 
 
 def running_line() -> str:

@@ -16,6 +16,12 @@ SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble", "auto")
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
 PATTERNS = ("expand_cast", "slice_cast", "in_place")
 
+# Planning takes time and memory in proportion to these counts, so a slip must be refused at once.
+MOST_MICRO_BATCHES = 1 << 20
+MOST_IPUS = 1 << 12  # in one replica
+MOST_STAGES = 1 << 20
+MOST_REPLICAS = 1 << 16
+
 
 class _Default(str):
     """Equal to its word, yet tells the planner that the user has not asked for it."""
@@ -75,10 +81,10 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, SCHEDULES)
-        check_count("replicas", self.replicas, minimum=1)
+        check_count("replicas", self.replicas, minimum=1, maximum=MOST_REPLICAS)
         check_choice("auto_stage", self.auto_stage, ("same_as_ipu", "increment"))
         if self.auto_partition is not None:
-            check_count("auto_partition", self.auto_partition, minimum=1)
+            check_count("auto_partition", self.auto_partition, minimum=1, maximum=MOST_IPUS)
             object.__setattr__(self, "auto_partition", int(self.auto_partition))
         _check_recompute(self.recompute)
         _check_place(self.place)
@@ -150,4 +156,4 @@ def _check_place(place: Any) -> None:
     if not isinstance(place, Mapping) or not all(isinstance(path, str) for path in place):
         raise refusal(f"place is {place!r}.", 'Map scope paths to IPUs: {"Net/Block_4": 1}.')
     for path, ipu in place.items():
-        check_count(f"place[{path!r}]", ipu, minimum=0)
+        check_count(f"place[{path!r}]", ipu, minimum=0, maximum=MOST_IPUS - 1)

@@ -15,7 +15,7 @@ from jax.extend.core import Literal, Var
 from jipu import compat
 from jipu.differentiate.pieces import Piece, cut_pieces
 from jipu.differentiate.recompute import just_in_time, recompute_instead
-from jipu.differentiate.vjp import Differentiator, has_custom_rule, is_float
+from jipu.differentiate.vjp import Differentiator, is_float
 from jipu.ir.convert import emit, identity_op
 from jipu.ir.ops import (
     Atom,
@@ -32,6 +32,7 @@ from jipu.ir.ops import (
     variables,
 )
 from jipu.options import Options, recompute_for
+from jipu.trace.rules import has_custom_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +146,7 @@ class _Sweep:
                 seeds[var] = _add(shares, backward, piece.ops[-1])
         # With no cotangent too, JAX runs a custom rule's forward pass in place of its function.
         moving = (op for op in piece.ops if not self._active.isdisjoint(variables(op.inputs)))
-        if not seeds and not any(map(has_custom_rule, moving)):
+        if not seeds and not any(has_custom_rule(op.operation.eqn) for op in moving):
             return list(piece.ops), []
 
         derivative = self._vjp(piece, outputs, self._active, seeds)

@@ -15,9 +15,10 @@ from jax.extend.core import Literal, Var, primitives
 from jipu.differentiate.pieces import Piece
 from jipu.differentiate.tidy import tidy
 from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, struct
-from jipu.ir.ops import Atom, Op, Region, copy_op, inner_code, nested_eqns, substitute
-from jipu.ir.signature import CUSTOM_RULES
-from jipu.trace.rules import trace_derivative
+from jipu.ir.ops import Atom, Op, Operation, Region, copy_op, inner_code, substitute
+from jipu.trace.constants import Embedder
+from jipu.trace.effects import with_effects
+from jipu.trace.rules import has_custom_rule, trace_derivative
 
 _BACKWARD = "jipu.backward"
 _OP_SCOPE = re.compile(r"jipu\.op(\d+)")
@@ -82,7 +83,7 @@ class Differentiator:
     def _same_rules(self, region: Region, other: Region, active: Collection[Var]) -> bool:
         """Custom rules are new objects at each call, so they are compared by what they trace to."""
         for op, twin in zip(region.ops, other.ops, strict=True):
-            if op.operation is not twin.operation and has_custom_rule(op):
+            if op.operation is not twin.operation and has_custom_rule(op.operation.eqn):
                 moving = tuple(isinstance(atom, Var) and atom in active for atom in op.inputs)
                 if any(moving) and self._rule_key(op, moving) != self._rule_key(twin, moving):
                     return False
@@ -103,10 +104,6 @@ class Differentiator:
 
 def is_float(atom: Atom) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
-
-
-def has_custom_rule(op: Op) -> bool:
-    return any(eqn.primitive in CUSTOM_RULES for eqn in nested_eqns(op.operation.eqn))
 
 
 def _abstract(ops: Sequence[Op], outputs: Sequence[Var]) -> tuple[Region, list[Atom]]:
@@ -153,13 +150,17 @@ def _trace(
     seeds = [struct(var.aval) for var, has in zip(region.outputs, seeded, strict=True) if has]
     types = [struct(var.aval) for var in region.inputs]
     jaxpr = trace_derivative(both_passes, (types, seeds), (op.operation.eqn for op in region.ops))
-    traced = tidy(from_jaxpr(jaxpr, inner))
+    traced = tidy(from_jaxpr(Embedder().jaxpr(jaxpr), inner))
     matches = [_OP_SCOPE.search(op.origin.scope) for op in traced.ops]
     return _Template(
-        replace(traced, ops=tuple(replace(op, phase=_phase(op)) for op in traced.ops)),
+        replace(traced, ops=tuple(map(_finished, traced.ops))),
         tuple(int(match[1]) if match else -1 for match in matches),
         tuple(i in reached for i, is_moving in enumerate(moving) if is_moving),
     )
+
+
+def _finished(op: Op) -> Op:
+    return replace(op, operation=Operation(with_effects(op.operation.eqn)), phase=_phase(op))
 
 
 def _phase(op: Op) -> str:

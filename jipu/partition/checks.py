@@ -10,7 +10,13 @@ from jipu.errors import refusal
 from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
 from jipu.options import Options
 from jipu.targets import reserved_ipus
+from jipu.trace.effects import DRAWS
 from jipu.trace.numbering import check_marked
+
+HOW_TO_LOOP = (
+    "Call the model through jipu.value_and_grad or jipu.pipeline, and not inside a cond, a "
+    "while_loop, jax.grad, jax.jvp or checkify, where the loop runs as a plain scan."
+)
 
 
 def check_strict(region: Region) -> None:
@@ -60,6 +66,14 @@ def check_options(region: Region, options: Options) -> None:
                 f"recompute names stage {missing}, which does not exist.",
                 f"The stages are {', '.join(map(str, ids))}.",
             )
+    if options.replicas > 1:
+        for op in (op for op in ops if op.phase == "outer" and DRAWS in op.effects):
+            raise refusal(
+                "lax.rng_uniform is outside the micro-batch loop, where each replica would draw "
+                "other numbers for one value.",
+                "Use jax.random.uniform, with a key.",
+                op.origin.source,
+            )
     if len({stage.id for stage in stages}) > 1 or options.replicas > 1:
         for op in ops:
             if any(map(compat.is_ordered, op.effects)):
@@ -98,6 +112,5 @@ def _check_replicas(loops: Sequence[Loop], options: Options) -> None:
     if options.replicas > 1 and not loops:
         raise refusal(
             f"replicas={options.replicas}, but there is no micro-batch loop to share out.",
-            "Call jipu.value_and_grad or jipu.pipeline, outside any cond or while_loop, or leave "
-            "replicas at 1.",
+            f"{HOW_TO_LOOP} Or leave replicas at 1.",
         )

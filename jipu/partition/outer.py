@@ -27,6 +27,10 @@ from jipu.ir.ops import (
 )
 from jipu.partition.floating import copy_to_places, follow_consumers
 from jipu.partition.loop import partition_loop
+from jipu.trace.dtypes import with_type
+
+# Run when it was not chosen, a `while` may never end, and a callback or a kernel may raise.
+_UNSAFE = ("while", "pure_callback", "ffi_call", "pallas_call")
 
 
 class _Pull(enum.IntEnum):
@@ -182,18 +186,31 @@ def _is_tree_wide_cond(op: Op, anchors: Mapping[Var, _Anchor]) -> bool:
     if op.primitive is not primitives.cond_p or op.stage is not None or op.effects:
         return False
     ipus = {anchors[var].stage.ipu for var in variables(op.inputs[1:]) if var in anchors}
-    # Run when it was not chosen, a `while` may never end, and a callback may raise.
-    return len(ipus) > 1 and not holds(op, "while", "pure_callback")
+    return len(ipus) > 1 and bool(_possible_branches(op)) and not holds(op, *_UNSAFE)
+
+
+def _possible_branches(cond: Op) -> Sequence[core.Jaxpr]:
+    """Those of `lax.platform_dependent` that are for other platforms may not even compile."""
+    branches, platforms = cond.params["branches"], cond.params.get("branches_platforms")
+    if platforms is None:
+        return branches
+    here = jax.export.default_export_platform()
+    pairs = zip(branches, platforms, strict=True)
+    return [branch for branch, names in pairs if names is None or here in names][:1]
 
 
 def _both_branches(cond: Op) -> list[Op]:
     """Ops that run every branch and select each result, so that only the index has to travel."""
 
     def select(index: Any, *operands: Any) -> list[Any]:
-        outcomes = [core.jaxpr_as_fun(branch)(*operands) for branch in cond.params["branches"]]
-        return [jax.lax.select_n(index, *cases) for cases in zip(*outcomes, strict=True)]
+        outcomes = [core.jaxpr_as_fun(branch)(*operands) for branch in _possible_branches(cond)]
+        return [
+            with_type(jax.lax.select_n(index, *cases) if len(cases) > 1 else cases[0], var.aval)
+            for var, cases in zip(cond.outputs, zip(*outcomes, strict=True), strict=True)
+        ]
 
-    region = from_jaxpr(jax.make_jaxpr(select)(*(struct(atom.aval) for atom in cond.inputs)))
+    with cond.operation.eqn.ctx.manager:
+        region = from_jaxpr(jax.make_jaxpr(select)(*(struct(atom.aval) for atom in cond.inputs)))
     names = dict(zip(region.inputs, cond.inputs, strict=True))
     ops = [copy_op(op, names, origin=cond.origin) for op in region.ops]
     results = zip(substitute(region.outputs, names), cond.outputs, strict=True)

@@ -57,13 +57,11 @@ def leaf_names(trees: Mapping[str, Any]) -> list[str]:
 
 def spread_prefix(name: str, prefix: Any, tree: Any) -> Sequence[Any]:
     """The entry of `prefix` that covers each leaf of `tree`. `None` is an entry too."""
-    entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
-        subtrees = structure.flatten_up_to(tree)
+        spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda entry: entry is None)
     except (ValueError, TypeError):
         raise refusal(
             f"{name}={prefix!r} does not match the structure {jax.tree.structure(tree)}.",
             "Give one value for everything, or a prefix of that structure.",
         ) from None
-    pairs = zip(entries, subtrees, strict=True)
-    return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
+    return jax.tree.structure(tree).flatten_up_to(spread)

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
-from jipu.errors import Error, refusal, running_line
+from jipu.errors import running_line
 from jipu.ir.convert import called_jaxpr, is_library_call, struct
 from jipu.ir.ops import (
     FIRST_STAGE,
@@ -31,20 +31,27 @@ from jipu.ir.ops import (
     substitute,
     walk,
 )
-from jipu.ir.signature import CUSTOM_RULES
 from jipu.options import Options
 from jipu.trace import scans
+from jipu.trace.calls import restart_calls
+from jipu.trace.constants import Embedder, snapshot, snapshot_literals
+from jipu.trace.effects import all_effects, with_effects
+from jipu.trace.leafwise import split_by_leaf
 from jipu.trace.loop_primitive import all_results, loop_p
 from jipu.trace.marks import mark_p, read_scopes
+from jipu.trace.nested import established_form, hidden_code
 from jipu.trace.numbering import Numbering, check_marked
+from jipu.trace.rules import is_custom_rule, rule_traces
+from jipu.trace.unsupported import cannot_split, check_supported
 
 
-def flatten(jaxpr: Any, options: Options) -> tuple[Region, dict[Var, Any]]:
+def flatten_jaxpr(jaxpr: Jaxpr, options: Options) -> tuple[Region, dict[Var, Any]]:
     """The closed `jaxpr` as a region, and the values of the constants that end its inputs."""
     walker = _Walker(options)
     region = walker.region(jaxpr, _Context())
     walker.numbering.check_places_matched()
-    constants = dict(walker.constants.values())
+    read = set(free_variables(region.ops, region.outputs))
+    constants = {var: snapshot(value) for var, value in walker.constants.values() if var in read}
     return replace(region, inputs=(*region.inputs, *constants)), constants
 
 
@@ -57,6 +64,7 @@ class _Context:
     traceback: Any = None  # of the call, inside a library's jit: its own is from its first use
     in_loop: bool = False
     differentiating: bool = False
+    rules_have_effects: bool = False
     checkpoint: Checkpoint | None = None
 
 
@@ -65,16 +73,19 @@ class _Walker:
         self.numbering = Numbering(options)
         self.constants: dict[int, tuple[Var, Any]] = {}
         self._caller = running_line()
-        self._operations: dict[int, Operation] = {}
+        self._embedder = Embedder()
+        # By the equation's id, which the entry keeps in use.
+        self._operations: dict[tuple[int, bool], tuple[JaxprEqn, Operation]] = {}
 
-    def region(self, jaxpr: Any, context: _Context) -> Region:
+    def region(self, jaxpr: Jaxpr, context: _Context) -> Region:
         inputs = _fresh(jaxpr.jaxpr.invars)
         nodes: list[Node] = []
         outputs = self._inline(jaxpr, inputs, context, nodes)
-        return Region(inputs, tuple(nodes), outputs)
+        places = self.numbering.options.place
+        return Region(inputs, restart_calls(nodes, places) if places else tuple(nodes), outputs)
 
     def _inline(
-        self, jaxpr: Any, args: Sequence[Atom], context: _Context, nodes: list[Node]
+        self, jaxpr: Jaxpr, args: Sequence[Atom], context: _Context, nodes: list[Node]
     ) -> tuple[Atom, ...]:
         names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
@@ -88,12 +99,13 @@ class _Walker:
                     scopes=context.scopes + scopes,
                     transforms=context.transforms + transforms,
                 )
-            results = self._equation(eqn, substitute(eqn.invars, names), inner, nodes)
+            operands = substitute(snapshot_literals(eqn.invars), names)
+            results = self._equation(established_form(eqn), operands, inner, nodes)
             names.update(zip(eqn.outvars, results, strict=True))
-        return substitute(jaxpr.jaxpr.outvars, names)
+        return substitute(snapshot_literals(jaxpr.jaxpr.outvars), names)
 
     def _equation(
-        self, eqn: Any, args: tuple[Atom, ...], context: _Context, nodes: list[Node]
+        self, eqn: JaxprEqn, args: tuple[Atom, ...], context: _Context, nodes: list[Node]
     ) -> Sequence[Atom]:
         scopes = read_scopes(context.scopes)
         traceback = context.traceback or eqn.source_info.traceback
@@ -118,9 +130,12 @@ class _Walker:
             if not context.differentiating:
                 return self._inline(inner_code(eqn)[0], args, context, nodes)
 
-        _check_supported(eqn, origin)
+        check_supported(eqn, origin)
         stage = self.numbering.stage_of(scopes, origin, transposed)
-        if bodies := inner_code(eqn):
+        if leaves := split_by_leaf(eqn, is_marked=stage is not None):
+            pairs = zip(leaves, args, strict=True)
+            return [self._equation(leaf, (arg,), context, nodes)[0] for leaf, arg in pairs]
+        if bodies := inner_code(eqn) or hidden_code(eqn):
             before = self.numbering.position
             regions = [self.region(body, context) for body in bodies]
             inside = [node for region in regions for node in walk(region.ops)]
@@ -131,21 +146,35 @@ class _Walker:
                 if (results := self._open(eqn, args, context, origin, nodes)) is not None:
                     return results
                 if len(stages) > 1:
-                    raise _cannot_split(eqn, stages, origin)
+                    raise cannot_split(eqn, stages, origin)
             if self.numbering.options.strict_stages and stage is None and not has_loop:
                 for region in regions:
                     check_marked(region.ops)
             stage = min(stages, default=stage)
-        operation = self._operations.setdefault(id(eqn), Operation(eqn))
+            # Outside the loops nothing is differentiated later, so a rule over a tree can go.
+            if is_custom_rule(eqn) and len(eqn.outvars) > 1 and not (stage or context.in_loop):
+                return self._inline(bodies[0], args, context, nodes)
         phase = "forward" if context.in_loop else "outer"
-        outputs = _fresh(eqn.outvars)
+        operation, outputs = self._operation(eqn, context), _fresh(eqn.outvars)
         nodes.append(
             Op(operation, args, outputs, origin, stage, phase, transposed, context.checkpoint)
         )
         return outputs
 
+    def _operation(self, eqn: JaxprEqn, context: _Context) -> Operation:
+        if (key := (id(eqn), context.rules_have_effects)) not in self._operations:
+            effects = all_effects(rule_traces(eqn) if context.rules_have_effects else ())
+            operation = Operation(with_effects(self._embedder.equation(eqn), effects))
+            self._operations[key] = eqn, operation
+        return self._operations[key][1]
+
     def _open(
-        self, eqn: Any, args: tuple[Atom, ...], context: _Context, origin: Origin, nodes: list[Node]
+        self,
+        eqn: JaxprEqn,
+        args: tuple[Atom, ...],
+        context: _Context,
+        origin: Origin,
+        nodes: list[Node],
     ) -> Sequence[Atom] | None:
         """Brings the inside of `eqn` to light, if that can be done."""
         if eqn.primitive is primitives.remat_p:
@@ -164,10 +193,18 @@ class _Walker:
         nodes.append(Scan((*captured, *args, *state), outputs, body, eqn.params["length"], origin))
         return outputs[1:]
 
-    def _loop(self, eqn: Any, args: tuple[Atom, ...], context: _Context, origin: Origin) -> Node:
+    def _loop(
+        self, eqn: JaxprEqn, args: tuple[Atom, ...], context: _Context, origin: Origin
+    ) -> Node:
         layout = {name: eqn.params[name] for name in ("body", "sliced", "wrt", "collect")}
         wrt = layout["wrt"]
-        inside = replace(context, in_loop=True, differentiating=bool(wrt), checkpoint=None)
+        inside = replace(
+            context,
+            in_loop=True,
+            differentiating=bool(wrt),
+            rules_have_effects=context.rules_have_effects or bool(eqn.params["rule_effects"]),
+            checkpoint=None,
+        )
         before = self.numbering.position
         body = self.region(layout["body"], inside)
         self.numbering.position = before  # a sticky mark ends with the loop
@@ -175,8 +212,8 @@ class _Walker:
         if context.in_loop:
             stages = _stages([*walk(body.ops)]) or {FIRST_STAGE}
             if len(stages) > 1:
-                raise _cannot_split(eqn, stages, origin)
-            return Op(Operation(eqn), args, outputs, origin, min(stages), "forward")
+                raise cannot_split(eqn, stages, origin)
+            return Op(self._operation(eqn, context), args, outputs, origin, min(stages), "forward")
 
         values = body.outputs[1:] if wrt else body.outputs
         collected = zip(
@@ -211,8 +248,8 @@ def _captured(region: Region) -> list[Var]:
     return [var for var in free_variables(region.ops, region.outputs) if var not in inputs]
 
 
-def _rewritten(function: Callable[..., Any], eqn: Any, args: Sequence[Atom]) -> Any:
-    with source_info_util.user_context(eqn.source_info.traceback):
+def _rewritten(function: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Atom]) -> Any:
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
         return jax.make_jaxpr(functools.partial(function, eqn))(*(struct(a.aval) for a in args))
 
 
@@ -222,36 +259,3 @@ def _stages(nodes: Sequence[Node]) -> set[Stage]:
     if any(isinstance(n, Loop) and n.ops and n.ops[0].stage is None for n in nodes):
         stages.add(FIRST_STAGE)
     return set({(stage.id, stage.ipu): stage for stage in sorted(stages)}.values())
-
-
-def _cannot_split(eqn: Any, stages: set[Stage], origin: Origin) -> Error:
-    if eqn.primitive in CUSTOM_RULES:
-        thing, fix = "function with a custom derivative", "give each stage a function of its own"
-    elif eqn.primitive is primitives.while_p:
-        thing, fix = "while_loop", "use lax.scan or a Python loop"
-    elif eqn.primitive is primitives.cond_p:
-        thing, fix = "cond", "give each stage a cond of its own, or use jnp.where"
-    elif eqn.primitive is loop_p:
-        thing, fix = "micro-batch loop inside another", "use a single loop"
-    else:
-        thing, fix = eqn.primitive.name, "give each stage one of its own"
-    return refusal(
-        f"A {thing} cannot be split, but this one spans {' and '.join(map(str, sorted(stages)))}.",
-        f"Keep it inside one stage, or {fix}.",
-        origin.source,
-    )
-
-
-def _check_supported(eqn: Any, origin: Origin) -> None:
-    if eqn.primitive.name in ("shard_map", "sharding_constraint"):
-        raise refusal(
-            f"A {eqn.primitive.name} chooses devices, which under jipu.jit the stages do.",
-            "Remove it; for data parallelism, use Options(replicas=...).",
-            origin.source,
-        )
-    if any(not isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
-        raise refusal(
-            f"{eqn.primitive.name} works on a mutable Ref or a token, which cannot be pipelined.",
-            "Pass arrays in and return their new values.",
-            origin.source,
-        )

@@ -7,11 +7,13 @@ Parameters:
     wrt: The positions of the operands to differentiate. Their gradients follow the results:
         summed, or stacked if the operand is sliced.
     collect: For each result, "sum", "stack" or "last".
+    settings: JAX's, where the loop was written. Its derivative is traced under them.
+    rule_effects: Those that only the rules of custom derivatives have.
 """
 
 from __future__ import annotations
 
-import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,15 +23,20 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jipu import compat
+from jipu.errors import is_machinery, refusal
 from jipu.ir.convert import struct
-from jipu.trace.rules import trace_derivative
+from jipu.trace.effects import DRAWS, all_effects
+from jipu.trace.rules import record_rules, trace_derivative
+from jipu.trace.settings import Settings, current_settings
 
 
 def sum_dtype(dtype: Any) -> Any:
     """The type that a sum over micro-batches is kept in: at least 32 bits wide."""
     if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
-    return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
+        narrowest = jnp.float32
+    else:
+        narrowest = jnp.uint32 if jnp.issubdtype(dtype, jnp.unsignedinteger) else jnp.int32
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else narrowest)
 
 
 def collected_aval(aval: Any, collect: str, count: int) -> Any:
@@ -45,7 +52,12 @@ def all_results(body: Any, sliced: Any, wrt: Any, collect: Any) -> list[tuple[An
     return [*results, *((body.in_avals[i], "stack" if sliced[i] else "sum") for i in wrt)]
 
 
-def _as_scan(
+def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: Any) -> list[Any]:
+    with settings.applied():
+        return _scan(*operands, **layout)
+
+
+def _scan(
     *operands: Any, body: Any, micro_batches: int, sliced: Any, wrt: Any, collect: Any
 ) -> list[Any]:
     forward = core.jaxpr_as_fun(body)
@@ -83,9 +95,10 @@ def _as_scan(
     return [value for _, value in sorted((totals | stacks).items())]
 
 
-def _abstract_eval(*_: Any, body: Any, micro_batches: int, **layout: Any) -> tuple[Any, Any]:
-    avals = [collected_aval(aval, how, micro_batches) for aval, how in all_results(body, **layout)]
-    return avals, body.effects
+def _abstract_eval(*_: Any, body: Any, micro_batches: int, **params: Any) -> tuple[Any, Any]:
+    results = all_results(body, params["sliced"], params["wrt"], params["collect"])
+    avals = [collected_aval(aval, how, micro_batches) for aval, how in results]
+    return avals, params["rule_effects"].union(body.effects) - {DRAWS}
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -113,13 +126,34 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: An
         return [outputs[0].sum(), *outputs[1:]] if wrt else outputs
 
     examples = [x[0] if cut else x for x, cut in zip(operands, sliced, strict=True)]
-    outputs = bind_loop(
-        jax.make_jaxpr(lanes)(*examples), operands, params["micro_batches"], sliced, wrt, collect
-    )
+    with params["settings"].applied():
+        lanes_body = jax.make_jaxpr(lanes)(*examples)
+        outputs = bind_loop(lanes_body, operands, params["micro_batches"], sliced, wrt, collect)
     return outputs, [int(how == "stack") for _, how in all_results(body, sliced, wrt, collect)]
 
 
-loop_p = core.Primitive("jipu_micro_batches")
+def _is_under_checkify() -> bool:
+    """`checkify` takes no rules for other primitives, and would skip the checks in the loop."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "checked_fun" and is_machinery(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class _LoopPrimitive(core.Primitive):
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        if _is_under_checkify():
+            raise refusal(
+                "checkify cannot see into a micro-batch loop that was traced earlier.",
+                "Apply checkify to the plain function, with no jax.jit, or to the loss inside the "
+                "loop.",
+            )
+        return super().bind(*operands, **params)
+
+
+loop_p = _LoopPrimitive("jipu_micro_batches")
 loop_p.multiple_results = True
 loop_p.def_impl(_as_scan)
 loop_p.def_effectful_abstract_eval(_abstract_eval)
@@ -138,9 +172,15 @@ def bind_loop(
 ) -> list[Any]:
     """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
     shift = len(body.consts)
-    bind = functools.partial(loop_p.bind, *body.consts, *operands)
-    return bind(
-        body=compat.lift_constants(body),
+    apply = _as_scan if _is_under_checkify() else loop_p.bind
+    lifted = compat.lift_constants(body)
+    lifted, rules = record_rules(lifted) if wrt else (lifted, [])
+    return apply(
+        *body.consts,
+        *operands,
+        body=lifted,
+        settings=current_settings(),
+        rule_effects=all_effects(rules),
         micro_batches=micro_batches,
         sliced=(False,) * shift + tuple(sliced),
         wrt=tuple(shift + i for i in wrt),

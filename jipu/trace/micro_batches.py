@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jipu import compat
 from jipu.errors import check_choice, check_count, refusal
 from jipu.ir.convert import struct
+from jipu.options import MOST_MICRO_BATCHES
 from jipu.trace.arguments import (
     argument_names,
     describe,
@@ -22,7 +24,9 @@ from jipu.trace.arguments import (
     spread_prefix,
 )
 from jipu.trace.batch import check_axes, cut_batch
+from jipu.trace.dtypes import summand, with_type
 from jipu.trace.loop_primitive import bind_loop
+from jipu.trace.naming import reduce_by_name
 
 # What the loop does for each `collect` word; `_finish` does the rest.
 _IN_LOOP = {"stack": "stack", "concat": "stack", "sum": "sum", "mean": "sum", "last": "last"}
@@ -53,17 +57,7 @@ def value_and_grad(
         collect: What becomes of aux, as in `jipu.pipeline`.
     """
     check_choice("reduce", reduce, ("mean", "sum"))
-    loop = _MicroBatched(f, micro_batches, in_axes, (reduce, collect), gradient=reduce)
-
-    def checked(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return _loss_and_aux(f(*args, **kwargs), has_aux)
-
-    @functools.wraps(f, updated=())
-    def run(*args: Any, **kwargs: Any) -> Any:
-        (loss, aux), gradients = loop.run(checked, args, kwargs)
-        return ((loss, aux) if has_aux else loss), gradients
-
-    return run
+    return _Looped(_MicroBatched(f, micro_batches, in_axes, (reduce, collect), reduce), has_aux)
 
 
 def pipeline(
@@ -78,13 +72,39 @@ def pipeline(
         collect: How results are joined, as one word or a pytree prefix: "stack" (a new axis 0),
             "concat" (along axis 0; scalars make a vector), "sum", "mean" or "last".
     """
-    loop = _MicroBatched(f, micro_batches, in_axes, collect, gradient=None)
+    return _Looped(_MicroBatched(f, micro_batches, in_axes, collect, gradient=None), False)
 
-    @functools.wraps(f, updated=())
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return loop.run(f, args, kwargs)[0]
 
-    return run
+class _Looped:
+    """What `value_and_grad` and `pipeline` return. Unlike a closure, it can be pickled."""
+
+    # Slots, because a later decorator's `functools.wraps` copies `__dict__`.
+    __slots__ = ("__dict__", "__weakref__", "_has_aux", "_loop")
+
+    def __init__(self, loop: _MicroBatched, has_aux: bool) -> None:
+        self._loop = loop
+        self._has_aux = has_aux
+        functools.update_wrapper(self, loop.function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._loop.gradient is None:
+            return self._loop.run(self._loop.function, args, kwargs)[0]
+        (loss, aux), gradients = self._loop.run(self._checked, args, kwargs)
+        return ((loss, aux) if self._has_aux else loss), gradients
+
+    def _checked(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return _loss_and_aux(self._loop.function(*args, **kwargs), self._has_aux)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        loop = self._loop
+        name = "pipeline" if loop.gradient is None else "value_and_grad"
+        return f"jipu.{name}({loop.function!r}, micro_batches={loop.micro_batches})"
+
+    def __reduce__(self) -> Any:
+        return reduce_by_name(self) or (_Looped, (self._loop, self._has_aux))
 
 
 @dataclass(frozen=True)
@@ -98,7 +118,7 @@ class _MicroBatched:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise refusal(f"{self.function!r} is not callable.", "Give a function first.")
-        check_count("micro_batches", self.micro_batches, minimum=1)
+        check_count("micro_batches", self.micro_batches, minimum=1, maximum=MOST_MICRO_BATCHES)
         check_axes(self.in_axes)
         for word in jax.tree.leaves(self.collect):
             check_choice("collect", word, _IN_LOOP)
@@ -122,45 +142,47 @@ class _MicroBatched:
             merged = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
             result = call(*merged, **kwargs)
             flat, tree = jax.tree.flatten(result)
+            words = spread_prefix("collect", self.collect, result)
+            arrays = {i: jnp.asarray(x) for i, x in enumerate(flat) if is_numeric(x)}
+            for i, array in arrays.items():
+                _check_collectable(words[i], array)
             # A tracer must not outlive this function, so a zero holds its place.
-            places = [0 if is_numeric(x) else x for x in flat]
-            traced.extend((places, tree, spread_prefix("collect", self.collect, result)))
-            arrays = [jnp.asarray(x) for x in flat if is_numeric(x)]
-            return [arrays[0], *arrays] if params else arrays
+            places = [0 if i in arrays else x for i, x in enumerate(flat)]
+            traced.extend((places, tree, words, {i: jax.typeof(x) for i, x in arrays.items()}))
+            terms = [summand(x, words[i]) for i, x in arrays.items()]
+            return [terms[0], *terms] if params else terms
 
         examples = [_entry(x) if i in cut else struct(jax.typeof(x)) for i, x in operands.items()]
         jaxpr = jax.make_jaxpr(body)(*examples)
-        results, result_structure, words = traced
-        numeric = [i for i, result in enumerate(results) if is_numeric(result)]
-        avals = jaxpr.out_avals[1:] if params else jaxpr.out_avals
-        for i, aval in zip(numeric, avals, strict=True):
-            _check_collectable(words[i], aval)
+        results, result_structure, words, avals = traced
 
         sliced = [i in cut for i in operands]
-        in_loop = [_IN_LOOP[words[i]] for i in numeric]
+        in_loop = [_IN_LOOP[words[i]] for i in avals]
         outputs = bind_loop(jaxpr, [*operands.values()], count, sliced, range(len(params)), in_loop)
-        for i, output, aval in zip(numeric, outputs, avals, strict=False):
-            results[i] = _finish(output, words[i], aval.dtype, count)
+        for (i, aval), output in zip(avals.items(), outputs, strict=False):
+            results[i] = _finish(output, words[i], aval, count)
         gradients = [
-            _finish(output, str(self.gradient), operands[i].dtype, count).reshape(jnp.shape(param))
-            for i, (output, param) in enumerate(zip(outputs[len(numeric) :], params, strict=True))
+            _finish(output.reshape(jnp.shape(param)), str(self.gradient), jax.typeof(param), count)
+            for output, param in zip(outputs[len(avals) :], params, strict=True)
         ]
         gradient_tree = jax.tree.structure(args[0]).unflatten(gradients) if self.gradient else None
         return result_structure.unflatten(results), gradient_tree
 
 
 def _entry(stacked: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(stacked.shape[1:], stacked.dtype)
+    aval = jax.typeof(stacked)
+    return jax.ShapeDtypeStruct(aval.shape[1:], aval.dtype, weak_type=aval.weak_type)
 
 
-def _finish(collected: Any, word: str, dtype: Any, count: int) -> Any:
+def _finish(collected: jax.Array, word: str, aval: jax.core.ShapedArray, count: int) -> jax.Array:
+    """`aval` is the value's type in one micro-batch."""
     if word == "concat" and collected.ndim > 1:
-        return jax.lax.collapse(collected, 0, 2)
+        collected = jax.lax.collapse(collected, 0, 2)
     if word == "mean":
         collected = collected / count
-    if word in ("sum", "mean") and jnp.issubdtype(dtype, jnp.inexact):
-        return collected.astype(dtype)
-    return collected
+    if _IN_LOOP[word] == "sum" and not jnp.issubdtype(aval.dtype, jnp.inexact):
+        return collected
+    return with_type(collected, aval)
 
 
 def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:

@@ -64,7 +64,7 @@ class Numbering:
 
     def check_places_matched(self) -> None:
         for path in self.options.place:
-            if all(_match_end(path, seen) is None for seen in self._stage_at):
+            if all(match_end(path, seen) is None for seen in self._stage_at):
                 scopes = {"/".join(seen[:n]) for seen in self._stage_at for n in range(1, 9)} - {""}
                 nearest = difflib.get_close_matches(path, scopes, n=5, cutoff=0)
                 raise refusal(
@@ -81,7 +81,7 @@ class Numbering:
 
     def enter_places(self, path: tuple[str, ...], origin: Origin) -> None:
         """Begins the mark of each `place` that `path` has just come under."""
-        ends = {name: _match_end(name, path) for name in self.options.place}
+        ends = {name: match_end(name, path) for name in self.options.place}
         inside = tuple(name for _, name in sorted((e, n) for n, e in ends.items() if e is not None))
         for name in inside:
             if name not in self.position.inside:
@@ -121,7 +121,7 @@ def check_marked(ops: Iterable[Op]) -> None:
         started |= op.stage is not None
 
 
-def _match_end(name: str, path: tuple[str, ...]) -> int | None:
+def match_end(name: str, path: tuple[str, ...]) -> int | None:
     """Where in `path` the whole scopes of `name` first end."""
     parts = tuple(name.strip("/").split("/"))
     ends = range(len(parts), len(path) + 1)

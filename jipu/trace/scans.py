@@ -12,6 +12,7 @@ from jax.extend import core
 from jipu import compat
 from jipu.errors import source_line
 from jipu.ir.ops import Origin
+from jipu.trace.dtypes import with_type
 from jipu.trace.marks import mark_p
 
 
@@ -23,14 +24,15 @@ def unrolled(eqn: Any, *operands: Any) -> list[Any]:
     for trip in reversed(trips) if eqn.params["reverse"] else trips:
         entries = [jax.lax.index_in_dim(x, trip, keepdims=False) for x in xs]
         carry, ys[trip] = _call_body(eqn, constants, carry, entries)
-    return [*carry, *map(jnp.stack, zip(*(ys[trip] for trip in trips), strict=True))]
+    stacks = map(jnp.stack, zip(*(ys[trip] for trip in trips), strict=True))
+    return _typed_as(eqn.outvars, [*carry, *stacks])
 
 
 def initial_state(eqn: Any, *operands: Any) -> list[Any]:
     """What `one_trip` carries at first: the trip count, the scan's carry and room for its ys."""
     _, carry, _ = _split(eqn, operands)
     ys = [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[len(carry) :]]
-    return [jnp.int32(0), *carry, *ys]
+    return [jnp.int32(0), *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
 def one_trip(eqn: Any, *operands_and_state: Any) -> list[Any]:
@@ -44,7 +46,7 @@ def one_trip(eqn: Any, *operands_and_state: Any) -> list[Any]:
     ys = [
         jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in zip(ys, new, strict=True)
     ]
-    return [trip + 1, *carry, *ys]
+    return [trip + 1, *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
 def name_stacks(eqns: Sequence[Any], differentiated: bool) -> list[Any]:
@@ -68,6 +70,11 @@ def name_stacks(eqns: Sequence[Any], differentiated: bool) -> list[Any]:
             if not is_whole and scan_line in callers:
                 stacks[position] = outer_scopes + scopes, outer_transforms + transforms
     return stacks
+
+
+def _typed_as(results: Sequence[core.Var], values: Sequence[Any]) -> list[Any]:
+    """A scan's results keep a weak type, which decides the dtype of what is computed from them."""
+    return [with_type(x, var.aval) for var, x in zip(results, values, strict=True)]
 
 
 def _split(eqn: Any, operands: Any) -> tuple[Any, Any, Any]:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jipu.errors import check_count, refusal
+from jipu.errors import check_count, printable, refusal
+from jipu.options import MOST_IPUS, MOST_STAGES
 from jipu.trace import instances, marks
 from jipu.trace.functions import WrappedFunction
 from jipu.trace.marks import Mark
@@ -81,13 +82,18 @@ def stage(
     if callable(id):
         raise refusal("jipu.stage was given a function.", "Give it an id first: @jipu.stage(0).")
     if id is not None:
-        check_count("The stage id", id, minimum=0)
+        check_count("The stage id", id, minimum=0, maximum=MOST_STAGES - 1)
     if ipu is not None:
-        check_count("The stage's ipu", ipu, minimum=0)
+        check_count("The stage's ipu", ipu, minimum=0, maximum=MOST_IPUS - 1)
+    elif id is not None and id >= MOST_IPUS:
+        raise refusal(
+            f"The stage id is {id}, and so is its IPU, which is beyond jipu's limit.",
+            f"Give {MOST_IPUS - 1:,} or less, or say which IPU with ipu=.",
+        )
     if not isinstance(name, str | None):
         raise refusal(f"The stage's name is {name!r}.", "Give a string.")
     id, ipu = (None if number is None else int(number) for number in (id, ipu))
-    return Marker(Mark(id, ipu, name, bool(sticky)))
+    return Marker(Mark(id, ipu, name and printable(name), bool(sticky)))
 
 
 def remove_stages(f: _Callable) -> _Callable:

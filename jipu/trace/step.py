@@ -14,7 +14,8 @@ from jipu.errors import refusal
 from jipu.ir.ops import Loop, Region, dependents, needed, variables
 from jipu.options import Options
 from jipu.trace.arguments import merge_static
-from jipu.trace.flatten import flatten
+from jipu.trace.flatten import flatten_jaxpr
+from jipu.trace.settings import ESTABLISHED_FORMS
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +55,9 @@ def trace(
 
     args, kwargs = _grouped(in_tree, leaves)
     make_jaxpr = jax.make_jaxpr(on_leaves, return_shape=True)
-    jaxpr, results = make_jaxpr(*merge_static(args, dict.fromkeys(static)), **kwargs)
-    region, constants = flatten(jaxpr, options)
+    with ESTABLISHED_FORMS.applied():
+        jaxpr, results = make_jaxpr(*merge_static(args, dict.fromkeys(static)), **kwargs)
+        region, constants = flatten_jaxpr(jaxpr, options)
     if any(isinstance(value, jax.core.Tracer) for value in constants.values()):
         raise refusal(
             "The function given to jipu.jit closes over a traced value.",

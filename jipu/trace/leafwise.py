@@ -1,0 +1,24 @@
+"""Ops over a whole tree that are really one op for each leaf, so that no leaf need move."""
+
+from __future__ import annotations
+
+import jax
+from jax.extend.core import JaxprEqn, primitives
+
+_FOR_EACH_LEAF = (primitives.device_put_p, jax.lax.optimization_barrier_p)
+
+
+def split_by_leaf(eqn: JaxprEqn, is_marked: bool) -> list[JaxprEqn] | None:
+    """An equation for each operand of `eqn`, if they do the same. A mark keeps a barrier whole."""
+    if eqn.primitive not in _FOR_EACH_LEAF or len(eqn.invars) < 2:
+        return None
+    if is_marked and eqn.primitive is jax.lax.optimization_barrier_p:
+        return None
+    return [
+        eqn.replace(
+            invars=[operand],
+            outvars=[result],
+            params={name: tuple(each[i : i + 1]) for name, each in eqn.params.items()},
+        )
+        for i, (operand, result) in enumerate(zip(eqn.invars, eqn.outvars, strict=True))
+    ]
