@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test notebooks lint bench clean
+.PHONY: demo test notebooks lint bench bench-gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
 # make demo TEXT=my_book.txt trains on a file of your own.
@@ -26,6 +26,10 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.step_time
+
+# Install JAX for your GPU first: make .venv/bin/python && .venv/bin/pip install "jax[cuda13]"
+bench-gpu: $(VENV)/.has-examples
+	$(BIN)/python -m benchmarks.gpu
 
 clean:
 	rm -rf $(VENV) build dist .*_cache

@@ -9,12 +9,10 @@ elsewhere the figures are upper bounds.
 import argparse
 import ctypes
 import gc
-import multiprocessing
 import os
 import platform
 import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +22,7 @@ from jax import Array
 
 import jipu
 from benchmarks.transformer import OPTIMIZER, Params, Transformer
-from benchmarks.workers import machine
+from benchmarks.workers import in_fresh_process, machine
 
 MB = 1e6
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}
@@ -101,11 +99,6 @@ def _settled_bytes() -> int:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
-
-
-def in_fresh_process(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args, **kwargs).result()
 
 
 def show_micro_batches() -> None:

@@ -8,7 +8,7 @@ start from the same weights, and the run fails if their results differ after two
 import argparse
 import importlib.util
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from benchmarks.transformer import NARROW, UNEVEN, WIDE
 from benchmarks.workers import MODULES, Samples, machine, started
 
 CASES = {  # the model, and whether it trains
-    "wide": (WIDE, True),
-    "narrow": (NARROW, True),
+    "192": (replace(WIDE, width=192), True),
+    "288": (replace(WIDE, width=288), True),
+    "384": (replace(WIDE, width=384), True),
+    "40": (replace(NARROW, width=40), True),
     "uneven": (UNEVEN, True),
     "inference": (WIDE, False),
 }
@@ -27,8 +29,10 @@ LABELS = {
     "jit": "jax.jit with a scan",
     "spmd": "shard_map GPipe",
     "torch": "PyTorch pipeline",
+    "spectrax": "SpectraX",
     "matmuls": "weight matmuls alone",
 }
+OPTIONAL = ("torch", "spectrax")  # contenders named after a package that may be missing
 SECONDS_PER_TURN = 0.25
 TOLERANCE = 1e-4
 
@@ -117,9 +121,10 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--rounds and --devices must be at least 1")
 
     names = list(dict.fromkeys(args.contenders))
-    if "torch" in names and importlib.util.find_spec("torch") is None:
-        print("Skipping PyTorch, which is not installed: pip install -e '.[bench]' adds it.")
-        names.remove("torch")
+    for name in OPTIONAL:
+        if name in names and importlib.util.find_spec(name) is None:
+            print(f"Skipping {name}, which is not installed: pip install -e '.[bench]' adds it.")
+            names.remove(name)
     if not names:
         return
 

@@ -24,6 +24,7 @@ MODULES = {
     "jit": "jax_scan",
     "spmd": "spmd_gpipe",
     "torch": "torch_1f1b",
+    "spectrax": "spectrax_mpmd",
     "matmuls": "matmuls",
 }
 
@@ -75,6 +76,11 @@ def started(names: list[str], job: Job) -> Iterator[dict[str, Worker]]:
         for worker in workers.values():
             worker.wait_until_built()
         yield workers
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 def machine() -> str:
