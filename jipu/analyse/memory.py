@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jipu.analyse.code import code_footprints
-from jipu.analyse.device import device_profile
-from jipu.analyse.flat import Flat, flatten, origin_of
-from jipu.analyse.liveness import Block, Interface, Profile, Rules, chip_profile
-from jipu.analyse.primitives import KNOWN
+from jipu import machines
 from jipu.analyse.replay import lives
-from jipu.analyse.tiles import Footprint, spread, tile_bytes
 from jipu.ir.cost import size_bytes
-from jipu.options import Options, proportion_for
+from jipu.ir.primitives import KNOWN
+from jipu.machines.flat import Flat, flat_form, origin_of
+from jipu.machines.memory import Footprint, Scratch, TaskPeak, tile_bytes
+from jipu.options import Options
 from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
 
@@ -60,11 +58,12 @@ class MemoryModel:
         self._plan = plan
         self._options = options
         self._target = options.target
+        self._machine = machines.modelled(options)
         self._donated = frozenset(donated)
         self._lives = lives(plan, donated, frees_arguments=self._target is not None)
         self.tasks = list(self._lives.interfaces)
         regions = {task.program: task.region for task in self.tasks}
-        self.flats: dict[Program, Flat] = {p: flatten(r) for p, r in regions.items() if r}
+        self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
         self._profiles = self._profile_tasks()
         self._footprints = list(map(functools.cache(self._footprint), self._lives.buffers))
         self._slots = defaultdict(list)
@@ -113,24 +112,18 @@ class MemoryModel:
         nodes = (node for flat in self.flats.values() for node in flat.walk())
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
-    def _profile_tasks(self) -> dict[Task, Profile]:
-        on_device, on_chip = functools.cache(device_profile), functools.cache(chip_profile)
-        in_place, replicas = "in_place" in self._options.patterns, self._plan.replicas
-
-        def profile(task: Task, interface: Interface) -> Profile:
-            if self._target is None:
-                return on_device(self.flats[task.program], interface, replicas)
-            proportion = proportion_for(self._options, task.stage.ipu)
-            rules = Rules(self._target, proportion, in_place, replicas)
-            return on_chip(self.flats[task.program], interface, rules)
-
-        return {task: profile(task, each) for task, each in self._lives.interfaces.items()}
+    def _profile_tasks(self) -> dict[Task, TaskPeak]:
+        peak, replicas = functools.cache(self._machine.task_peak), self._plan.replicas
+        return {
+            t: peak(self.flats[t.program], each, t.stage.ipu, replicas)
+            for t, each in self._lives.interfaces.items()
+        }
 
     def _size(self, buffer: Buffer) -> int:
         return size_bytes(buffer.aval) // (1 if buffer.split_axis is None else self._plan.replicas)
 
     def _footprint(self, buffer: Buffer) -> Footprint:
-        return spread(0 if buffer.on_host else self._size(buffer), self._target)
+        return self._machine.footprint(0 if buffer.on_host else self._size(buffer))
 
     def _replay(self) -> dict[int, list[_Moment]]:
         """For each IPU, the most data that it holds during each of its instructions."""
@@ -167,7 +160,7 @@ class MemoryModel:
     def _task_at(self, time: int) -> Task | None:
         return getattr(self._lives.instructions[time], "task", None) if time >= 0 else None
 
-    def _held(self, ipu: int, time: int) -> tuple[list[int], list[Block]]:
+    def _held(self, ipu: int, time: int) -> tuple[list[int], list[Scratch]]:
         """The plan's buffers, and all else, that are on `ipu` at the height of an instruction."""
         born, last_read = self._lives.born, self._lives.last_read
         slots = [slot for slot in self._slots[ipu] if born[slot] <= time <= last_read[slot]]
@@ -180,19 +173,17 @@ class MemoryModel:
             blocks += profile.blocks
         return slots, blocks
 
-    def _code(self, ipu: int) -> Iterator[Block]:
+    def _code(self, ipu: int) -> Iterator[Scratch]:
         if self._target is not None:
             programs = dict.fromkeys(task.program for task in self.tasks if task.stage.ipu == ipu)
             plan = self._plan
             ends = (*plan.arguments, *(plan.buffers[slot] for slot in plan.results))
             streamed = sum(self._size(buffer) for buffer in ends if buffer.ipu == ipu)
             flats = [self.flats[program] for program in programs]
-            for name, part in code_footprints(
-                flats, streamed, self._target, self._options.outlining
-            ):
-                yield Block(part, "code", name)
+            for name, part in self._machine.code(flats, streamed):
+                yield Scratch(part, "code", name)
 
-    def _tiles(self, slots: list[int], blocks: list[Block]) -> np.ndarray:
+    def _tiles(self, slots: list[int], blocks: list[Scratch]) -> np.ndarray:
         footprints = [*(self._footprints[s] for s in slots), *(b.footprint for b in blocks)]
         return tile_bytes(footprints, self._target.tiles if self._target else 1)
 
@@ -244,7 +235,7 @@ class MemoryModel:
         return "start" if instruction is None else "transfer"
 
 
-def _block_record(block: Block, task: Task | None) -> BufferRecord:
+def _block_record(block: Scratch, task: Task | None) -> BufferRecord:
     origin = origin_of(block.site, task.region if task else None)
     shape, dtype = ((), "") if block.aval is None else (block.aval.shape, str(block.aval.dtype))
     source, size = origin.source if origin else "", block.footprint.bytes

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jipu.analyse.liveness import Interface
+from jipu.machines.memory import Interface
 from jipu.plan.types import Buffer, Iterate, Plan, Run, Task, Wait
 
 

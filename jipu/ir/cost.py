@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 from jax.extend.core import primitives
 
 from jipu.ir.ops import Op, inner_code, nested_eqns
-from jipu.targets import Target
+from jipu.ir.primitives import VIEWS
 
-# These change how a buffer is read, and move nothing.
-VIEWS = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim", "name", "stop_gradient"})
 CONTRACTIONS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
 
 
@@ -30,25 +28,19 @@ def has_contraction(op: Op) -> bool:
 
 
 class Work(NamedTuple):
-    """The FLOPs in matmuls and convolutions, by operand width, and the bytes that ops touch."""
+    """The FLOPs in contractions, by operand width; the bytes that ops touch; and how many run."""
 
     half_flops: int = 0
     full_flops: int = 0
     bytes: int = 0
+    ops: int = 0
 
 
 def work(ops: Iterable[Op]) -> Work:
-    return _total(_eqn_work(op.operation.eqn) for op in ops)
+    return total_work(_eqn_work(op.operation.eqn) for op in ops)
 
 
-def modelled_seconds(ops: Iterable[Op], target: Target) -> float:
-    """How long `ops` take on the model of `target`, which computes and exchanges in turn."""
-    half_flops, full_flops, touched = work(ops)
-    computing = half_flops / target.float16_flops + full_flops / target.float32_flops
-    return computing + touched / target.exchange_bandwidth
-
-
-def _total(works: Iterable[Work], times: int = 1) -> Work:
+def total_work(works: Iterable[Work], times: int = 1) -> Work:
     return Work(*(times * sum(column) for column in zip(*works, strict=True)))
 
 
@@ -58,14 +50,14 @@ def _eqn_work(eqn: Any) -> Work:
         return Work()
     if name == "gather" or name.endswith("slice"):
         moved = eqn.invars[1] if name == "dynamic_update_slice" else eqn.outvars[0]
-        return Work(bytes=2 * size_bytes(moved.aval))
-    if bodies := [_total(map(_eqn_work, jaxpr.jaxpr.eqns)) for jaxpr in inner_code(eqn)]:
+        return Work(bytes=2 * size_bytes(moved.aval), ops=1)
+    if bodies := [total_work(map(_eqn_work, jaxpr.jaxpr.eqns)) for jaxpr in inner_code(eqn)]:
         if eqn.primitive is primitives.cond_p:
             return max(bodies, key=sum)
-        return _total(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
+        return total_work(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
     flops, touched = _flops(eqn), total_bytes([*eqn.invars, *eqn.outvars])
     is_half = flops > 0 and eqn.invars[0].aval.dtype.itemsize <= 2
-    return Work(flops, 0, touched) if is_half else Work(0, flops, touched)
+    return Work(flops, 0, touched, 1) if is_half else Work(0, flops, touched, 1)
 
 
 def _flops(eqn: Any) -> int:

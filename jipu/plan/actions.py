@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from jipu.differentiate.passes import Passes
-from jipu.ir.cost import modelled_seconds, size_bytes, total_bytes, work
+from jipu.ir.cost import size_bytes, total_bytes, work
 from jipu.ir.ops import Op, Stage, free_variables, needed
+from jipu.machines.machine import Rates
 from jipu.plan.drafts import Draft
 from jipu.plan.types import Stash
 from jipu.schedule.actions import Schedule
 from jipu.schedule.simulate import Costs
-from jipu.targets import Target
 
 # Blocks of ops for each kind of action ("F", "B", "W") and position in the chain.
 Actions: TypeAlias = Mapping[tuple[str, int], Sequence[Sequence[Op]]]
@@ -52,12 +52,12 @@ def flows(actions: Actions) -> dict[tuple[str, int, int], int]:
     return dict(sent)
 
 
-def model_costs(actions: Actions, stages: Sequence[Stage], target: Target) -> Costs:
+def model_costs(actions: Actions, stages: Sequence[Stage], rates: Rates) -> Costs:
     delays: dict[tuple[str, int], float] = defaultdict(float)
     for (kind, source, position), size in flows(actions).items():
         if stages[source].ipu != stages[position].ipu:
-            delays[kind, position] += size / target.link_bandwidth
-    durations = {action: modelled_seconds(ops, target) for action, ops in _flat(actions).items()}
+            delays[kind, position] += rates.transfer_seconds(size)
+    durations = {action: rates.ops_seconds(ops) for action, ops in _flat(actions).items()}
     return Costs(durations, dict(delays))
 
 

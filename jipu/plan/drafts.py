@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from jax.extend.core import Var
 
 from jipu.ir.convert import as_function
-from jipu.ir.cost import VIEWS
 from jipu.ir.ops import Op, Region, Stage, free_variables, holds, variables
+from jipu.ir.primitives import VIEWS
 from jipu.plan.types import Program, Task
 
 

@@ -16,6 +16,7 @@ from jipu.differentiate.passes import Passes, StagePasses
 from jipu.ir.convert import emit, zeros_ops
 from jipu.ir.cost import total_bytes
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire
+from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
 from jipu.plan.drafts import Draft, interfaces
@@ -27,7 +28,6 @@ from jipu.schedule.actions import Chain
 from jipu.schedule.auto import Scheduler
 from jipu.schedule.presets import PRESETS
 from jipu.schedule.simulate import simulate
-from jipu.targets import MK2
 
 # Where a micro-batch leaves more than this between tasks, the host must not run far ahead.
 _WORTH_PACING = 1 << 20
@@ -70,7 +70,9 @@ def plan_loop(
     stages = tuple(stage.stage for stage in passes.stages) or (FIRST_STAGE,)
     chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
     split = functools.cache(functools.partial(split_actions, passes))
-    timed = functools.cache(lambda how: model_costs(split(how), stages, options.target or MK2))
+    timed = functools.cache(
+        lambda how: model_costs(split(how), stages, modelled_rates(options.target))
+    )
     preset = PRESETS.get(options.schedule)
     schedule = preset(chain) if preset else scheduler(chain, timed)
     actions, costs = split(schedule.splits_backward), timed(schedule.splits_backward)

@@ -60,7 +60,7 @@ def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:
 def _runs(draft: Draft, repeat: Repeat, most_layers: int) -> list[Sequence[Op]]:
     """The repeat in equal runs of a size worth calling; none if it is best left whole."""
     layer = _layer(draft, repeat)
-    half_flops, full_flops, touched = work(layer)
+    half_flops, full_flops, touched, _ = work(layer)
     effort = half_flops + full_flops + _FLOPS_PER_BYTE * touched
     most = max(1, min(math.ceil(WORTH_A_CALL / max(1, effort)), most_layers))
     if repeat.count < 2 * most:

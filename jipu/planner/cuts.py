@@ -10,24 +10,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jipu.errors import refusal
-from jipu.ir.cost import modelled_seconds, total_bytes
+from jipu.ir.cost import total_bytes
 from jipu.ir.ops import Loop, Stage, walk
+from jipu.machines import modelled_rates
+from jipu.machines.machine import Rates
 from jipu.options import Options
 from jipu.partition.checks import check_ipus, check_strict, unify_stages
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
+from jipu.plan.types import Plan
 from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
 from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
 from jipu.planner.profile import profile_of
 from jipu.planner.propose import Proposal, balance, propose
 from jipu.planner.segments import find_segments
 from jipu.planner.trials import Bench, Trial, best_schedule
-from jipu.targets import MK2
 from jipu.trace.step import Step
 
 # A cut inside a repeated layer costs compile time and code, so it has to gain this factor.
 SPLIT_LAYER_PENALTY = 1.2
-# Once a plan fits, more are made only while their ops and instructions stay within this in all.
+# Once a plan fits, more are made only while their ops and actions stay within this in all.
 # It is a count and not a time, so that the choice does not depend on the machine.
 _EFFORT = 16_000
 _MOST_PLANS = 40
@@ -61,7 +63,8 @@ class Partitioner:
         self._step = replace(step, region=region)
         self._options = replace(options, auto_partition=None, strict_stages=False)
         self._bench = bench
-        self.main = max(loops, key=lambda segments: _weight(segments.loop))
+        rates = modelled_rates(options.target)
+        self.main = max(loops, key=lambda segments: _weight(segments.loop, rates))
         self._others = {o: counterparts(region, self.main, o) for o in loops if o is not self.main}
         self._profile = profile_of(self.main, options, bench.vjp)
         self._copies = _copies_of_weights(self._step, options)
@@ -131,7 +134,7 @@ class Partitioner:
             estimates[new.layout] = new.seconds
             estimator.learn(new.layout, found.trial.shares)
             best = min(tried.values(), key=self._rank)
-            effort += len(found.trial.plan.ops) + len(found.trial.plan.instructions) // 2
+            effort += _size(found.trial.plan)
             is_spent = effort + effort / len(tried) > _EFFORT or len(tried) >= _MOST_PLANS
             if is_spent and (best.trial.fits or len(tried) >= _PLANS_TO_FIT):
                 break
@@ -177,9 +180,13 @@ class Partitioner:
         return Partition(self._bench.trial(step, options), slots.stages, layout)
 
 
-def _weight(loop: Loop) -> tuple[bool, float]:
+def _weight(loop: Loop, rates: Rates) -> tuple[bool, float]:
     """Training decides the cuts, since it needs the most memory; then the longest loop does."""
-    return loop.objective is not None, loop.micro_batches * modelled_seconds(loop.ops, MK2)
+    return loop.objective is not None, loop.micro_batches * rates.ops_seconds(loop.ops)
+
+
+def _size(plan: Plan) -> int:
+    return len(plan.ops) + sum(len(loop.timeline.spans) for loop in plan.all_loops())
 
 
 def _copies_of_weights(step: Step, options: Options) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jipu.ir.ops import Stage
+from jipu.machines import modelled_rates
 from jipu.options import Options, may_recompute_more, recompute_for
 from jipu.planner.profile import Profile
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import depths
 from jipu.schedule.presets import PRESETS
-from jipu.schedule.simulate import Costs, simulate
-from jipu.targets import MK2
+from jipu.schedule.simulate import Clock, Costs, simulate
 
 
 class Layout(NamedTuple):
@@ -63,7 +64,7 @@ class Estimator:
         )
         self._depths = depths(self.schedule)
         self._order = list(simulate(self.schedule, Costs.uniform(len(ipus), F=1, B=1, W=1)).spans)
-        self._link = (self.options.target or MK2).link_bandwidth
+        self._send = modelled_rates(self.options.target).transfer_seconds
 
     def learn(self, layout: Layout, shares: Sequence[float]) -> None:
         """Takes note of the share of a tile that each IPU needs in the plan for `layout`."""
@@ -97,26 +98,25 @@ class Estimator:
         """The modelled step for each row of `cuts`: `simulate`, for all of them in one sweep."""
         spans = [(cuts[:, s], cuts[:, s + 1]) for s in range(len(self.stages))]
         costs = [self._costs(s, *span, recomputes[:, s]) for s, span in enumerate(spans)]
-        free_at = dict.fromkeys(self.schedule.rows, np.zeros(len(cuts)))
-        ends: dict[object, np.ndarray] = {}
+        durations, delays = (
+            {(kind, s): x for s, by_kind in enumerate(table) for kind, x in by_kind.items()}
+            for table in zip(*costs, strict=True)
+        )
+        clock = Clock(self.schedule, Costs(durations, delays), np.maximum)  # type: ignore[arg-type]
         for action in self._order:
-            (durations, delays), ipu = costs[action.stage], self.stages[action.stage].ipu
-            start = free_at[ipu]
-            if (before := self.schedule.prerequisite(action)) is not None:
-                start = np.maximum(start, ends[before] + delays.get(action.kind, 0.0))
-            ends[action] = free_at[ipu] = start + durations[action.kind]
+            clock.run(action, clock.start_of(action))
         copied = sum(self.profile.weights[span] for span in spans) - self.profile.weights[0, -1]
-        return np.max(list(free_at.values()), axis=0) + self._copying(copied)
+        return functools.reduce(np.maximum, clock.free_at.values()) + self._copying(copied)
 
     def _copying(self, size: np.ndarray) -> np.ndarray:
-        return size * (2 if self.training else 1) / self._link
+        return self._send(size * (2 if self.training else 1))
 
     def _costs(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Durations and delays, by kind of action."""
         p, span = self.profile, (start, stop)
-        durations, delays = {"F": p.forward[span]}, {"F": p.received[span] / self._link}
+        durations, delays = {"F": p.forward[span]}, {"F": self._send(p.received[span])}
         if not self.training:
             return durations, delays
         mode = recompute_for(self.options, self.stages[s].id)
@@ -128,7 +128,7 @@ class Estimator:
         backward = p.backward[span] + again
         late = (p.weight_gradients[span] if s else backward) * self.schedule.splits_backward
         durations |= {"B": backward - late, "W": late}
-        return durations, delays | {"B": p.cotangents[stop] / self._link}
+        return durations, delays | {"B": self._send(p.cotangents[stop])}
 
     def _raw_share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Var
 
-from jipu.analyse.flat import flatten
-from jipu.analyse.liveness import Interface, Rules, chip_profile
+from jipu import machines
 from jipu.differentiate.passes import differentiate
 from jipu.differentiate.pieces import is_checkpoint
 from jipu.differentiate.vjp import Differentiator, is_float
 from jipu.ir.convert import identity_op
-from jipu.ir.cost import modelled_seconds, size_bytes, total_bytes
+from jipu.ir.cost import size_bytes, total_bytes
 from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, needed
+from jipu.machines.flat import flat_form
+from jipu.machines.memory import Interface
 from jipu.options import Options
 from jipu.planner.segments import Segments
-from jipu.targets import MK2
 from jipu.trace.loop_primitive import sum_dtype
 
 
@@ -47,7 +47,7 @@ class Profile:
 
 
 def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Profile:
-    loop, count, target = segments.loop, segments.count, options.target or MK2
+    loop, count, rates = segments.loop, segments.count, machines.modelled_rates(options.target)
     own = [[*segments.feeders(k), *segments[k]] for k in range(count)]
     forward, backward = _passes(segments, own, options, vjp)
     made_forward = {var for ops in forward for op in ops for var in op.outputs}
@@ -58,7 +58,7 @@ def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Pro
     awaited = {var for ops in gradients for var in free_variables(ops)}
 
     def seconds(parts: Iterable[Iterable[Op]]) -> np.ndarray:
-        return _summed([modelled_seconds(ops, target) for ops in parts])
+        return _summed([rates.ops_seconds(ops) for ops in parts])
 
     def stashed(parts: Sequence[Sequence[Op]], made: set[Var]) -> list[int]:
         first = {var: k for k in reversed(range(count)) for var in free_variables(parts[k])}
@@ -146,7 +146,7 @@ def _working(runs: Sequence[Sequence[Op]], resident: set[Var], options: Options)
     if options.target is None:
         return [0] * len(runs)
     proportion = float(np.min(options.available_memory_proportion))
-    rules = Rules(options.target, proportion, "in_place" in options.patterns, options.replicas)
+    machine = machines.modelled(replace(options, available_memory_proportion=proportion))
     known: dict[Any, int] = {}
     sizes = []
     for ops in runs:
@@ -154,7 +154,8 @@ def _working(runs: Sequence[Sequence[Op]], resident: set[Var], options: Options)
         passing = frozenset(i for i, var in enumerate(inputs) if var not in resident)
         region = Region(tuple(inputs), tuple(ops), ())
         if (key := (region.key, passing)) not in known:
-            known[key] = chip_profile(flatten(region), Interface(passing), rules).extra
+            peak = machine.task_peak(flat_form(region), Interface(passing), 0, options.replicas)
+            known[key] = peak.extra
         sizes.append(known[key] + total_bytes(inputs[i] for i in passing))
     return sizes
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from jipu.analyse.memory import peaks
 from jipu.differentiate.vjp import Differentiator
 from jipu.ir.cost import size_bytes
+from jipu.machines import modelled_rates, timed_on
 from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
@@ -16,7 +17,6 @@ from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler, auto_schedule, depths
 from jipu.schedule.presets import PRESETS
 from jipu.schedule.simulate import simulate
-from jipu.targets import MK2
 from jipu.trace.step import Step
 
 
@@ -69,8 +69,8 @@ def step_seconds(plan: Plan, options: Options) -> float:
     loops = plan.all_loops()
     copied = sum(size_bytes(sent.aval) for sent, _ in plan.transfers() if sent.role == "weight")
     trips = 2 if any(loop.schedule.chain.training for loop in loops) else 1
-    link = (options.target or MK2).link_bandwidth
-    return sum(loop.timeline.duration for loop in loops) + trips * copied / link
+    copying = modelled_rates(options.target).transfer_seconds(float(trips * copied))
+    return sum(loop.timeline.duration for loop in loops) + copying
 
 
 def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | None = None) -> Trial:
@@ -112,7 +112,7 @@ def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | Non
 
 def _depth_limits(trial: Trial) -> dict[int, int]:
     """For each IPU that stashes anything, the depth at which its stashes would just fit."""
-    target = trial.options.target or MK2
+    target = timed_on(trial.options.target)
     deepest: Counter[int] = Counter()
     stashes = defaultdict(list)
     for loop in trial.plan.all_loops():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,11 +49,6 @@ class Schedule:
     def kinds(self) -> str:
         return "F" if not self.chain.training else "FBW" if self.splits_backward else "FB"
 
-    def required(self) -> Iterator[Action]:
-        """Every action that has to be done."""
-        stages, micro_batches = range(len(self.chain.ipus)), range(self.chain.micro_batches)
-        return itertools.starmap(Action, itertools.product(self.kinds, stages, micro_batches))
-
     def prerequisite(self, action: Action) -> Action | None:
         """The action that must end before `action` starts."""
         kind, stage, micro_batch = action
@@ -61,11 +56,7 @@ class Schedule:
         if kind == "W":
             return Action("B", stage, micro_batch)
         if kind == "B":
-            return (
-                Action("F", last, micro_batch)
-                if stage == last
-                else action._replace(stage=stage + 1)
-            )
+            return Action("F" if stage == last else "B", min(stage + 1, last), micro_batch)
         if stage > 0:
             return Action("F", stage - 1, micro_batch)
         if self.overlaps or micro_batch == 0:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 
 from jipu.schedule.actions import Action, Chain, Schedule
-from jipu.schedule.simulate import Costs
+from jipu.schedule.simulate import Clock, Costs
 
 
 def list_schedule(
@@ -18,24 +18,20 @@ def list_schedule(
     gradients only fill the gaps.
     """
     shell = Schedule(name, chain, {}, splits_backward)
-    costs = costs if splits_backward else costs.joined()
+    clock = Clock(shell, costs)
     rows: dict[int, list[Action]] = {ipu: [] for ipu in sorted(set(chain.ipus))}
     lanes = {
         ipu: [(kind, s) for kind in shell.kinds for s, at in enumerate(chain.ipus) if at == ipu]
         for ipu in rows
     }
     done = {lane: 0 for ipu in rows for lane in lanes[ipu]}
-    ends: dict[Action, float] = {}
-    free_at = dict.fromkeys(rows, 0.0)
 
     def earliest(action: Action) -> float | None:
         kind, stage, micro_batch = action
         is_full = kind == "F" and micro_batch - done[shell.kinds[-1], stage] >= depths[stage]
         if micro_batch == chain.micro_batches or (chain.training and is_full):
             return None
-        if (before := shell.prerequisite(action)) is None:
-            return 0.0
-        return ends[before] + costs.delays.get((kind, stage), 0.0) if before in ends else None
+        return clock.start_of(action)
 
     def turn(action: Action) -> int:
         if action[:2] == ("B", chain.last):
@@ -46,7 +42,7 @@ def list_schedule(
     def best(ipu: int) -> tuple[float, bool, int, Action] | None:
         actions = (Action(kind, stage, done[kind, stage]) for kind, stage in lanes[ipu])
         options = [
-            (max(start, free_at[ipu]), action.kind == "W", turn(action), action)
+            (start, action.kind == "W", turn(action), action)
             for action in actions
             if (start := earliest(action)) is not None
         ]
@@ -61,7 +57,7 @@ def list_schedule(
             continue  # something better came up after it was queued
         rows[ipu].append(action)
         done[action[:2]] += 1
-        ends[action] = free_at[ipu] = start + costs.durations.get(action[:2], 0.0)
+        clock.run(action, start)
         for neighbour in set(chain.ipus[max(0, action.stage - 1) : action.stage + 2]):
             if choice := best(neighbour):
                 heapq.heappush(queue, choice)

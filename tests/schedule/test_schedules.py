@@ -33,7 +33,8 @@ def with_first_row(change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda row: row[::-1], "deadlocks: IPU 0 waits at 0B2, IPU 1 waits at 1F0"),
+        (lambda row: tuple(sorted(row)), "deadlocks: IPU 0 waits at 0B0, IPU 1 waits at 1F0"),
+        (lambda row: (row[1], row[0], *row[2:]), "has too early 0F1 on IPU 0"),
         (lambda row: row[:-1], "lacks 0B2 on IPU 0"),
         (lambda row: row + row[:1], "has an extra 0F0 on IPU 0"),
     ],

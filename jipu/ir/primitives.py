@@ -1,4 +1,4 @@
-"""What the memory model knows about each primitive."""
+"""The families of primitives, by name, that the models of time and memory tell apart."""
 
 from __future__ import annotations
 

@@ -7,18 +7,18 @@ from collections.abc import Hashable, Iterator
 
 import jax.numpy as jnp
 
-from jipu.analyse.flat import Flat, Node
-from jipu.analyse.primitives import CONTRACTIONS, REORDERING, VIEWS
+from jipu.ir.primitives import CONTRACTIONS, REORDERING, VIEWS
+from jipu.machines.flat import Flat, FlatOp
 
 _INDEX_BYTES = 4
 
 
-def lowered(flat: Flat, sizes: list[int]) -> tuple[list[Node], list[int]]:
+def expanded(flat: Flat, sizes: list[int]) -> tuple[list[FlatOp], list[int]]:
     """The nodes without those that move nothing and with those that XLA adds; and the outputs.
 
     The sizes of new values go onto `sizes`.
     """
-    lowering = _Lowering(sizes)
+    expansion = _Expansion(sizes)
     same: dict[int, int] = {}
     matrices: dict[int, int] = {}  # transposed ones, which a matmul reads as they are
     for node in flat.nodes:
@@ -32,21 +32,21 @@ def lowered(flat: Flat, sizes: list[int]) -> tuple[list[Node], list[int]]:
             inputs = [matrices.get(value, value) for value in inputs]
         node = node._replace(inputs=tuple(inputs))
         if node.name in CONTRACTIONS:
-            lowering.contraction(node)
+            expansion.contraction(node)
         elif node.name == "select_and_scatter_add":
-            lowering.pooling_gradient(node)
+            expansion.pooling_gradient(node)
         else:
-            lowering.nodes.append(node)
-    return lowering.nodes, [same.get(value, value) for value in flat.outputs]
+            expansion.nodes.append(node)
+    return expansion.nodes, [same.get(value, value) for value in flat.outputs]
 
 
-class _Lowering:
+class _Expansion:
     def __init__(self, sizes: list[int]) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[FlatOp] = []
         self._sizes = sizes
         self._shared: dict[Hashable, int] = {}
 
-    def contraction(self, node: Node) -> None:
+    def contraction(self, node: FlatOp) -> None:
         """The library wants its own layouts, and float32 in place of half precision."""
         inputs = list(node.inputs)
         for operand in _badly_laid_out(node):
@@ -60,7 +60,7 @@ class _Lowering:
         product = self._add(node, node.name, 2 * self._sizes[node.outputs[0]], *wide)
         self.nodes.append(node._replace(name=cast, inputs=(product,)))
 
-    def pooling_gradient(self, node: Node) -> None:
+    def pooling_gradient(self, node: FlatOp) -> None:
         """It finds each window's maximum along with its coordinates, then scatters to those."""
         cotangent, image = node.inputs
         windows, aval = (atom.aval for atom in node.eqn.invars)
@@ -79,25 +79,25 @@ class _Lowering:
         zeros = self._add(node, "zeros", self._sizes[node.outputs[0]])
         self.nodes.append(node._replace(name="scatter", inputs=(zeros, indices, cotangent)))
 
-    def _add(self, like: Node, name: str, size: int, *inputs: int) -> int:
+    def _add(self, like: FlatOp, name: str, size: int, *inputs: int) -> int:
         self._sizes.append(size)
         value = len(self._sizes) - 1
-        self.nodes.append(Node(name, like.eqn, inputs, (value,), like.site, ()))
+        self.nodes.append(FlatOp(name, like.eqn, inputs, (value,), like.site, ()))
         return value
 
-    def _once(self, key: Hashable, like: Node, name: str, size: int, *inputs: int) -> int:
+    def _once(self, key: Hashable, like: FlatOp, name: str, size: int, *inputs: int) -> int:
         if key not in self._shared:
             self._shared[key] = self._add(like, name, size, *inputs)
         return self._shared[key]
 
 
-def _keeps_order(node: Node, flat: Flat) -> bool:
+def _keeps_order(node: FlatOp, flat: Flat) -> bool:
     if node.name == "broadcast_in_dim":
         return flat.avals[node.inputs[0]].size == flat.avals[node.outputs[0]].size
     return node.name not in REORDERING
 
 
-def _badly_laid_out(node: Node) -> Iterator[int]:
+def _badly_laid_out(node: FlatOp) -> Iterator[int]:
     """The operands of a matmul or convolution that have to be transposed first."""
     if node.name == "conv_general_dilated":
         image, filters, _ = node.eqn.params["dimension_numbers"]

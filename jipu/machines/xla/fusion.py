@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jipu.analyse.flat import Flat, Node
-from jipu.analyse.lowering import lowered
-from jipu.analyse.primitives import CHEAP, COPIES, ELEMENTWISE, REDUCTIONS, REORDERING, UPDATES
+from jipu.ir.primitives import CHEAP, COPIES, ELEMENTWISE, REDUCTIONS, REORDERING, UPDATES
+from jipu.machines.flat import Flat, FlatOp
+from jipu.machines.xla.expansion import expanded
 
 _REPEATABLE = CHEAP | REORDERING | (COPIES - {"gather", "concatenate"})
 FUSIBLE = ELEMENTWISE | REORDERING | COPIES
@@ -17,7 +17,7 @@ FUSIBLE = ELEMENTWISE | REORDERING | COPIES
 class Fused(NamedTuple):
     """An op, with all that is computed inside its loop."""
 
-    node: Node
+    node: FlatOp
     reads: set[int]
 
 
@@ -26,7 +26,7 @@ def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
 
     The buffers that XLA adds are new values, whose sizes go onto `sizes`.
     """
-    nodes, outputs = lowered(flat, sizes)
+    nodes, outputs = expanded(flat, sizes)
     broadcast = {node.outputs[0] for node in nodes if node.name == "broadcast_in_dim"}
     stored = set(outputs)  # values that something reads from memory
     loops: dict[int, set[int]] = defaultdict(set)  # the fused ops that could compute a value inline

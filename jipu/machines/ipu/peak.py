@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from jipu import compat
-from jipu.analyse.flat import Flat, Node
-from jipu.analyse.kernels import normal_form
-from jipu.analyse.primitives import CONTRACTIONS, ELEMENTWISE, NEIGHBOURHOODS, UPDATES, VIEWS
-from jipu.analyse.tiles import Footprint, kernel_blocks, spread
 from jipu.ir.cost import size_bytes
-from jipu.ir.ops import Origin
+from jipu.ir.primitives import CONTRACTIONS, ELEMENTWISE, NEIGHBOURHOODS, UPDATES, VIEWS
+from jipu.machines.flat import Flat, FlatOp
+from jipu.machines.ipu.kernels import normal_form
+from jipu.machines.ipu.tiles import kernel_blocks, spread
+from jipu.machines.memory import (
+    Interface,
+    Scratch,
+    TaskPeak,
+    carried,
+    scratch_bytes,
+    value_sizes,
+)
 from jipu.targets import Target
 
 
@@ -26,50 +31,7 @@ class Rules:
     replicas: int
 
 
-class Interface(NamedTuple):
-    """What a task's callers decide about its inputs and outputs, by position."""
-
-    spare: frozenset[int] = frozenset()  # inputs that nothing needs afterwards
-    reuse: tuple[tuple[int, int], ...] = ()  # (output, input) pairs that are donated
-    split_inputs: frozenset[int] = frozenset()  # each replica holds a part
-    split_outputs: frozenset[int] = frozenset()
-
-
-class Block(NamedTuple):
-    """Memory that a task takes for itself."""
-
-    footprint: Footprint
-    category: str
-    name: str
-    site: int | Origin | None = None
-    aval: Any = None
-
-
-class Profile(NamedTuple):
-    """A task at its peak."""
-
-    extra: int  # bytes, beyond what its IPU held when it began
-    blocks: tuple[Block, ...] = ()
-    made: Collection[int] = ()  # positions of the outputs that exist by then
-    freed: Collection[int] = ()  # positions of the inputs that are gone by then
-    site: int | Origin | None = None
-
-
-def value_sizes(flat: Flat, interface: Interface, replicas: int) -> list[int]:
-    """The bytes of each value. What is computed elementwise from a split value is split too."""
-    sizes = [size_bytes(aval) for aval in flat.avals]
-    if split := set(interface.split_inputs):
-        for node in flat.nodes:
-            is_local = node.name in ELEMENTWISE or node.name in VIEWS
-            if is_local and not split.isdisjoint(node.inputs):
-                split.update(node.outputs)
-        split.difference_update(flat.outputs)
-    for value in split.union(flat.outputs[i] for i in interface.split_outputs):
-        sizes[value] //= replicas
-    return sizes
-
-
-def chip_profile(flat: Flat, interface: Interface, rules: Rules) -> Profile:
+def peak_on_chip(flat: Flat, interface: Interface, rules: Rules) -> TaskPeak:
     footprints = [spread(n, rules.target) for n in value_sizes(flat, interface, rules.replicas)]
     sizes = [footprint.bytes for footprint in footprints]
     results, end = set(flat.outputs), len(flat.nodes)
@@ -91,7 +53,7 @@ def chip_profile(flat: Flat, interface: Interface, rules: Rules) -> Profile:
         dying.setdefault(last_read.setdefault(value, -1), []).append(value)
 
     level = -sum(sizes[value] for value in dying.get(-1, ()))
-    peak: tuple[int, int, tuple[Block, ...]] = (0, -1, ())
+    peak: tuple[int, int, tuple[Scratch, ...]] = (0, -1, ())
     for time, node in working:
         dead = dying.get(time, [])
         for output, operands in _overwritable(node) if rules.in_place else ():
@@ -110,28 +72,18 @@ def chip_profile(flat: Flat, interface: Interface, rules: Rules) -> Profile:
 
     extra, time, scratch = peak
     if time < 0:
-        return Profile(0)
+        return TaskPeak(0)
     live = {value for value, since in born.items() if since <= time <= last_read[value]}
     blocks = [
-        Block(footprints[value], "activations", node.name, node.site, flat.avals[value])
+        Scratch(footprints[value], "activations", node.name, node.site, flat.avals[value])
         for value in sorted(live - results)
         if born[value] >= 0 and (node := flat.nodes[born[value]])
     ]
     made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
-    return Profile(extra, (*blocks, *scratch), made, interface.spare - live, flat.nodes[time].site)
+    return TaskPeak(extra, (*blocks, *scratch), made, interface.spare - live, flat.nodes[time].site)
 
 
-def carried(node: Node) -> list[tuple[int, int]]:
-    """A loop's (result, operand) pairs that are one buffer from trip to trip."""
-    if node.name == "while":
-        return list(zip(node.outputs, node.inputs[-len(node.outputs) :], strict=False))
-    if node.name == "scan":
-        constants, count = compat.scan_layout(node.eqn.params)
-        return list(zip(node.outputs[:count], node.inputs[constants:], strict=False))
-    return []
-
-
-def _overwritable(node: Node) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _overwritable(node: FlatOp) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Results, each with the operands that it could be written over."""
     if node.name in ELEMENTWISE or node.name in VIEWS:
         yield node.outputs[0], node.inputs
@@ -141,10 +93,10 @@ def _overwritable(node: Node) -> Iterator[tuple[int, tuple[int, ...]]]:
         yield from ((result, (operand,)) for result, operand in carried(node))
 
 
-def _scratch(node: Node, rules: Rules, foreign: int) -> tuple[Block, ...]:
+def _scratch(node: FlatOp, rules: Rules, foreign: int) -> tuple[Scratch, ...]:
     """What `node` needs while it runs. `foreign` bytes of its operands were made by other tasks."""
     if node.bodies:
-        return max((_body_blocks(body, rules) for body in node.bodies), key=total_bytes)
+        return max((_body_blocks(body, rules) for body in node.bodies), key=scratch_bytes)
     parts = {}
     if node.name in CONTRACTIONS and not (kernel := normal_form(node.eqn)).has_vector:
         parts["blocks"] = kernel_blocks(kernel, rules.target, rules.proportion)
@@ -154,15 +106,11 @@ def _scratch(node: Node, rules: Rules, foreign: int) -> tuple[Block, ...]:
     elif node.name in NEIGHBOURHOODS:
         parts["exchange buffer"] = spread(size_bytes(node.eqn.invars[0].aval), rules.target)
     return tuple(
-        Block(footprint, "temporaries", f"{node.name} {what}", node.site)
+        Scratch(footprint, "temporaries", f"{node.name} {what}", node.site)
         for what, footprint in parts.items()
     )
 
 
-def _body_blocks(body: Flat, rules: Rules) -> tuple[Block, ...]:
+def _body_blocks(body: Flat, rules: Rules) -> tuple[Scratch, ...]:
     """A body writes its results into those of its loop or branch, which are already counted."""
-    return chip_profile(body, Interface(), rules).blocks
-
-
-def total_bytes(blocks: Collection[Block]) -> int:
-    return sum(block.footprint.bytes for block in blocks)
+    return peak_on_chip(body, Interface(), rules).blocks

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from jipu.analyse.flat import Flat
-from jipu.analyse.kernels import Kernel, normal_form
-from jipu.analyse.primitives import CONTRACTIONS, COPIES, VIEWS
-from jipu.analyse.tiles import Footprint, kernel_tiles, spread
 from jipu.ir.cost import size_bytes
+from jipu.ir.primitives import CONTRACTIONS, COPIES, VIEWS
+from jipu.machines.flat import Flat
+from jipu.machines.ipu.kernels import Kernel, normal_form
+from jipu.machines.ipu.tiles import kernel_tiles, spread
+from jipu.machines.memory import Footprint
 from jipu.targets import Target
 
 # Bytes on every tile: stacks and start-up; and for each op, a step of the control program.

@@ -10,18 +10,25 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from jipu.analyse.flat import Flat
-from jipu.analyse.fusion import Fused, fuse
-from jipu.analyse.liveness import Block, Interface, Profile, carried, total_bytes, value_sizes
-from jipu.analyse.primitives import ELEMENTWISE, UPDATES
-from jipu.analyse.tiles import Footprint
 from jipu.ir.cost import size_bytes
+from jipu.ir.primitives import ELEMENTWISE, UPDATES
+from jipu.machines.flat import Flat
+from jipu.machines.memory import (
+    Footprint,
+    Interface,
+    Scratch,
+    TaskPeak,
+    carried,
+    scratch_bytes,
+    value_sizes,
+)
+from jipu.machines.xla.fusion import Fused, fuse
 
 # When a value is first written and last read, as positions among the fused ops.
 _Span = tuple[int, int]
 
 
-def device_profile(flat: Flat, interface: Interface, replicas: int) -> Profile:
+def peak_on_device(flat: Flat, interface: Interface, replicas: int) -> TaskPeak:
     sizes = value_sizes(flat, interface, replicas)
     output_sizes = [sizes[value] for value in flat.outputs]
     fused, outputs = fuse(flat, sizes)
@@ -42,7 +49,7 @@ def device_profile(flat: Flat, interface: Interface, replicas: int) -> Profile:
         changes[last + 1] -= sizes[value]
     inside = {time: _inside(each, replicas) for time, each in enumerate(fused) if each.node.bodies}
     levels = [
-        level + total_bytes(inside.get(time, ()))
+        level + scratch_bytes(inside.get(time, ()))
         for time, level in enumerate(itertools.accumulate(changes))
     ]
     time = levels.index(max(levels))
@@ -53,11 +60,11 @@ def device_profile(flat: Flat, interface: Interface, replicas: int) -> Profile:
             category, aval = (
                 ("temporaries", None) if is_copy else ("activations", flat.avals[value])
             )
-            blocks.append(Block(Footprint(sizes[value], 1), category, node.name, node.site, aval))
+            blocks.append(Scratch(Footprint(sizes[value], 1), category, node.name, node.site, aval))
     allocated = sum(size for i, size in enumerate(output_sizes) if i not in donors)
     site = fused[time].node.site if time < len(fused) else None
     made = range(len(outputs))
-    return Profile(allocated + levels[time], tuple(blocks), made, tuple(donors.values()), site)
+    return TaskPeak(allocated + levels[time], tuple(blocks), made, tuple(donors.values()), site)
 
 
 def _spans(fused: Sequence[Fused], sizes: Sequence[int]) -> dict[int, _Span]:
@@ -106,15 +113,15 @@ def _without_lodgers(
     return left
 
 
-def _inside(fused: Fused, replicas: int) -> tuple[Block, ...]:
+def _inside(fused: Fused, replicas: int) -> tuple[Scratch, ...]:
     """The temporaries of a loop's or branch's body, and for a scan, its slices of the operands."""
     node = fused.node
-    profiles = [device_profile(body, Interface(), replicas) for body in node.bodies]
-    blocks = max((profile.blocks for profile in profiles), key=total_bytes)
+    profiles = [peak_on_device(body, Interface(), replicas) for body in node.bodies]
+    blocks = max((profile.blocks for profile in profiles), key=scratch_bytes)
     if node.name != "scan":
         return blocks
     body = node.bodies[0]
     inner = [*body.avals[: body.input_count], *(body.avals[value] for value in body.outputs)]
     outer = [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
     slices = sum(size_bytes(a) for a, b in zip(inner, outer, strict=True) if a.shape != b.shape)
-    return (*blocks, Block(Footprint(slices, 1), "temporaries", "scan slices", node.site))
+    return (*blocks, Scratch(Footprint(slices, 1), "temporaries", "scan slices", node.site))

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, primitives
 
-from jipu.analyse.primitives import VIEWS
 from jipu.ir.convert import called_jaxpr
 from jipu.ir.ops import Origin, Region, inner_code
+from jipu.ir.primitives import VIEWS
 from jipu.ir.signature import CUSTOM_RULES
 
 _WRAPPERS = (*CUSTOM_RULES, primitives.remat_p)
 
 
-class Node(NamedTuple):
+class FlatOp(NamedTuple):
     name: str  # the primitive's
     eqn: Any
     inputs: tuple[int, ...]
@@ -34,7 +34,7 @@ class Flat:
 
     avals: Sequence[Any]
     input_count: int
-    nodes: Sequence[Node]
+    nodes: Sequence[FlatOp]
     outputs: tuple[int, ...]
 
     @functools.cached_property
@@ -47,7 +47,7 @@ class Flat:
             names.update(dict.fromkeys(node.outputs, name))
         return [names.get(value, "copy") for value in self.outputs]
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[FlatOp]:
         """Every node, those in bodies too."""
         for node in self.nodes:
             yield node
@@ -55,7 +55,7 @@ class Flat:
                 yield from body.walk()
 
 
-def flatten(region: Region) -> Flat:
+def flat_form(region: Region) -> Flat:
     builder = _Builder(region.inputs)
     names = {var: number for number, var in enumerate(region.inputs)}
     for site, op in enumerate(region.ops):
@@ -74,7 +74,7 @@ def origin_of(site: int | Origin | None, region: Region | None) -> Origin | None
 class _Builder:
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.avals = [var.aval for var in inputs]
-        self.nodes: list[Node] = []
+        self.nodes: list[FlatOp] = []
 
     def read(self, atoms: Sequence[Any], names: dict[Any, int]) -> tuple[int, ...]:
         return tuple([self._new(a) if isinstance(a, Literal) else names[a] for a in atoms])
@@ -85,7 +85,7 @@ class _Builder:
             return self.inline(bodies[0], args, site)
         outputs = tuple([self._new(var) for var in eqn.outvars])
         flats = tuple(map(_flatten_body, bodies))
-        self.nodes.append(Node(eqn.primitive.name, eqn, args, outputs, site, flats))
+        self.nodes.append(FlatOp(eqn.primitive.name, eqn, args, outputs, site, flats))
         return outputs
 
     def inline(self, closed: Any, args: Sequence[int], site: int | Origin | None) -> Any:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
-
-from jipu.analyse.kernels import Kernel
+from jipu.machines.ipu.kernels import Kernel
+from jipu.machines.memory import Footprint
 from jipu.targets import Target
 
 # The least of a buffer that is worth a tile of its own, in bytes.
@@ -23,30 +21,13 @@ MATMUL_GRAIN = 4 * 16 * 16
 PARTIAL_BYTES = 4
 
 
-class Footprint(NamedTuple):
-    """An equal share of `bytes` on each of `tiles` consecutive tiles."""
-
-    bytes: int
-    tiles: int
-
-
-def spread(size: int, target: Target | None) -> Footprint:
+def spread(size: int, target: Target) -> Footprint:
     """Where a buffer of `size` bytes lies."""
-    if target is None or size == 0:
+    if size == 0:
         return Footprint(size, 1)
     each = _aligned(min(size, max(GRAIN, -(-size // target.tiles))))
     tiles = -(-size // each)
     return Footprint(each * tiles, tiles)
-
-
-def tile_bytes(footprints: Iterable[Footprint], tiles: int) -> np.ndarray:
-    """The bytes on each tile, when each footprint begins where the last one ended."""
-    steps, start = [0] * (2 * tiles + 1), 0
-    for size, count in footprints:
-        steps[start] += size // count
-        steps[start + count] -= size // count
-        start = (start + count) % tiles
-    return np.cumsum(steps[:-1], dtype=np.int64).reshape(2, tiles).sum(0)
 
 
 def kernel_tiles(kernel: Kernel, target: Target) -> int:

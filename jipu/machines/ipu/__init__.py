@@ -1,0 +1,1 @@
+"""The model of a Graphcore chip. Nothing runs on it."""

@@ -1,0 +1,73 @@
+"""Matmuls and convolutions in a normal form: two that have the same one share their code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Kernel(NamedTuple):
+    """`batch` products of [m, k] and [k, n]. A convolution's k spans its window."""
+
+    kind: str
+    batch: int
+    m: int
+    k: int
+    n: int
+    dtypes: tuple[Any, ...]  # of both operands and the result
+    sizes: tuple[int, ...]  # their elements
+    window: tuple[int, ...] = ()
+    attributes: tuple[Any, ...] = ()
+    overlap: float = 1.0  # how many rows of a convolution's result read each row of its input
+
+    @property
+    def has_vector(self) -> bool:
+        """Whether each element of the large array is touched once, so that none has to move."""
+        return self.kind == "matmul" and 1 in (self.m, self.k)
+
+
+def normal_form(eqn: Any) -> Kernel:
+    lhs, rhs, out = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    if eqn.primitive.name == "dot_general":
+        return _matmul(lhs, rhs, out, eqn.params["dimension_numbers"])
+    return _convolution(lhs, rhs, out, eqn.params)
+
+
+def _matmul(lhs: Any, rhs: Any, out: Any, dimensions: Any) -> Kernel:
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimensions
+
+    def side(aval: Any, taken: Sequence[int]) -> tuple[int, Any]:
+        return math.prod(n for axis, n in enumerate(aval.shape) if axis not in taken), aval
+
+    # Swapping the operands only transposes the result.
+    sides = side(lhs, (*lhs_summed, *lhs_batch)), side(rhs, (*rhs_summed, *rhs_batch))
+    (m, first), (n, second) = sorted(sides, key=lambda side: (side[0], side[1].dtype.name))
+    batch, k = (math.prod(lhs.shape[axis] for axis in axes) for axes in (lhs_batch, lhs_summed))
+    dtypes, sizes = (first.dtype, second.dtype, out.dtype), (first.size, second.size, out.size)
+    return Kernel("matmul", batch, m, k, n, dtypes, sizes)
+
+
+def _convolution(lhs: Any, rhs: Any, out: Any, params: Mapping[str, Any]) -> Kernel:
+    image, filters, result = (
+        tuple(aval.shape[axis] for axis in spec)
+        for aval, spec in zip((lhs, rhs, out), params["dimension_numbers"], strict=True)
+    )
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count"
+    # Zeros that dilate the input are never multiplied.
+    depth = -(-math.prod(filters[1:]) // math.prod(params["lhs_dilation"]))
+    rows_read = math.prod(result[2:-1]) * math.prod(filters[2:-1])
+    rows = math.prod(image[2:-1]) * math.prod(params["lhs_dilation"][:-1])
+    return Kernel(
+        "conv",
+        batch=groups,
+        m=result[0] * math.prod(result[2:]),
+        k=depth,
+        n=filters[0] // groups,
+        dtypes=(lhs.dtype, rhs.dtype, out.dtype),
+        sizes=(lhs.size, rhs.size, out.size),
+        window=filters[2:],
+        attributes=(image, *(params[name] for name in names)),
+        overlap=max(1.0, rows_read / max(1, rows)),
+    )

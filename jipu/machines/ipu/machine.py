@@ -1,0 +1,45 @@
+"""A `Target` as a `Machine`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jipu.machines.flat import Flat
+from jipu.machines.ipu.code import code_footprints
+from jipu.machines.ipu.peak import Rules, peak_on_chip
+from jipu.machines.ipu.tiles import spread
+from jipu.machines.machine import Machine, Rates
+from jipu.machines.memory import Footprint, Interface, TaskPeak
+from jipu.targets import Target
+
+
+def rates_of(target: Target) -> Rates:
+    """A chip runs its whole program itself, so a call costs nothing."""
+    return Rates(
+        half_flops=target.float16_flops,
+        full_flops=target.float32_flops,
+        bandwidth=target.exchange_bandwidth,
+        link_bandwidth=target.link_bandwidth,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ipu(Machine):
+    """A chip, under the options that bear on its memory."""
+
+    target: Target
+    proportion: float | tuple[float, ...]  # for all IPUs, or for each
+    in_place: bool
+    outlining: bool
+    frees_arguments = True
+
+    def footprint(self, size: int) -> Footprint:
+        return spread(size, self.target)
+
+    def task_peak(self, flat: Flat, interface: Interface, ipu: int, replicas: int) -> TaskPeak:
+        share = self.proportion[ipu] if isinstance(self.proportion, tuple) else self.proportion
+        return peak_on_chip(flat, interface, Rules(self.target, share, self.in_place, replicas))
+
+    def code(self, flats: Iterable[Flat], streamed: int) -> Iterator[tuple[str, Footprint]]:
+        return code_footprints(flats, streamed, self.target, self.outlining)

@@ -1,0 +1,53 @@
+"""CPUs and accelerators under XLA. Their rates only decide what is worth a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jipu.machines.flat import Flat
+from jipu.machines.machine import Machine, Rates
+from jipu.machines.memory import Footprint, Interface, TaskPeak
+from jipu.machines.xla.peak import peak_on_device
+
+# XLA fuses about this many ops into a kernel, and only a kernel is launched or touches memory.
+_OPS_IN_A_KERNEL = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Xla(Machine):
+    frees_arguments = False
+
+    def footprint(self, size: int) -> Footprint:
+        return Footprint(size, 1)
+
+    def task_peak(self, flat: Flat, interface: Interface, ipu: int, replicas: int) -> TaskPeak:
+        return peak_on_device(flat, interface, replicas)
+
+    def code(self, flats: Iterable[Flat], streamed: int) -> Iterator[tuple[str, Footprint]]:
+        return iter(())
+
+
+# One core. XLA's CPU compiler widens half precision, and under JAX 0.10 it drops barriers.
+CPU = Xla(
+    rates=Rates(
+        half_flops=80e9,
+        full_flops=80e9,
+        bandwidth=10e9 * _OPS_IN_A_KERNEL,
+        link_bandwidth=10e9,
+        op_seconds=2e-6 / _OPS_IN_A_KERNEL,
+        call_seconds=60e-6,
+    ),
+    keeps_barriers=False,
+)
+# The maker's figures, and a call's cost to a Python host.
+H100 = Xla(
+    rates=Rates(
+        half_flops=989e12,
+        full_flops=495e12,
+        bandwidth=3.35e12 * _OPS_IN_A_KERNEL,
+        link_bandwidth=450e9,
+        op_seconds=3e-6 / _OPS_IN_A_KERNEL,
+        call_seconds=150e-6,
+    )
+)
