@@ -148,3 +148,11 @@ def with_code(jaxpr: Any, **changes: Any) -> Any:
 def high_primitive(eqn: Any) -> Any | None:
     """The object that `eqn` applies, if it is of JAX's "hijax" kind, which expands when lowered."""
     return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def stored_dtype(dtype: Any) -> Any | None:
+    """What holds a library's own element type, such as Flax's `fp32_max_grad`; else None."""
+    if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return None
+    element = dtype._rules.physical_element_aval(dtype)
+    return None if element.shape else element.dtype
