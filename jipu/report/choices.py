@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 
+from jipu.report.printable import printable
+
 
 @dataclass(frozen=True)
 class CutRecord:
@@ -22,7 +24,7 @@ class CutRecord:
         line = os.path.basename(self.source)
         visit = f", pass {self.visit}" if self.visit > 1 else ""
         scope = f" in {self.scope}" if self.scope else ""
-        return (
+        return printable(
             f"Stage {self.stage} (IPU {self.ipu}) begins at {line}{visit}: "
             f"{self.primitive}{scope}{', inside a layer' if self.splits_layer else ''}"
         )

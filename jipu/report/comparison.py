@@ -1,34 +1,23 @@
-"""Two reports, and what differs between them."""
+"""`Comparison`: two reports side by side."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jipu.report.files import save_view
+from jipu.report.differences import Difference, differences
 from jipu.report.html.page import document
 from jipu.report.html.pair import comparison_fragment
-from jipu.report.memory import CATEGORIES
-from jipu.report.text import counted, format_bytes, format_seconds, format_share, fullest, table
-
-if TYPE_CHECKING:
-    from jipu.report.report import Report
-
-
-class Difference(NamedTuple):
-    name: str
-    values: tuple[str, str]
-    change: str = ""
-    is_better: bool | None = None  # None where it is the same, or neither is better
+from jipu.report.saving import save_view
+from jipu.report.step import StepRecord
+from jipu.report.text import table
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """What `Report.compare` returns. Print it, display it in a notebook, or save it as .html."""
 
-    reports: tuple[Report, Report]
+    reports: tuple[StepRecord, StepRecord]
     labels: tuple[str, str]
 
     @property
@@ -38,7 +27,7 @@ class Comparison:
     @property
     def differences(self) -> tuple[Difference, ...]:
         """The main figures of both reports, and any lesser ones that differ."""
-        return tuple(_differences(*self.reports))
+        return tuple(differences(*self.reports))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained .html file."""
@@ -49,58 +38,4 @@ class Comparison:
         return table((self.title, *self.labels, "change"), rows)
 
     def _repr_html_(self) -> str:
-        return str(comparison_fragment(self))
-
-
-def _differences(a: Report, b: Report) -> Iterator[Difference]:
-    def fact(name: str, read: Callable[[Report], Any]) -> Iterator[Difference]:
-        if read(a) != read(b):
-            yield Difference(name, (str(read(a)), str(read(b))))
-
-    def cost(name: str, read: Callable[[Any], float], show: Callable[[Any], str]) -> Difference:
-        before, after = read(a), read(b)
-        values = show(before), show(after)
-        if values[0] == values[1]:
-            return Difference(name, values, "same")
-        if values[0].endswith("%"):  # a share of a share would mislead
-            points = int(values[1][:-1].replace(",", "")) - int(values[0][:-1].replace(",", ""))
-            return Difference(
-                name,
-                values,
-                ("+" if points > 0 else "-") + counted(abs(points), "point"),
-                after < before,
-            )
-        change = f"{after / before - 1:+.0%}" if before else "new"
-        if 0 < 3 * before <= after:
-            change = f"{after / before:.1f} times"
-        if change in ("+0%", "-0%"):
-            return Difference(name, values, "under 1%")
-        return Difference(name, values, change, after < before)
-
-    yield from fact("target", lambda r: r.target.name if r.target else "none")
-    yield from fact("virtual IPUs", lambda r: r.ipus)
-    yield from fact("replicas", lambda r: r.replicas)
-    yield from fact("stages", lambda r: len(r.stages))
-    yield from fact("schedule", lambda r: r.schedule.name)
-    yield from fact("micro-batches of a replica", lambda r: r.schedule.micro_batches)
-    if a.schedules and b.schedules:
-        yield cost("modelled loop time", lambda r: r.schedule.modelled_seconds, format_seconds)
-        yield cost("modelled bubble", lambda r: r.schedule.bubble, "{:.0%}".format)
-    if a.measured and b.measured:
-        yield cost("measured step time", lambda r: r.measured.seconds, format_seconds)
-    if not (a.memory and b.memory):
-        return
-    if a.target and b.target:
-        yield from fact("fits", lambda r: "yes" if r.fits else "no")
-        yield cost(
-            "modelled fullest tile",
-            lambda r: fullest(r).max_tile / r.target.bytes_per_tile,
-            format_share,
-        )
-    yield cost("modelled peak of the fullest IPU", lambda r: fullest(r).total, format_bytes)
-    for category in CATEGORIES:
-        name = f"… of which {category.replace('_', ' ')}"
-        part = cost(name, lambda r, c=category: fullest(r).by_category.get(c, 0), format_bytes)  # type: ignore[misc]
-        if part.is_better is not None:
-            yield part
-    yield from fact("kernels", lambda r: len(r.kernels))
+        return str(comparison_fragment(self.title, self.reports, self.labels))

@@ -8,26 +8,16 @@ from dataclasses import dataclass
 
 from jipu.errors import refusal
 from jipu.report import text
-from jipu.report.choices import ChoiceRecord
 from jipu.report.comparison import Comparison
 from jipu.report.data import to_dict
-from jipu.report.files import save_view
 from jipu.report.html.page import document, report_fragment
-from jipu.report.memory import KernelRecord, MemoryRecord
-from jipu.report.records import (
-    FlowRecord,
-    MeasuredStep,
-    OpRecord,
-    ScheduleRecord,
-    StageRecord,
-    StashRecord,
-)
+from jipu.report.saving import save_view
 from jipu.report.spans import chrome_trace
-from jipu.targets import Target
+from jipu.report.step import StepRecord
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(StepRecord):
     """Where each op runs and in what order. `str(report)` is a summary.
 
     Attributes:
@@ -49,34 +39,6 @@ class Report:
         chosen: What `auto_partition` and `schedule="auto"` chose; None without them.
         measured: The times of a real step, in a report from `measure`; otherwise None.
     """
-
-    name: str
-    ipus: int
-    replicas: int
-    pipelined: bool
-    ops: tuple[OpRecord, ...]
-    stages: tuple[StageRecord, ...]
-    flows: tuple[FlowRecord, ...]
-    stashes: tuple[StashRecord, ...]
-    schedules: tuple[ScheduleRecord, ...]
-    notes: tuple[str, ...]
-    target: Target | None = None
-    memory: tuple[MemoryRecord, ...] = ()
-    kernels: tuple[KernelRecord, ...] = ()
-    unmodelled: tuple[str, ...] = ()
-    chosen: ChoiceRecord | None = None
-    measured: MeasuredStep | None = None
-
-    @property
-    def fits(self) -> bool:
-        """Whether every tile holds what it must. With no target, it does."""
-        return all(memory.fits for memory in self.memory)
-
-    @property
-    def schedule(self) -> ScheduleRecord:
-        """The main loop's schedule; an empty one if there is no loop."""
-        empty = ScheduleRecord("none", 0, (), 0.0, 0.0)
-        return max(self.schedules, key=lambda schedule: schedule.modelled_seconds, default=empty)
 
     def compare(self, other: Report, labels: tuple[str, str] = ("before", "after")) -> Comparison:
         """This report and `other` side by side, to print, display in a notebook or save."""

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jipu.report.records import MeasuredStep, ScheduleRecord
+from jipu.report.step import StepRecord
 from jipu.report.text import modelled_chip
-
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
 KIND_NAMES = {
     "forward": "forward",
@@ -58,7 +56,7 @@ def measured_lanes(measured: MeasuredStep) -> Lanes:
     ]
 
 
-def chrome_trace(report: Report) -> str:
+def chrome_trace(report: StepRecord) -> str:
     """In the Trace Event Format: a process for each timeline, and a thread for each IPU."""
     timelines = [
         (f"modelled: {schedule.name} at {modelled_chip(report)}'s rates", modelled_lanes(schedule))

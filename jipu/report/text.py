@@ -6,16 +6,14 @@ import math
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from jipu.report.memory import CATEGORIES, BufferRecord, MemoryRecord
+from jipu.report.printable import printable
+from jipu.report.step import StepRecord
 from jipu.targets import MK2
 
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
-
-def render(report: Report) -> str:
+def render(report: StepRecord) -> str:
     sections = [_headline(report), _stages(report), _chosen(report), *_schedules(report)]
     sections += [_measured(report), _memory(report), _notes(report)]
     return "\n\n".join(filter(None, sections))
@@ -50,11 +48,11 @@ def buffer_type(buffer: BufferRecord) -> str:
     return copies + (f"{buffer.dtype}{list(buffer.shape)}" if buffer.dtype else "")
 
 
-def fullest(report: Report) -> MemoryRecord:
+def fullest(report: StepRecord) -> MemoryRecord:
     return max(report.memory, key=lambda memory: memory.max_tile)
 
 
-def modelled_chip(report: Report) -> str:
+def modelled_chip(report: StepRecord) -> str:
     """The chip whose rates give the modelled times."""
     return (report.target or MK2).name
 
@@ -64,7 +62,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -83,13 +81,13 @@ def buffer_table(buffers: Iterable[BufferRecord]) -> str:
     return table(("size", "category", "name", "type", "from"), rows)
 
 
-def _headline(report: Report) -> str:
+def _headline(report: StepRecord) -> str:
     replicas = f" in {report.replicas} replicas" if report.replicas > 1 else ""
     overlap = "pipelined" if report.pipelined else "not pipelined"
-    return f"{report.name}: {counted(report.ipus, 'virtual IPU')}{replicas}, {overlap}"
+    return f"{printable(report.name)}: {counted(report.ipus, 'virtual IPU')}{replicas}, {overlap}"
 
 
-def _stages(report: Report) -> str:
+def _stages(report: StepRecord) -> str:
     rows = [
         (
             f"{stage.id} {stage.name}".rstrip(),
@@ -105,12 +103,12 @@ def _stages(report: Report) -> str:
     return table(header, rows) if rows else ""
 
 
-def _chosen(report: Report) -> str:
+def _chosen(report: StepRecord) -> str:
     choices = textwrap.indent(str(report.chosen or ""), "  ")
     return f"Chosen by the planner\n{choices}" if choices else ""
 
 
-def _schedules(report: Report) -> list[str]:
+def _schedules(report: StepRecord) -> list[str]:
     each = " for each replica" if report.replicas > 1 else ""
     return [
         f"Schedule {schedule.name}, {counted(schedule.micro_batches, 'micro-batch')}{each}, "
@@ -119,13 +117,13 @@ def _schedules(report: Report) -> list[str]:
     ]
 
 
-def _measured(report: Report) -> str:
+def _measured(report: StepRecord) -> str:
     if (step := report.measured) is None:
         return ""
     return f"Measured step: {format_seconds(step.seconds)} on {step.devices}, {step.idle:.0%} idle"
 
 
-def _memory(report: Report) -> str:
+def _memory(report: StepRecord) -> str:
     if not report.memory:
         return ""
     used = [name for name in CATEGORIES if any(m.by_category.get(name) for m in report.memory)]
@@ -140,14 +138,14 @@ def _memory(report: Report) -> str:
     for row, memory in zip(rows, report.memory, strict=True):
         row.insert(2, format_share(memory.max_tile / report.target.bytes_per_tile))
     verdict = "fits" if report.fits else "does not fit"
-    return f"Modelled memory on {report.target.name}: {verdict}\n{table(header, rows)}"
+    return f"Modelled memory on {printable(report.target.name)}: {verdict}\n{table(header, rows)}"
 
 
-def _notes(report: Report) -> str:
-    return "\n".join(textwrap.fill(f"Note: {note}", 100) for note in all_notes(report))
+def _notes(report: StepRecord) -> str:
+    return "\n".join(textwrap.fill(f"Note: {printable(note)}", 100) for note in all_notes(report))
 
 
-def all_notes(report: Report) -> list[str]:
+def all_notes(report: StepRecord) -> list[str]:
     notes = list(report.notes)
     if report.unmodelled:
         notes.append(

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jipu.report.html.markup import Markup, number, tag
+from markupsafe import Markup
+
+from jipu.report.html.markup import number, tag
 from jipu.report.html.style import GREY
 
 FULL_WIDTH, HALF_WIDTH = 920, 448

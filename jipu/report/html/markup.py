@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from markupsafe import Markup, escape
+
+from jipu.report.printable import printable
+
 _MOST_ROWS = 200
-
-
-class Markup(str):
-    """HTML that is already escaped."""
-
-
-def escape(text: str) -> str:
-    """Characters that do not print are spelled out, as `repr` does."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return html.escape(text)
 
 
 def join(*children: Any) -> Markup:
@@ -90,8 +82,8 @@ def _written(child: Any) -> str:
         return child or ""
     if isinstance(child, Iterable) and not isinstance(child, str):
         return join(*child)
-    return escape(str(child))
+    return escape(printable(str(child)))
 
 
 def _value(value: Any) -> str:
-    return number(value) if isinstance(value, float) else escape(str(value))
+    return number(value) if isinstance(value, float) else escape(printable(str(value)))

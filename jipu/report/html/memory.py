@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+
+from markupsafe import Markup
 
 from jipu.report.html import chart
 from jipu.report.html.chart import Rows, Scale, box, faint, key, label, line
-from jipu.report.html.markup import Markup, code, folded, join, number, remark, section, table, tag
+from jipu.report.html.markup import code, folded, join, number, remark, section, table, tag
 from jipu.report.html.style import CATEGORY_COLOURS, GREY, HEAT, RED
 from jipu.report.html.tiles import heat_map
 from jipu.report.memory import MemoryRecord
+from jipu.report.step import StepRecord
 from jipu.report.text import buffer_type, format_bytes, fullest, short_source
-
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
 _LARGEST, _LARGEST_OF_OTHERS = 8, 5
 _MOST_OTHERS = 7
@@ -24,7 +23,7 @@ _CURVE_HEIGHT = 150
 _FAR = 4
 
 
-def memory_section(report: Report) -> Markup | None:
+def memory_section(report: StepRecord) -> Markup | None:
     if not report.memory:
         return None
     worst = fullest(report)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from markupsafe import Markup
 
 from jipu.report.html.markup import (
-    Markup,
     code,
     fallback,
     folded,
@@ -21,10 +22,8 @@ from jipu.report.html.stages import stages_section
 from jipu.report.html.style import CSS, PAGE_CSS
 from jipu.report.html.summary import summary
 from jipu.report.html.timeline import measured_section, schedule_section
+from jipu.report.step import StepRecord
 from jipu.report.text import counted, short_source
-
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
 _FEW_KERNELS, _FEW_CHOICES = 4, 10
 _HEAD = Markup(
@@ -34,7 +33,7 @@ _HEAD = Markup(
 )
 
 
-def report_fragment(report: Report) -> Markup:
+def report_fragment(report: StepRecord) -> Markup:
     time = [stages_section(report), schedule_section(report), measured_section(report)]
     memory = memory_section(report)
     sections = [time, memory] if report.fits else [memory, time]
@@ -56,7 +55,7 @@ def document(title: str, body: str) -> str:
     return join(Markup("<!doctype html>"), tag("html", head, tag("body", Markup(body)), lang="en"))
 
 
-def _choices(report: Report) -> Markup | None:
+def _choices(report: StepRecord) -> Markup | None:
     if (chosen := report.chosen) is None:
         return None
     items = (tag("li", sentence) for sentence in chosen.sentences)
@@ -67,7 +66,7 @@ def _choices(report: Report) -> Markup | None:
     return section("Chosen by the planner", None, choices, options)
 
 
-def _kernels(report: Report) -> Markup | None:
+def _kernels(report: StepRecord) -> Markup | None:
     if not report.kernels:
         return None
     alike = defaultdict(list)

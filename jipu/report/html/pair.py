@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from markupsafe import Markup
+
+from jipu.report.differences import Difference, differences
 from jipu.report.html import memory
 from jipu.report.html.chart import HALF_WIDTH
-from jipu.report.html.markup import Markup, remark, section, table, tag
+from jipu.report.html.markup import remark, section, table, tag
 from jipu.report.html.page import fragment
 from jipu.report.html.summary import verdict
 from jipu.report.html.timeline import timeline, timeline_legend
 from jipu.report.spans import Lanes, measured_lanes, modelled_lanes
+from jipu.report.step import StepRecord
 from jipu.report.text import fullest
 
-if TYPE_CHECKING:
-    from jipu.report.comparison import Comparison, Difference
 
-
-def comparison_fragment(comparison: Comparison) -> Markup:
-    reports, labels = comparison.reports, comparison.labels
-    rows = ((d.name, *d.values, _change(d)) for d in comparison.differences)
+def comparison_fragment(title: str, reports: Sequence[StepRecord], labels: Sequence[str]) -> Markup:
+    rows = ((d.name, *d.values, _change(d)) for d in differences(*reports))
     parts = [
-        tag("h2", comparison.title),
+        tag("h2", title),
         _columns(labels, map(verdict, reports)),
         table(("", *labels, "change"), rows, numeric=(1, 2, 3)),
     ]

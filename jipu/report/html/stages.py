@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+from markupsafe import Markup
 
 from jipu.report.html.chart import FULL_WIDTH, box, canvas, clipped, faint, key, label, legend
-from jipu.report.html.markup import Markup, code, folded, number, remark, section, table, tag
+from jipu.report.html.markup import code, folded, number, remark, section, table, tag
 from jipu.report.html.style import GREY, TASK_COLOURS
 from jipu.report.records import FlowRecord, StageRecord
+from jipu.report.step import StepRecord
 from jipu.report.text import counted, format_bytes, format_seconds, short_source
-
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
 _HEADING, _PADDING = 22, 8
 _MOST_DRAWN = 256  # stages; the table has the rest
@@ -57,7 +56,7 @@ class _Grid:
         return 1 + column * (self.width + self.gap), 1 + row * (self.height + 10.0)
 
 
-def stages_section(report: Report) -> Markup | None:
+def stages_section(report: StepRecord) -> Markup | None:
     if not report.stages:
         return None
     has_loop = bool(report.schedules)
@@ -76,7 +75,7 @@ def _seconds(stage: StageRecord) -> float:
     return stage.modelled_forward_seconds + stage.modelled_backward_seconds
 
 
-def _summary(report: Report) -> str:
+def _summary(report: StepRecord) -> str:
     if not report.schedules:
         return "There is no micro-batch loop, so each stage runs once."
     text = "Bars are the time, and arrows the bytes sent, for one micro-batch."
@@ -89,7 +88,7 @@ def _summary(report: Report) -> str:
     return text
 
 
-def _diagram(report: Report) -> Markup:
+def _diagram(report: StepRecord) -> Markup:
     stages = report.stages[:_MOST_DRAWN]
     depths: Counter[int] = Counter()
     places = {}
@@ -183,7 +182,7 @@ def _arrow(grid: _Grid, x: float, y: float, flow: FlowRecord) -> Iterator[Markup
     yield faint(start + length / 2, text_y, text, "middle", font_size=size)
 
 
-def _stage_table(report: Report) -> Markup:
+def _stage_table(report: StepRecord) -> Markup:
     stashed: Counter[int] = Counter()
     for stash in report.stashes:
         stashed[stash.stage] += stash.bytes
@@ -204,7 +203,7 @@ def _stage_table(report: Report) -> Markup:
     return table(header, rows, numeric=range(6))
 
 
-def _flow_table(report: Report) -> Markup | None:
+def _flow_table(report: StepRecord) -> Markup | None:
     rows = [(f.phase, f.source, f.target, format_bytes(f.bytes)) for f in report.flows]
     header = "pass", "from stage", "to stage", "for each micro-batch"
     return table(header, rows, numeric=(1, 2, 3)) if rows else None

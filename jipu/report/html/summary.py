@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jipu.report.html.markup import Markup, code, join, tag
+from markupsafe import Markup
+
+from jipu.report.html.markup import code, join, tag
+from jipu.report.step import StepRecord
 from jipu.report.text import (
     all_notes,
     counted,
@@ -17,11 +20,8 @@ from jipu.report.text import (
     short_source,
 )
 
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
-
-def summary(report: Report) -> Markup:
+def summary(report: StepRecord) -> Markup:
     notes = [tag("li", note) for note in all_notes(report)]
     figures = (
         tag("p", tag("small", name), " ", tag("b", value), " ", tag("small", detail))
@@ -35,13 +35,13 @@ def summary(report: Report) -> Markup:
     )
 
 
-def verdict(report: Report, *more: Any) -> Markup:
+def verdict(report: StepRecord, *more: Any) -> Markup:
     tone, headline, detail = _judgement(report)
     lines = tag("p", tag("strong", headline)), tag("p", detail, more)
     return tag("div", lines, class_=f"jipu-verdict {tone}".strip())
 
 
-def _judgement(report: Report) -> tuple[str, str, str]:
+def _judgement(report: StepRecord) -> tuple[str, str, str]:
     how = "pipelined" if report.pipelined else "not pipelined"
     if report.target is None or not report.memory:
         headline = f"{how.capitalize()}, on {counted(report.ipus, 'virtual IPU')}"
@@ -58,7 +58,7 @@ def _judgement(report: Report) -> tuple[str, str, str]:
     return "jipu-overflows", f"✕ Out of memory on {where}", need
 
 
-def _cause(report: Report) -> Markup:
+def _cause(report: StepRecord) -> Markup:
     worst = fullest(report)
     category, size = max(worst.by_category.items(), key=lambda item: item[1])
     return join(
@@ -70,7 +70,7 @@ def _cause(report: Report) -> Markup:
     )
 
 
-def _figures(report: Report) -> Iterator[tuple[str, str, str]]:
+def _figures(report: StepRecord) -> Iterator[tuple[str, str, str]]:
     stages = counted(len(report.stages), "stage")
     replicas = f", {report.replicas} replicas" if report.replicas > 1 else ""
     yield "Virtual IPUs", str(report.ipus), stages + replicas

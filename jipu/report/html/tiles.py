@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from markupsafe import Markup
+
 from jipu.report.html import chart
 from jipu.report.html.chart import Rows, Scale, faint, key, label
-from jipu.report.html.markup import Markup, join, number, remark, tag
+from jipu.report.html.markup import join, number, remark, tag
 from jipu.report.html.style import HEAT, RED
 from jipu.report.memory import MemoryRecord
 from jipu.report.text import format_bytes, format_share

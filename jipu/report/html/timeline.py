@@ -6,18 +6,17 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+
+from markupsafe import Markup
 
 from jipu.report.html import chart
 from jipu.report.html.chart import Rows, Scale, box, boxes, key, label
-from jipu.report.html.markup import Markup, fallback, folded, join, remark, section, tag
+from jipu.report.html.markup import fallback, folded, join, remark, section, tag
 from jipu.report.html.style import GREY, INK, TASK_COLOURS
 from jipu.report.records import ScheduleRecord
 from jipu.report.spans import KIND_NAMES, Lanes, Span, measured_lanes, modelled_lanes
+from jipu.report.step import StepRecord
 from jipu.report.text import counted, format_seconds, modelled_chip
-
-if TYPE_CHECKING:
-    from jipu.report.report import Report
 
 _IDLE_OPACITY = 0.16
 _MOST_WITH_TIPS = 600
@@ -28,7 +27,7 @@ _BIN_WIDTH, _SHADES = 6.0, 5
 _ENLARGED = 16  # spans of the busiest row
 
 
-def schedule_section(report: Report) -> Markup | None:
+def schedule_section(report: StepRecord) -> Markup | None:
     main = report.schedule
     if not main.modelled_seconds:
         return None
@@ -40,7 +39,7 @@ def schedule_section(report: Report) -> Markup | None:
     return section("Schedule", "modelled", _schedule(report, main), rest)
 
 
-def measured_section(report: Report) -> Markup | None:
+def measured_section(report: StepRecord) -> Markup | None:
     if (measured := report.measured) is None:
         return None
     lanes = measured_lanes(measured)
@@ -86,7 +85,7 @@ def timeline_legend(timelines: Sequence[Lanes], width: int = chart.FULL_WIDTH) -
     return chart.legend(keys, key(GREY, "idle (bubble)", 2 * _IDLE_OPACITY), tag("i", hint))
 
 
-def _schedule(report: Report, schedule: ScheduleRecord) -> Markup:
+def _schedule(report: StepRecord, schedule: ScheduleRecord) -> Markup:
     each = " for each replica" if report.replicas > 1 else ""
     return join(
         remark(

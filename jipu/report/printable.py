@@ -1,0 +1,8 @@
+"""Makes a user's name safe to print, and to encode."""
+
+
+def printable(text: str) -> str:
+    """Characters that do not print, such as lone surrogates, are spelled out as `repr` does."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
