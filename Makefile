@@ -7,9 +7,9 @@ BIN = $(VENV)/bin
 .PHONY: demo test notebooks lint bench bench-gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
-# make demo TEXT=my_book.txt trains on a file of your own.
+# make demo TEXT=my_book.txt trains on a file of your own; add ENCODING=cp1252 if it is not UTF-8.
 demo: $(VENV)/.has-examples
-	$(BIN)/python -m examples.train_gpt $(if $(TEXT),"$(TEXT)")
+	$(BIN)/python -m examples.train_gpt $(if $(TEXT),"$(TEXT)") $(if $(ENCODING),--encoding "$(ENCODING)")
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4

@@ -6,7 +6,7 @@ the `gpt2` extra.
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,8 @@ from jax import Array
 from transformers import GPT2LMHeadModel
 
 import jipu
-from examples import gpt, gpt2_checkpoint, training
-from examples.finetune_gpt2 import (
-    DEFAULT_MODEL,
-    HELD_OUT_LIMIT,
-    MICRO_BATCHES,
-    make_optimizer,
-    tokenize,
-)
+from examples import checks, gpt, gpt2_checkpoint, pretrained, training
+from examples.finetune_gpt2 import DEFAULT_MODEL, HELD_OUT_LIMIT, MICRO_BATCHES, make_optimizer
 
 CONTEXT = 64
 STEPS = 10
@@ -57,34 +51,31 @@ def fine_tune(
     return state[0], float(loss)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
-    folder = gpt2_checkpoint.locate(parser.parse_args().model)
+def outcomes(folder: Path) -> Iterator[tuple[bool, str]]:
     config, params = gpt2_checkpoint.load(folder)
-    tokenizer = gpt2_checkpoint.load_tokenizer(folder)
-    seen, held_out = training.split(tokenize(tokenizer, training.read_text(None)), CONTEXT)
+    tokens = pretrained.tokenize(pretrained.load_tokenizer(folder), training.read_text(None))
+    seen, held_out = training.split(tokens, CONTEXT)
     windows = training.held_out_windows(held_out, 1, CONTEXT, HELD_OUT_LIMIT)
-    passed = []
-
-    def check(condition: bool, message: str) -> None:
-        passed.append(condition)
-        print(f"{'ok' if condition else 'FAILED':7}{message}", flush=True)
 
     error = logit_error(folder, config, params, windows[:4, 0, :-1])
-    check(error < TOLERANCE, f"logits differ from transformers' by at most {error:.1e}")
+    yield error < TOLERANCE, f"logits differ from transformers' by at most {error:.1e}"
 
     expected = fine_tune(jax.jit, config, params, seen)[1]
     tuned, loss = fine_tune(jipu.jit, config, params, seen)
-    check(
+    yield (
         abs(loss - expected) < TOLERANCE,
         f"loss at step {STEPS} is {loss:.6f} pipelined and {expected:.6f} under jax.jit",
     )
 
     evaluate = jipu.jit(partial(gpt.evaluate, config))
     before, after = (math.exp(evaluate(weights, windows)) for weights in (params, tuned))
-    check(after < before, f"held-out perplexity goes from {before:.1f} to {after:.1f}")
-    raise SystemExit(0 if all(passed) else 1)
+    yield after < before, f"held-out perplexity goes from {before:.1f} to {after:.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    pretrained.add_model_argument(parser, DEFAULT_MODEL)
+    checks.report(outcomes(pretrained.locate(parser.parse_args().model)))
 
 
 if __name__ == "__main__":

@@ -7,14 +7,12 @@ import argparse
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 import jipu
-from examples import gpt, gpt2_checkpoint, training
+from examples import gpt, gpt2_checkpoint, pretrained, training
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 MICRO_BATCHES = 4  # of one window each
@@ -25,22 +23,18 @@ def make_optimizer(steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(training.schedule(2e-4, steps)))
 
 
-def tokenize(tokenizer: Any, text: bytes) -> np.ndarray:
-    return np.array(tokenizer.encode(text.decode(errors="replace")).ids, np.int32)
-
-
 def run(
-    folder: Path, text: bytes, *, steps: int, context: int, prompt: str, sample_length: int = 40
+    folder: Path, text: str, *, steps: int, context: int, prompt: str, sample_length: int = 40
 ) -> tuple[float, float]:
     """Fine-tune and print what happens. Returns the held-out perplexity before and after."""
     config, params = gpt2_checkpoint.load(folder)
     if context > config.context:
         raise SystemExit(f"--context is {context}, but the model has {config.context} positions.")
-    tokenizer = gpt2_checkpoint.load_tokenizer(folder)
+    tokenizer = pretrained.load_tokenizer(folder)
     prompt_tokens = tokenizer.encode(prompt).ids
     if not prompt_tokens:
         raise SystemExit("--prompt is empty. Give the sample a few words to start from.")
-    seen, held_out = training.split(tokenize(tokenizer, text), context)
+    seen, held_out = training.split(pretrained.tokenize(tokenizer, text), context)
     batches = training.random_batches(seen, MICRO_BATCHES, context)
     windows = training.held_out_windows(held_out, 1, context, HELD_OUT_LIMIT)
     print(f"Fine-tuning {optax.tree.size(params):,} parameters on {len(seen):,} tokens.\n")
@@ -65,14 +59,14 @@ def run(
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="default: Python's language reference")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
+    training.add_text_arguments(parser)
+    pretrained.add_model_argument(parser, DEFAULT_MODEL)
     parser.add_argument("--steps", type=training.positive, default=20)
     parser.add_argument("--context", type=training.positive, default=128, help="tokens per window")
     parser.add_argument("--prompt", default="A function definition")
     args = parser.parse_args(argv)
-    text = training.read_text(args.file)
-    folder = gpt2_checkpoint.locate(args.model)
+    text = training.read_text(args.file, args.encoding)
+    folder = pretrained.locate(args.model)
     run(folder, text, steps=args.steps, context=args.context, prompt=args.prompt)
 
 

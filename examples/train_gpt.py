@@ -3,7 +3,6 @@
 import argparse
 import time
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -54,10 +53,10 @@ def run(text: bytes, steps: int, config: gpt.Config = CONFIG, sample_length: int
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="the text to learn")
+    training.add_text_arguments(parser)
     parser.add_argument("--steps", type=training.positive, default=400)
     args = parser.parse_args(argv)
-    run(training.read_text(args.file), args.steps)
+    run(training.read_text(args.file, args.encoding).encode(), args.steps)
 
 
 if __name__ == "__main__":

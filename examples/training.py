@@ -1,6 +1,6 @@
-"""What the two GPT examples share: reading a text, cutting it into batches, and the loop."""
+"""What the examples share: reading a text, cutting it into batches, and the loop."""
 
-import codecs
+import argparse
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain, count
@@ -17,20 +17,29 @@ import jipu
 
 Batch = tuple[np.ndarray, Array]
 
+UTF_8 = "utf-8-sig"  # with or without a byte-order mark
 
-def read_text(path: Path | None) -> bytes:
-    """The file's text as bytes or, without one, the language reference that ships with Python."""
+
+def add_text_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", type=Path, help="default: Python's language reference")
+    parser.add_argument("--encoding", default=UTF_8, help="the file's; default: UTF-8")
+
+
+def read_text(path: Path | None, encoding: str = UTF_8) -> str:
+    """The file's text or, without one, the language reference that ships with Python."""
     if path is None:
-        return "\n".join(topics[name] for name in sorted(topics)).encode()
+        return "\n".join(topics[name] for name in sorted(topics))
+    fix = "Save it as UTF-8, or name its encoding, such as --encoding utf-16 or --encoding cp1252."
     try:
-        text = path.read_bytes()
+        text = path.read_text(encoding)
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror}. Name a text file.") from None
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", errors="replace").encode()
-    text = text.removeprefix(codecs.BOM_UTF8)
-    if b"\0" in text:
-        raise SystemExit(f"{path} holds NUL bytes, as text does not. Save it as UTF-8.")
+    except UnicodeError as error:
+        raise SystemExit(f"Cannot decode {path}: {error}. {fix}") from None
+    except LookupError:
+        raise SystemExit(f"Python knows no text encoding {encoding!r}. Try utf-8.") from None
+    if "\0" in text:
+        raise SystemExit(f"{path} holds NUL characters, so it is binary or wrongly decoded. {fix}")
     if not text:
         raise SystemExit(f"{path} is empty. Name a file with some text in it.")
     return text

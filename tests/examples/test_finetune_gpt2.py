@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from examples import finetune_gpt2, gpt, gpt2_checkpoint
+from examples import finetune_gpt2, gpt, gpt2_checkpoint, pretrained
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 LAYERS, WIDTH, HEADS, POSITIONS = 3, 8, 2, 12
@@ -77,7 +77,7 @@ def reference_logits(tensors, tokens):
 @pytest.mark.parametrize("prefix", ["", "transformer."])
 def test_a_loaded_checkpoint_computes_gpt2(tmp_path, prefix):
     write_checkpoint(tmp_path, prefix)
-    config, params = gpt2_checkpoint.load(gpt2_checkpoint.locate(str(tmp_path)))
+    config, params = gpt2_checkpoint.load(pretrained.locate(str(tmp_path)))
     tokens = np.array([3, 1, 4, 1, 5, 8, 2])
     forward = jax.jit(lambda p, x: gpt.logits(config, p, gpt.features(config, p, x)))
     tensors = {
@@ -89,7 +89,7 @@ def test_a_loaded_checkpoint_computes_gpt2(tmp_path, prefix):
 
 def test_fine_tuning_lowers_held_out_perplexity(tmp_path, capsys):
     write_checkpoint(tmp_path)
-    text = " ".join(WORDS * 30).encode()
+    text = " ".join(WORDS * 30)
     before, after = finetune_gpt2.run(
         tmp_path, text, steps=5, context=8, prompt="the quick", sample_length=5
     )
@@ -116,4 +116,4 @@ def test_what_cannot_work_is_explained(tmp_path, settings, arguments, message):
 
 def test_a_folder_without_a_checkpoint_is_explained(tmp_path):
     with pytest.raises(SystemExit, match=r"lacks config\.json, model\.safetensors"):
-        gpt2_checkpoint.locate(str(tmp_path))
+        pretrained.locate(str(tmp_path))

@@ -44,9 +44,11 @@ def test_the_pipelined_step_equals_jax_jit_and_keeps_layers_on_their_devices():
         (None, "Cannot read .*text.txt"),
         (b"", "text.txt is empty"),
         (b"x" * 649, "649.*650"),
-        (b"x\0" * 649, "UTF-8"),
+        (b"x\0" * 649, "NUL characters.*UTF-8"),
+        ("Grüße".encode("cp1252"), "Cannot decode .*text.txt.*0xfc in position 2.*--encoding"),
+        ("Grüße".encode("utf-16"), "Cannot decode .*text.txt.*--encoding utf-16"),
     ],
-    ids=["missing", "empty", "short", "binary"],
+    ids=["missing", "empty", "short", "binary", "cp1252", "utf-16"],
 )
 def test_an_unusable_file_is_explained(tmp_path, content, message):
     path = tmp_path / "text.txt"
@@ -56,10 +58,20 @@ def test_an_unusable_file_is_explained(tmp_path, content, message):
         train_gpt.main([str(path)])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_text_is_the_same_in_each_unicode_encoding(tmp_path, encoding):
-    (path := tmp_path / "text.txt").write_text("Grüße", encoding)
-    assert training.read_text(path) == "Grüße".encode()
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [("utf-8", []), ("utf-8-sig", []), ("utf-16", ["utf-16"]), ("cp1252", ["cp1252"])],
+)
+def test_a_text_is_the_same_however_it_is_saved(tmp_path, saved, named, newline):
+    (path := tmp_path / "text.txt").write_text("Grüße\n", saved, newline=newline)
+    assert training.read_text(path, *named) == "Grüße\n"
+
+
+def test_an_unknown_encoding_is_explained(tmp_path):
+    (path := tmp_path / "text.txt").write_bytes(TEXT)
+    with pytest.raises(SystemExit, match="no text encoding 'ansii'"):
+        train_gpt.main([str(path), "--encoding", "ansii"])
 
 
 @pytest.mark.parametrize("length", [90, 1000, 100_000])
