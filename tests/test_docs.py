@@ -52,5 +52,6 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_api_page_has_every_public_name_and_field():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
     fields = [f.name for kind in (jipu.Options, jipu.Report) for f in dataclasses.fields(kind)]
+    listed = set(re.findall(r"`(\w+)[`(=.]", text))
 
-    assert [name for name in (*jipu.__all__, *fields) if f"`{name}" not in text] == []
+    assert [name for name in (*jipu.__all__, *fields) if name not in listed] == []

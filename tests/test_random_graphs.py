@@ -1,6 +1,8 @@
 """Random stage graphs, under every option, against a Python loop that uses no jipu."""
 
 import contextlib
+import functools
+import itertools
 import random
 
 import jax
@@ -44,7 +46,39 @@ def random_model(rng, stages, ipus):
                 values.append(jipu.recomputation_checkpoint(value) if marks and is_kept else value)
         return jnp.mean((values[-1] - y) ** 2) + jnp.mean(values[early] ** 2)
 
-    return loss, [normal(i, WIDTH, WIDTH) for i in range(weights)]
+    first_stage = first_readers(blocks, roots={len(blocks), early})
+    homes = [ipus[first_stage[w]] if w in first_stage else 0 for w in range(weights)]
+    used = 1 + max(ipus[stage] for stage, *_ in live_blocks(blocks, {len(blocks), early}))
+    return loss, [normal(i, WIDTH, WIDTH) for i in range(weights)], homes, used
+
+
+@functools.cache
+def reads(block):
+    """Whether `block` reads its weight, its first operand and its second."""
+    jaxpr = jax.make_jaxpr(block)(*jnp.ones((3, WIDTH, WIDTH))).jaxpr
+    return [any(x is var for eqn in jaxpr.eqns for x in eqn.invars) for var in jaxpr.invars]
+
+
+def live_blocks(blocks, roots):
+    """Those that the loss needs, from last to first. Block `i` makes value `i + 1`."""
+    live = set(roots)
+    for number, entry in reversed(list(enumerate(blocks, 1))):
+        if number in live:
+            _, block, _, operands, _ = entry
+            live.update(itertools.compress(operands, reads(block)[1:]))
+            yield entry
+
+
+def first_readers(blocks, roots):
+    """For each weight, the first stage that is marked to read it. That is where it must live."""
+    live = live_blocks(blocks, roots)
+    return {weight: stage for stage, block, weight, *_ in live if reads(block)[0]}
+
+
+def devices_of(ipu, ipus, replicas):
+    """An IPU's replicas take neighbouring devices, and fold when there are too few."""
+    width = max(n for n in range(1, jax.device_count() // ipus + 1) if replicas % n == 0)
+    return list(range(ipu * width, (ipu + 1) * width))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -54,15 +88,15 @@ def test_a_random_graph_trains_as_a_python_loop_does(seed):
     replicas = (1, 1, 2, 1, 3, 1, 4)[seed % 7]
     micro_batches = replicas * rng.randint(1, 7 if replicas == 1 else 3)
     ipus = [rng.randrange(3) for _ in range(stages)] if rng.random() < 0.4 else range(stages)
-    loss, params = random_model(rng, stages, ipus)
+    loss, params, homes, used = random_model(rng, stages, ipus)
     x, y = (normal(seed + i, 2 * micro_batches, WIDTH) for i in (100, 200))
     optimizer = optax.sgd(0.1, momentum=0.5)
     step = training_step(loss, optimizer, micro_batches)
 
     recompute = RECOMPUTE[(seed + seed // 5) % 5]
     if recompute == "mixed":
-        used = {op.stage for op in jipu.jit(step).report(params, optimizer.init(params), x, y).ops}
-        recompute = {stage: rng.choice(RECOMPUTE[:4]) for stage in sorted(used)}
+        ids = {op.stage for op in jipu.jit(step).report(params, optimizer.init(params), x, y).ops}
+        recompute = {stage: rng.choice(RECOMPUTE[:4]) for stage in sorted(ids)}
     options = jipu.Options(
         schedule=SCHEDULES[(seed + seed // 10) % len(SCHEDULES)],
         replicas=replicas,
@@ -78,5 +112,5 @@ def test_a_random_graph_trains_as_a_python_loop_does(seed):
     trained, _, result = compiled(params, optimizer.init(params), x, y)
 
     assert_close((trained, result), (expected, value))
-    wanted = [sorted(d.id for d in sharding.device_set) for sharding in compiled.input_shardings[0]]
+    wanted = [devices_of(ipu, used, replicas) for ipu in homes]
     assert [device_ids(weight) for weight in trained] == wanted

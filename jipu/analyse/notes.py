@@ -19,6 +19,7 @@ def notes(
 ) -> Iterator[str]:
     yield from _no_state(plan, options)
     yield from _repeated_draws(loops, plan.replicas)
+    yield from _uncut_batch(loops, plan.replicas)
     yield from _idle_ipus(plan, loops)
     yield from shared_devices(plan, device_count)
     yield from _copied_weights(plan)
@@ -57,6 +58,18 @@ def _repeated_draws(loops: Sequence[PlannedLoop], replicas: int) -> Iterator[str
                     "For a new dropout mask in each, pass the key with the batch, by position."
                 )
                 break
+
+
+def _uncut_batch(loops: Sequence[PlannedLoop], replicas: int) -> Iterator[str]:
+    for loop in loops:
+        count = loop.schedule.chain.micro_batches * replicas
+        read = loop.sliced.intersection(var for op in loop.ops for var in variables(op.inputs))
+        if count > 1 and loop.ops and all(compat.is_key(var.aval) for var in read):
+            yield (
+                f"No array is cut for the loop that runs {short_source(loop.ops[0].origin.source)}"
+                f", so its {count} micro-batches all work on the same data. If the function closes "
+                "over its batch, pass the batch as an argument, by position."
+            )
 
 
 def _no_state(plan: Plan, options: Options) -> Iterator[str]:

@@ -13,18 +13,21 @@ from typing import Any, overload
 
 import jax
 
+from jipu import compat
 from jipu.analyse.advice import out_of_memory_message
 from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
 from jipu.api.signature import LeafType, Signature, leaf_types, split_static
-from jipu.errors import OutOfMemoryError, refusal
+from jipu.errors import Error, OutOfMemoryError, printable, refusal
 from jipu.ir.ops import Loop, walk
 from jipu.options import Options
+from jipu.partition.idle import idle_arguments
 from jipu.planner.planner import Decision, decide
 from jipu.report.report import Report
 from jipu.trace.arguments import argument_names, leaf_names, merge_static, spread_prefix
 from jipu.trace.naming import reduce_by_name
+from jipu.trace.settings import Settings
 from jipu.trace.step import Step, trace
 
 _logger = logging.getLogger("jipu")
@@ -81,11 +84,13 @@ class _Planned:
     signature: Signature
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
+    settings: Settings
 
     @functools.cached_property
     def report(self) -> Report:
         plan, options = self.decision.plan, self.decision.options
-        report = describe(plan, options, self.donated, self.name, jax.device_count())
+        with self.settings.applied():
+            report = describe(plan, options, self.donated, self.name, jax.device_count())
         return replace(report, chosen=self.decision.chosen)
 
     @functools.cached_property
@@ -98,16 +103,29 @@ class _Planned:
 
     @functools.cached_property
     def executable(self) -> Executable:
-        if self.decision.options.target is not None and not self.report.fits:
-            raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
-        return Executable(
-            self.name,
-            self.decision.plan,
-            self.signature,
-            self.donated,
-            lambda: self.report,
-            self.out_shardings,
-        )
+        with self.settings.applied():
+            if self.decision.options.target is not None and not self.report.fits:
+                raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
+            return Executable(
+                self.name,
+                self.decision.plan,
+                self.signature,
+                self.donated,
+                lambda: self.report,
+                self.out_shardings,
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class _Traced:
+    """A step that is traced for one set of argument types."""
+
+    step: Step
+    signature: Signature
+    donated: frozenset[int]
+    out_shardings: Sequence[Any] | None
+    idle: dict[int, int]  # see `idle_arguments`
+    plans: dict[tuple[int, ...], _Planned]  # by the IPUs that those arguments are on
 
 
 class Jitted:
@@ -127,7 +145,8 @@ class Jitted:
         self._donated = donated
         self._static = static
         self._out_shardings = out_shardings
-        self._planned: dict[Any, _Planned] = {}
+        # JAX's own cache tells its settings apart, so a step is traced again when `jax.jit`'s is.
+        self._traces: Callable[[], dict[Any, _Traced]] = compat.per_context(dict)
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +157,7 @@ class Jitted:
                     "Give the options to the outer one alone.",
                 )
             return self._function(*args, **kwargs)
-        if jax.config.values["jax_disable_jit"]:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             args, kwargs = jax.tree.map(_to_default_device, (args, kwargs))
             return self._function(*args, **kwargs)
         planned, leaves = self._look_up(args, kwargs)
@@ -174,23 +193,27 @@ class Jitted:
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Planned, list[Any]]:
         static_at = _within(self._static, len(args))
-        traced, static = split_static(args, static_at)
-        leaves, tree = jax.tree.flatten((traced, kwargs))
+        moving, static = split_static(args, static_at)
+        leaves, tree = jax.tree.flatten((moving, kwargs))
 
         def names() -> list[str]:
             labels, _ = split_static(argument_names(self._function, len(args)), static_at)
-            return leaf_names(dict(zip(labels, traced, strict=True)) | dict(sorted(kwargs.items())))
+            return leaf_names(dict(zip(labels, moving, strict=True)) | dict(sorted(kwargs.items())))
 
-        key = tree, leaf_types(leaves, names), static, _settings()
+        key = tree, leaf_types(leaves, names), static
         with self._lock:
-            if (planned := self._planned.get(key)) is None:
+            traces = self._traces()
+            if (traced := traces.get(key)) is None:
                 values = {position: value for position, _, value in static}
-                planned = self._planned[key] = self._plan(tree, key[1], values, names())
+                traced = traces[key] = self._trace(tree, key[1], values, names())
+            homes = tuple(_ipu_of(leaves[i], self.options.replicas) for i in traced.idle.values())
+            if (planned := traced.plans.get(homes)) is None:
+                planned = traced.plans[homes] = self._plan(traced, homes)
         return planned, leaves
 
-    def _plan(
+    def _trace(
         self, tree: Any, leaves: tuple[LeafType, ...], static: dict[int, Any], names: list[str]
-    ) -> _Planned:
+    ) -> _Traced:
         if not jax.sharding.get_abstract_mesh().empty:
             raise refusal(
                 "A mesh is set, but under jipu.jit the stages choose the devices.",
@@ -203,9 +226,23 @@ class Jitted:
             step = trace(self._function, tree, structs, names, static, self.options)
         finally:
             _being_traced.reset(token)
-        shardings = self._result_shardings(step)
+        signature = Signature(tree, step.out_tree, step.names, leaves)
+        with step.settings.applied():
+            idle = idle_arguments(step)
+        return _Traced(step, signature, donated, self._result_shardings(step), idle, {})
+
+    def _plan(self, traced: _Traced, homes: Sequence[int]) -> _Planned:
+        step, donated, shardings = traced.step, traced.donated, traced.out_shardings
         result_ipus = _ipus_of(shardings or (), step)
-        decision = decide(step, self.options, donated, result_ipus)
+        staying = dict(zip(traced.idle, homes, strict=True))
+        with step.settings.applied():
+            try:
+                decision = decide(step, self.options, donated, staying | result_ipus)
+            except Error:
+                if not any(homes):
+                    raise
+                # The target or the options may not allow the IPUs that idle arguments are on.
+                decision = decide(step, self.options, donated, result_ipus)
         if _logger.isEnabledFor(logging.DEBUG):
             for op in op_records(decision.plan.ops):
                 _logger.debug(
@@ -217,8 +254,7 @@ class Jitted:
                     op.source,
                 )
         name = _name_of(self._function)
-        signature = Signature(tree, step.out_tree, step.names, leaves)
-        return _Planned(name, decision, signature, donated, shardings)
+        return _Planned(name, decision, traced.signature, donated, shardings, step.settings)
 
     def _donated_leaves(self, tree: Any, static: dict[int, Any]) -> frozenset[int]:
         numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)
@@ -272,7 +308,7 @@ def _to_default_device(leaf: Any) -> Any:
 def _name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+    return printable(str(getattr(function, "__name__", type(function).__name__)))
 
 
 def _ipus_of(shardings: Sequence[Any], step: Step) -> dict[int, int]:
@@ -290,14 +326,17 @@ def _ipus_of(shardings: Sequence[Any], step: Step) -> dict[int, int]:
     }
 
 
-def _settings() -> tuple[Any, ...]:
-    """The JAX settings that users switch between calls, and that change what is traced."""
-    config: Any = jax.config
-    return (
-        config.jax_enable_x64,
-        config.jax_default_matmul_precision,
-        config.jax_threefry_partitionable,
-    )
+def _ipu_of(leaf: Any, replicas: int) -> int:
+    """The IPU whose devices `leaf` has been put on; 0 if there is none."""
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None or not getattr(leaf, "committed", True):
+        return 0
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return 0
+    devices, everywhere = sharding.device_set, jax.devices()
+    if replicas % len(devices) or not devices.issubset(everywhere):
+        return 0
+    return min(map(everywhere.index, devices)) // len(devices)
 
 
 def _positions(kind: str, argnums: Any) -> tuple[int, ...]:

@@ -7,35 +7,62 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from jipu.errors import refusal
 from jipu.trace.arguments import describe
 
 LeafType: TypeAlias = tuple[tuple[int, ...], Any, bool]  # shape, dtype, whether weakly typed
+_SUSPECT = (jax.core.Tracer, np.ma.MaskedArray)  # JAX may give these the type of a plain array
 
 
 def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tuple[LeafType, ...]:
     """The types of arrays, scalars or `jax.ShapeDtypeStruct`s. `names` is called on an error."""
     types = []
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.core.Tracer):
-            raise refusal(
-                f"{names()[position]} is a traced value: jipu.jit is under a JAX transformation.",
-                "Make jipu.jit the outermost one, and transform the plain function.",
-            )
         try:
-            aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-        except (TypeError, OverflowError):
-            raise refusal(
-                f"{names()[position]} is {describe(leaf)}, which JAX cannot hold in an array.",
-                "Take it out of the arguments (in Equinox, with eqx.partition(model, "
-                "eqx.is_array)), or pass it as an argument of its own in static_argnums.",
-            ) from None
+            aval: Any = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        except (TypeError, ValueError, OverflowError):
+            aval = None
+        is_plain = type(aval) is jax.core.ShapedArray and not isinstance(leaf, _SUSPECT)
+        if not is_plain and (fault := _fault(leaf, aval)):
+            raise refusal(f"{names()[position]} is {fault[0]}.", fault[1])
         dtype = aval.dtype
         if aval is leaf:
             dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         types.append((aval.shape, dtype, aval.weak_type))
     return tuple(types)
+
+
+def _fault(leaf: Any, aval: Any) -> tuple[str, str] | None:
+    """What `leaf` is and what to do, if a step cannot take it."""
+    if isinstance(leaf, jax.core.Tracer):
+        return (
+            "a traced value: jipu.jit is under a JAX transformation",
+            "Make jipu.jit the outermost one, and transform the plain function.",
+        )
+    if isinstance(leaf, np.ma.MaskedArray):
+        return (
+            "a masked array, and JAX has no masks",
+            "Pass its .filled(0), and its .mask as another argument.",
+        )
+    if isinstance(leaf, jax.Ref) or getattr(leaf, "is_ref", False):
+        return (
+            "a mutable Ref, which cannot be pipelined",
+            "Pass its value, ref[...], and return the new one.",
+        )
+    if not isinstance(aval, jax.core.ShapedArray | jax.ShapeDtypeStruct):
+        return (
+            f"{describe(leaf)}, which JAX cannot hold in an array",
+            "Take it out of the arguments (in Equinox, with eqx.partition(model, "
+            "eqx.is_array)), or pass it as an argument of its own in static_argnums.",
+        )
+    if any(map(jax.export.is_symbolic_dim, aval.shape)):
+        return (
+            f"of the symbolic shape {aval.shape}, but cuts and schedules depend on sizes",
+            "Give whole numbers, and compile once for each size.",
+        )
+    return None
 
 
 def check_types(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, Var
+from jax.interpreters import ad
 
 from jipu import compat
 from jipu.differentiate.pieces import Piece, cut_pieces
@@ -31,8 +32,9 @@ from jipu.ir.ops import (
     substitute,
     variables,
 )
-from jipu.options import Options, recompute_for
-from jipu.trace.rules import has_custom_rule
+from jipu.options import Options, Recompute, recompute_for
+from jipu.rewrite.extended import is_extended, with_plain_arrays
+from jipu.trace.rules import has_backward_rule, has_custom_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,12 @@ class Passes:
 
 
 def differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
+    with loop.context():
+        passes = _differentiate(loop, options, vjp)
+    return _with_plain_arrays(passes)
+
+
+def _differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
     chain: list[tuple[Any, list[Op]]] = [
         (stage, list(ops)) for stage, ops in itertools.groupby(loop.ops, lambda op: op.stage)
     ]
@@ -77,7 +85,7 @@ def differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
 
     sweep = _Sweep(loop, vjp)
     swept = [
-        sweep.stage(stage, ops, options, is_last=position == len(chain) - 1)
+        sweep.stage(stage, ops, recompute_for(options, stage.id), position == len(chain) - 1)
         for position, (stage, ops) in reversed(list(enumerate(chain)))
     ][::-1]
     terms = [Term(result, result.value) for result in values] + sweep.terms
@@ -99,17 +107,17 @@ class _Sweep:
         self.terms: list[Term] = []
         self._vjp = vjp
         self._gradients = {result.value: result for result in loop.results if result.is_gradient}
-        self._active = _depending_on(loop.ops, set(self._gradients))
+        self._active = _depending_on(loop.ops, _moving(loop))
+        self._behind_rules = _behind_rules(loop, self._active)
         self._read_later = set(variables(loop.roots))
         self._cotangents: dict[Var, list[Atom]] = defaultdict(list)
         aval = loop.objective.aval  # type: ignore[union-attr]
         self._cotangents[loop.objective].append(Literal(np.ones((), aval.dtype), aval))
 
     def stage(
-        self, stage: Stage, ops: Sequence[Op], options: Options, is_last: bool
+        self, stage: Stage, ops: Sequence[Op], mode: Recompute, is_last: bool
     ) -> tuple[StagePasses, set[Var]]:
         """The stage's passes, and what crosses between its pieces but is not to be kept."""
-        mode = recompute_for(options, stage.id)
         # A print has no derivative, so it need not cut the stage into pieces.
         prints = [
             op for op in ops if not op.outputs and not any(map(compat.is_ordered, op.effects))
@@ -146,16 +154,25 @@ class _Sweep:
                 seeds[var] = _add(shares, backward, piece.ops[-1])
         # With no cotangent too, JAX runs a custom rule's forward pass in place of its function.
         moving = (op for op in piece.ops if not self._active.isdisjoint(variables(op.inputs)))
-        if not seeds and not any(has_custom_rule(op.operation.eqn) for op in moving):
+        has_rule = any(has_custom_rule(op.operation.eqn) for op in moving)
+        if not seeds and not has_rule:
             return list(piece.ops), []
 
-        derivative = self._vjp(piece, outputs, self._active, seeds)
+        zeros = self._behind_rules.intersection(outputs).difference(seeds) if has_rule else ()
+        derivative = self._vjp(piece, outputs, self._active, seeds, zeros)
         forward, renamed = _define(outputs, derivative.outputs, derivative.forward, piece.ops[-1])
         backward += [rewire(op, renamed) for op in just_in_time(derivative.backward)]
         for var, gradient in derivative.gradients.items():
             shares = [*([sums[var]] if var in sums else []), *substitute([gradient], renamed)]
             sums[var] = _add(shares, backward, piece.ops[0])
         return forward, backward
+
+
+def _moving(loop: Loop) -> set[Var]:
+    """What to differentiate. A custom rule runs even for a gradient that is not used."""
+    used = {result.value for result in loop.results if result.is_gradient}
+    has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
+    return used | loop.parameters if has_rule else used
 
 
 def _depending_on(ops: Sequence[Op], parameters: set[Var]) -> set[Var]:
@@ -167,6 +184,23 @@ def _depending_on(ops: Sequence[Op], parameters: set[Var]) -> set[Var]:
     return active
 
 
+def _behind_rules(loop: Loop, active: set[Var]) -> set[Var]:
+    """What reaches the objective through a `custom_vjp`.
+
+    JAX runs the rules that make these even if that one returns no cotangent. Flax's fp8 layers
+    rely on it to update their state.
+    """
+    live = set(variables([loop.objective]))
+    behind: set[Var] = set()
+    for op in reversed(loop.ops):
+        if not live.isdisjoint(active.intersection(op.outputs)):
+            read = active.intersection(variables(op.inputs))
+            live |= read
+            if not behind.isdisjoint(op.outputs) or has_backward_rule(op.operation.eqn):
+                behind |= read
+    return behind
+
+
 def _like(op: Op, phase: str = "backward") -> dict[str, Any]:
     return {"origin": op.origin, "stage": op.stage, "phase": phase}
 
@@ -175,7 +209,9 @@ def _add(shares: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
     """The sum of `shares`; the ops that add them go onto `ops`."""
     total = shares[0]
     for share in shares[1:]:
-        adding, (total,) = emit(jax.lax.add, (total, share), **_like(like))
+        add = ad.add_jaxvals if is_extended(share) else jax.lax.add  # it has its own way to add
+        with like.operation.eqn.ctx.manager:
+            adding, (total,) = emit(add, (total, share), **_like(like))
         ops += adding
     return total
 
@@ -195,15 +231,21 @@ def _define(
     return [rename(op, renamed) for op in (*ops, *copies)], renamed
 
 
+def _with_plain_arrays(passes: Passes) -> Passes:
+    plain: dict[Var, Var] = {}
+    new = {op: with_plain_arrays(op, plain) for op in passes.ops}
+    return _each_block(passes, lambda block: tuple(new[op] for op in block)) if plain else passes
+
+
 def _without_dead_ops(passes: Passes) -> Passes:
     live = set(needed(passes.ops, [term.value for term in passes.terms]))
+    return _each_block(passes, lambda block: tuple(op for op in block if op in live))
 
-    def kept(block: Sequence[Op]) -> tuple[Op, ...]:
-        return tuple(op for op in block if op in live)
 
+def _each_block(passes: Passes, change: Callable[[Sequence[Op]], tuple[Op, ...]]) -> Passes:
     stages = (
         StagePasses(
-            stage.stage, kept(stage.forward), tuple(filter(None, map(kept, stage.backward)))
+            stage.stage, change(stage.forward), tuple(filter(None, map(change, stage.backward)))
         )
         for stage in passes.stages
     )

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jax.extend.core import primitives
+import jax.numpy as jnp
+from jax.extend.core import Primitive, primitives
 
 from jipu import compat
 from jipu.errors import refusal
-from jipu.ir.cost import CONTRACTIONS
+from jipu.ir.cost import is_contraction
 from jipu.ir.ops import Op, nested_eqns
 from jipu.ir.repeats import find_repeats
 from jipu.options import Recompute
@@ -50,22 +51,32 @@ def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[
     return pieces
 
 
-def is_checkpoint(primitive: Any, params: Any) -> bool:
+def is_checkpoint(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     return primitive is primitives.name_p and params["name"] == CHECKPOINT_NAME
 
 
 @functools.lru_cache(maxsize=64)
 def _policy(mode: Recompute) -> Callable[..., Any]:
-    def keeps(primitive: Any, *avals: Any, **params: Any) -> Any:
-        if any(aval.dtype.kind == "c" for aval in avals if not compat.is_key(aval)):
-            return False  # `jax.checkpoint` rounds what it keeps, and cannot round these
+    def keeps(primitive: Primitive, *avals: Any, **params: Any) -> Any:
         if is_checkpoint(primitive, params):
-            return True
-        if callable(mode):
-            return _ask(mode, primitive, *avals, **params)
-        return mode == "elementwise" and primitive in CONTRACTIONS
+            answer = True
+        elif callable(mode):
+            answer = _ask(mode, primitive, *avals, **params)
+        else:
+            answer = mode == "elementwise" and is_contraction(primitive, params)
+        # `jax.checkpoint` rounds what it keeps, and JAX 0.10 cannot round complex numbers.
+        return False if answer and _makes_complex(primitive, avals, params) else answer
 
     return keeps
+
+
+def _makes_complex(primitive: Primitive, avals: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    if "call_jaxpr" in params:  # a custom derivative, which has no rule for its types
+        results = [atom.aval for atom in compat.closed(params["call_jaxpr"]).jaxpr.outvars]
+    else:
+        results, _ = primitive.abstract_eval(*avals, **params)
+        results = results if primitive.multiple_results else [results]
+    return any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in results)
 
 
 def _ask(policy: Callable[..., Any], /, *args: Any, **params: Any) -> Any:

@@ -23,9 +23,10 @@ def tidy(region: Region) -> Region:
             names[op.outputs[0]] = op.inputs[0]
         elif source is not None and _is_weight_gradient(source, op):
             settings = source.params["precision"], source.params["preferred_element_type"]
-            direct, (names[op.outputs[0]],) = emit(
-                _outer, source.inputs, settings, origin=op.origin
-            )
+            with source.operation.eqn.ctx.manager:
+                direct, (names[op.outputs[0]],) = emit(
+                    _outer, source.inputs, settings, origin=op.origin
+                )
             ops += direct
         else:
             ops.append(op)

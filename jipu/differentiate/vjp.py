@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Literal, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primal_dtype_to_tangent_dtype, primitives
 
 from jipu.differentiate.pieces import Piece
 from jipu.differentiate.tidy import tidy
-from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, struct
+from jipu.ir.convert import as_function, called_jaxpr, context_key, from_jaxpr, struct
 from jipu.ir.ops import Atom, Op, Operation, Region, copy_op, inner_code, substitute
 from jipu.trace.constants import Embedder
 from jipu.trace.effects import with_effects
@@ -51,16 +52,26 @@ class Differentiator:
         self._rules: dict[Hashable, Hashable] = {}
 
     def __call__(
-        self, piece: Piece, outputs: Sequence[Var], active: Collection[Var], seeds: dict[Var, Atom]
+        self,
+        piece: Piece,
+        outputs: Sequence[Var],
+        active: Collection[Var],
+        seeds: dict[Var, Atom],
+        zeros: Collection[Var] = (),
     ) -> Derivative:
-        """The passes that give `outputs`, and from their cotangents `seeds`, gradients."""
+        """The passes that give `outputs`, and from their cotangents `seeds`, gradients.
+
+        The outputs in `zeros` have no cotangent, yet the rules that make them must run.
+        """
         region, args = _abstract(piece.ops, outputs)
         moving = tuple(isinstance(arg, Var) and arg in active for arg in args)
         seeded = tuple(var in seeds for var in outputs)
-        alike = self._templates.setdefault((region.key, moving, seeded, piece.policy), [])
+        sunk = tuple(i for i, var in enumerate(outputs) if var in zeros)
+        key = region.key, moving, seeded, sunk, piece.policy, context_key()
+        alike = self._templates.setdefault(key, [])
         template = next((t for other, t in alike if self._same_rules(region, other, active)), None)
         if template is None:
-            template = _trace(region, moving, seeded, piece.policy)
+            template = _trace(region, moving, seeded, piece.policy, sunk)
             alike.append((region, template))
 
         cotangents = [seeds[var] for var in outputs if var in seeds]
@@ -90,7 +101,7 @@ class Differentiator:
         return True
 
     def _rule_key(self, op: Op, moving: tuple[bool, ...]) -> Hashable:
-        if (op.operation, moving) not in self._rules:
+        if (rule := (op.operation, moving, context_key())) not in self._rules:
             inputs = tuple(Var(atom.aval) for atom in op.inputs)
             region = Region(inputs, (replace(op, inputs=inputs),), op.outputs)
             key: Hashable
@@ -98,12 +109,13 @@ class Differentiator:
                 key = _trace(region, moving, tuple(map(is_float, op.outputs)), None).region.key
             except Exception:  # if its derivative is needed, tracing the whole piece says why not
                 key = op.operation
-            self._rules[op.operation, moving] = key
-        return self._rules[op.operation, moving]
+            self._rules[rule] = key
+        return self._rules[rule]
 
 
 def is_float(atom: Atom) -> bool:
-    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+    """Whether `atom` can have a derivative. A library's own dtype may, too."""
+    return primal_dtype_to_tangent_dtype(atom.aval.dtype) != jax.dtypes.float0
 
 
 def _abstract(ops: Sequence[Op], outputs: Sequence[Var]) -> tuple[Region, list[Atom]]:
@@ -124,6 +136,7 @@ def _trace(
     moving: tuple[bool, ...],
     seeded: tuple[bool, ...],
     policy: Callable[..., Any] | None,
+    sunk: tuple[int, ...] = (),
 ) -> _Template:
     function = as_function(region, [f"jipu.op{i}" for i in range(len(region.ops))])
 
@@ -132,7 +145,8 @@ def _trace(
     def both_passes(args: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
         def forward(chosen: dict[int, Any]) -> tuple[list[Any], list[Any]]:
             outputs = function(*(chosen.get(i, arg) for i, arg in enumerate(args)))
-            return [x for x, has_seed in zip(outputs, seeded, strict=True) if has_seed], outputs
+            sinks = [_sink([outputs[i] for i in sunk])] if sunk else []
+            return [*itertools.compress(outputs, seeded), *sinks], outputs
 
         if policy is not None:
             forward = jax.checkpoint(forward, policy=policy, prevent_cse=False)
@@ -141,9 +155,9 @@ def _trace(
             lambda chosen: forward(_watched(chosen, reached)), chosen, has_aux=True
         )
         with jax.named_scope(_BACKWARD):
-            return outputs, pull_back(cotangents)
+            return outputs, pull_back([*cotangents, *([np.float32(0)] if sunk else [])])
 
-    def inner(eqn: Any) -> Any:
+    def inner(eqn: JaxprEqn) -> Jaxpr | None:
         is_ours = eqn.primitive is primitives.remat_p and eqn.params["policy"] is policy
         return inner_code(eqn)[0] if is_ours and policy is not None else called_jaxpr(eqn)
 
@@ -167,6 +181,13 @@ def _phase(op: Op) -> str:
     if not op.origin.scope.startswith(_BACKWARD):
         return "forward"
     return "recompute" if "rematted_computation" in op.origin.scope else "backward"
+
+
+def _sink(values: list[Any]) -> Any:
+    """A scalar that depends on `values`, to JAX's eyes, and gives them no cotangent."""
+    sink = jax.custom_vjp(lambda _: np.float32(0))
+    sink.defvjp(lambda _: (np.float32(0), None), lambda *_: (None,))
+    return sink(values)
 
 
 def _watched(values: dict[int, Any], reached: set[int]) -> dict[int, Any]:

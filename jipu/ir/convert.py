@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
-from jax.extend.core import Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
 from jipu import compat
 from jipu.errors import is_users_file
@@ -21,13 +21,16 @@ from jipu.ir.signature import CUSTOM_RULES
 _IDENTITY = "jipu.identity"
 _CALLS = (primitives.jit_p, primitives.closed_call_p)
 
+# Gives one object for each state of the settings that JAX traces by.
+context_key = compat.per_context(object)
 
-def called_jaxpr(eqn: Any) -> Any | None:
+
+def called_jaxpr(eqn: JaxprEqn) -> Jaxpr | None:
     """The closed jaxpr that `eqn` merely calls, if it is such a call."""
     return next(compat.inner_jaxprs(eqn.params)) if eqn.primitive in _CALLS else None
 
 
-def is_library_call(eqn: Any) -> bool:
+def is_library_call(eqn: JaxprEqn) -> bool:
     """Whether `eqn` calls a library's cached jaxpr, whose tracebacks are from its first use."""
     jaxprs = compat.inner_jaxprs(eqn.params)
     is_call = eqn.primitive in (*_CALLS, *CUSTOM_RULES)
@@ -38,7 +41,18 @@ def struct(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Any:
+def with_type(array: jax.Array, like: ShapedArray) -> jax.Array:
+    """`array` with the dtype of `like`, and weakly typed if that is."""
+    aval = jax.typeof(array)
+    if (aval.dtype, aval.weak_type) == (like.dtype, like.weak_type):
+        return array
+    if not like.weak_type:
+        return jax.lax.convert_element_type(array, like.dtype)
+    cast = jax.lax.convert_element_type_p
+    return cast.bind(array, new_dtype=like.dtype, weak_type=True, sharding=None)
+
+
+def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Jaxpr:
     """`region` as a closed jaxpr, each equation under its op's scope or under that in `scopes`."""
     eqns = []
     for op, scope in zip(region.ops, scopes or (op.origin.scope for op in region.ops), strict=True):
@@ -53,11 +67,11 @@ def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Any:
     return compat.make_jaxpr(region.inputs, eqns, region.outputs)
 
 
-def from_jaxpr(jaxpr: Any, inner: Callable[[Any], Any | None] = called_jaxpr) -> Region:
+def from_jaxpr(jaxpr: Jaxpr, inner: Callable[[JaxprEqn], Jaxpr | None] = called_jaxpr) -> Region:
     """A closed jaxpr as a region, with the jaxprs that `inner` finds in equations inlined."""
     ops: list[Op] = []
 
-    def inline(jaxpr: Any, args: Sequence[Atom], scopes: tuple[str, ...]) -> tuple[Atom, ...]:
+    def inline(jaxpr: Jaxpr, args: Sequence[Atom], scopes: tuple[str, ...]) -> tuple[Atom, ...]:
         names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
             names[var] = Var(var.aval)
@@ -86,7 +100,7 @@ def emit(
     **fields: Any,
 ) -> tuple[list[Op], tuple[Atom, ...]]:
     """The ops and results of `function(*static, *args)`. Each op takes `fields`."""
-    region = _traced(function, static, tuple(atom.aval for atom in args), _x64())
+    region = _traced(function, static, tuple(atom.aval for atom in args), context_key())
     names = dict(zip(region.inputs, args, strict=True))
     ops = [copy_op(op, names, **fields) for op in region.ops]
     return ops, substitute(region.outputs, names)
@@ -104,7 +118,7 @@ def is_identity(op: Op) -> bool:
 
 def zeros_ops(output: Var, **fields: Any) -> list[Op]:
     """Ops that fill `output` with zeros."""
-    ops, (zeros,) = emit(jnp.zeros, (), (output.aval.shape, output.aval.dtype), **fields)
+    ops, (zeros,) = emit(_zeros, (), (output.aval,), **fields)
     return [*ops, identity_op(zeros, output, **fields)]
 
 
@@ -113,19 +127,23 @@ def as_function(region: Region, scopes: Sequence[str] | None = None) -> Callable
     return core.jaxpr_as_fun(to_jaxpr(region, scopes))
 
 
+def _zeros(aval: ShapedArray) -> jax.Array:
+    zeros = jnp.zeros(aval.shape, aval.dtype)
+    return with_type(zeros, aval) if aval.weak_type else zeros
+
+
 def _pass_on(value: Any) -> Any:
-    return checkpoint_name(value, _IDENTITY)
-
-
-def _x64() -> bool:
-    return jax.dtypes.canonicalize_dtype(float).itemsize == 8
+    return primitives.name_p.bind(value, name=_IDENTITY)
 
 
 @functools.lru_cache(maxsize=4096)
 def _traced(
-    function: Callable[..., Any], static: tuple[Hashable, ...], avals: tuple[Any, ...], x64: bool
+    function: Callable[..., Any],
+    static: tuple[Hashable, ...],
+    avals: tuple[ShapedArray, ...],
+    context: object,
 ) -> Region:
-    del x64  # only a part of the cache's key
+    del context  # only a part of the cache's key
     return from_jaxpr(jax.make_jaxpr(functools.partial(function, *static))(*map(struct, avals)))
 
 

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jax.extend.core import primitives
+from jax import ShapeDtypeStruct
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
-from jipu.ir.ops import Op, inner_code, nested_eqns
-from jipu.ir.primitives import VIEWS
-
-CONTRACTIONS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
-
-
-def size_bytes(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize
+from jipu import compat
+from jipu.ir.ops import Atom, Op, inner_code, nested_eqns
+from jipu.ir.primitives import CONTRACTIONS, FUSED_CONTRACTIONS, VIEWS
 
 
-def total_bytes(atoms: Iterable[Any]) -> int:
+def size_bytes(aval: ShapedArray | ShapeDtypeStruct) -> int:
+    dtype = aval.dtype if hasattr(aval.dtype, "itemsize") else compat.stored_dtype(aval.dtype)
+    return math.prod(aval.shape) * dtype.itemsize  # type: ignore[union-attr]
+
+
+def total_bytes(atoms: Iterable[Atom]) -> int:
     return sum(size_bytes(atom.aval) for atom in atoms)
 
 
+def is_contraction(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    """Whether it is a matmul of any kind, a convolution, or a Pallas kernel that holds one."""
+    if primitive.name == "pallas_call":
+        return _kernel_flops(params) > 0
+    return primitive.name in CONTRACTIONS or primitive.name in FUSED_CONTRACTIONS
+
+
 def has_contraction(op: Op) -> bool:
-    """Whether `op` is, or has inside it, a matmul or a convolution."""
-    return any(eqn.primitive in CONTRACTIONS for eqn in nested_eqns(op.operation.eqn))
+    """Whether `op` is, or has inside it, a contraction."""
+    return any(is_contraction(eqn.primitive, eqn.params) for eqn in nested_eqns(op.operation.eqn))
 
 
 class Work(NamedTuple):
@@ -44,7 +53,7 @@ def total_work(works: Iterable[Work], times: int = 1) -> Work:
     return Work(*(times * sum(column) for column in zip(*works, strict=True)))
 
 
-def _eqn_work(eqn: Any) -> Work:
+def _eqn_work(eqn: JaxprEqn) -> Work:
     name = eqn.primitive.name
     if name in VIEWS:
         return Work()
@@ -56,11 +65,39 @@ def _eqn_work(eqn: Any) -> Work:
             return max(bodies, key=sum)
         return total_work(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
     flops, touched = _flops(eqn), total_bytes([*eqn.invars, *eqn.outvars])
-    is_half = flops > 0 and eqn.invars[0].aval.dtype.itemsize <= 2
+    is_half = flops > 0 and bool(eqn.invars) and eqn.invars[0].aval.dtype.itemsize <= 2
     return Work(flops, 0, touched, 1) if is_half else Work(0, flops, touched, 1)
 
 
-def _flops(eqn: Any) -> int:
+def _kernel_flops(params: Mapping[str, Any]) -> int:
+    """Those of a Pallas kernel, over its grid. A size that is not known yet counts as 1."""
+    eqns = (inner for eqn in params["jaxpr"].eqns for inner in nested_eqns(eqn))
+    grid = math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
+    return grid * sum(map(_flops, eqns))
+
+
+def _fused_flops(eqn: JaxprEqn) -> int:
+    name, (first, second, *_) = eqn.primitive.name, (atom.aval for atom in eqn.invars)
+    result = eqn.outvars[0].aval
+    if name.startswith("dot_product_attention"):
+        keys = second.shape[2 if eqn.params["layout"] else 1]  # BNTH or BTNH
+        return (10 if "bwd" in name else 4) * first.size * keys
+    if name.startswith("scaled"):
+        return 2 * result.size * first.shape[-1]
+    return 2 * first.size * (result.shape[-1] if result.ndim > 1 else 1)  # `first` is the nonzeros
+
+
+def _flops(eqn: JaxprEqn) -> int:
+    if eqn.primitive.name == "pallas_call":
+        return _kernel_flops(eqn.params)
+    if eqn.primitive.name in FUSED_CONTRACTIONS:
+        return _fused_flops(eqn)
+    if eqn.primitive.name == "ragged_dot_general":  # each element on the left meets one group
+        numbers, right = eqn.params["ragged_dot_dimension_numbers"], eqn.invars[1].aval
+        (_, summed), (_, batch) = numbers.dot_dimension_numbers
+        taken = {*summed, *batch, *numbers.rhs_group_dimensions}
+        columns = math.prod(n for axis, n in enumerate(right.shape) if axis not in taken)
+        return 2 * eqn.invars[0].aval.size * columns
     if eqn.primitive is primitives.dot_general_p:
         (contracted, _), _ = eqn.params["dimension_numbers"]
         depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)

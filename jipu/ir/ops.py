@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
-from jax.extend.core import Literal, Var
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jipu import compat
 from jipu.errors import UNKNOWN_LINE, users_line
 from jipu.ir.signature import Key, eqn_key, wiring_key
 
-Atom: TypeAlias = Any  # a `Var` or a `Literal`
+Atom: TypeAlias = Var | Literal
 
 
 @dataclass(frozen=True, order=True)
@@ -50,7 +51,7 @@ class Origin:
 class Operation:
     """What an op does: an equation whose variables are ignored. Copies of an op share one."""
 
-    eqn: Any
+    eqn: JaxprEqn
 
     @functools.cached_property
     def key(self) -> Key:
@@ -78,7 +79,7 @@ class Op:
     checkpoint: Checkpoint | None = None
 
     @property
-    def primitive(self) -> Any:
+    def primitive(self) -> Primitive:
         return self.operation.eqn.primitive
 
     @property
@@ -86,7 +87,7 @@ class Op:
         return self.operation.eqn.params
 
     @property
-    def effects(self) -> Any:
+    def effects(self) -> Set[Effect]:
         return self.operation.eqn.effects
 
 
@@ -126,13 +127,17 @@ class Loop:
     results: tuple[Result, ...]
     micro_batches: int
     origin: Origin
+    # The binders that are differentiated, whether or not their gradients are among the results.
+    parameters: frozenset[Var] = frozenset()
+    # Restores JAX's settings to those that the loop was written under.
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @property
     def outputs(self) -> tuple[Var, ...]:
         return tuple(result.output for result in self.results)
 
     @property
-    def effects(self) -> Any:
+    def effects(self) -> Set[Effect]:
         return effects_of(self.ops)
 
     @property
@@ -153,7 +158,7 @@ class Scan:
     origin: Origin
 
     @property
-    def effects(self) -> Any:
+    def effects(self) -> Set[Effect]:
         return effects_of(self.body.ops)
 
 
@@ -161,7 +166,7 @@ Node: TypeAlias = Op | Loop | Scan
 _Wired = TypeVar("_Wired", Op, Loop, Scan)
 
 
-def effects_of(nodes: Iterable[Node]) -> frozenset[Any]:
+def effects_of(nodes: Iterable[Node]) -> frozenset[Effect]:
     return frozenset().union(*(node.effects for node in nodes))
 
 
@@ -240,14 +245,19 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from walk(node.body.ops)
 
 
-def inner_code(eqn: Any) -> list[Any]:
-    """The closed jaxprs that `eqn` runs, without the combiners of scatters and reductions."""
-    if not eqn.params or eqn.primitive.name.startswith(("scatter", "reduce", "select_and")):
+def is_opaque(eqn: JaxprEqn) -> bool:
+    """Whether a jaxpr in `eqn` is no ordinary code: a Pallas kernel, or a combiner of scalars."""
+    return eqn.primitive.name.startswith(("scatter", "reduce", "select_and", "pallas_call"))
+
+
+def inner_code(eqn: JaxprEqn) -> list[Jaxpr]:
+    """The closed jaxprs that `eqn` runs."""
+    if not eqn.params or is_opaque(eqn):
         return []
     return list(compat.inner_jaxprs(eqn.params))
 
 
-def nested_eqns(eqn: Any) -> Iterator[Any]:
+def nested_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """`eqn` and every equation inside it."""
     yield eqn
     for jaxpr in inner_code(eqn):

@@ -41,11 +41,17 @@ NEIGHBOURHOODS = _names(
     "select_and_scatter_add select_and_gather_add cumsum cumprod cummax cummin cumlogsumexp sort "
     "top_k"
 )
-CONTRACTIONS = _names("dot_general conv_general_dilated")
+CONTRACTIONS = _names("dot_general conv_general_dilated ragged_dot_general")
+# Matmuls that a library runs its own way, so that the memory models know only their results.
+FUSED_CONTRACTIONS = _names(
+    "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper "
+    "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_bwd_wrapper "
+    "scaled_dot scaled_matmul_wrapper bcoo_dot_general bcsr_dot_general coo_matmat csr_matmat"
+)
 # These need nothing but their results.
 _PLAIN = _names(
     "random_bits random_seed random_split random_fold_in random_clone threefry2x32 "
-    "rng_bit_generator empty empty2 optimization_barrier debug_callback debug_print"
+    "rng_bit_generator empty empty2 optimization_barrier debug_callback debug_print jipu_constant"
 )
 
 KNOWN = VIEWS | ELEMENTWISE | UPDATES | COPIES | REDUCTIONS | NEIGHBOURHOODS | CONTRACTIONS | _PLAIN

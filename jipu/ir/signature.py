@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
 from jipu import compat
 
@@ -30,7 +30,7 @@ class Key:
         return isinstance(other, Key) and self._hash == other._hash and self._parts == other._parts
 
 
-def eqn_key(eqn: Any) -> Key:
+def eqn_key(eqn: JaxprEqn) -> Key:
     """The primitive, parameters and types of `eqn`. Custom derivative rules are left out."""
     params = eqn.params
     if eqn.primitive in CUSTOM_RULES:
@@ -43,7 +43,7 @@ def eqn_key(eqn: Any) -> Key:
     )
 
 
-def jaxpr_key(jaxpr: Any) -> Key:
+def jaxpr_key(jaxpr: Jaxpr) -> Key:
     """The equations, wiring and constants of a closed jaxpr."""
     inner = jaxpr.jaxpr
     steps = ((eqn_key(eqn), eqn.invars, eqn.outvars) for eqn in inner.eqns)

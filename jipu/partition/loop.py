@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from jax.extend.core import Literal, Var
 
+from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.convert import identity_op
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, dependents, variables
 from jipu.partition.floating import copy_to_places, follow_consumers
+from jipu.trace.rules import has_backward_rule
 
 
 class _Visit(NamedTuple):
@@ -36,7 +38,10 @@ def partition_loop(loop: Loop) -> Loop:
 
 
 def _once(op: Op, visits: list[_Visit]) -> list[_Visit]:
-    return visits[:1] if op.effects else visits
+    """Copies each get a part of the cotangent, which a rule that clips it, say, must see whole."""
+    adds_its_own_way = any(compat.stored_dtype(var.aval.dtype) is not None for var in op.outputs)
+    has_rule = has_backward_rule(op.operation.eqn)
+    return visits[:1] if op.effects or has_rule or adds_its_own_way else visits
 
 
 def _make_roots_results(loop: Loop) -> Loop:

@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 from jax.extend.core import Var, primitives
 
-from jipu.ir.convert import from_jaxpr, identity_op, struct
+from jipu.ir.convert import from_jaxpr, identity_op, struct, with_type
 from jipu.ir.ops import (
     FIRST_STAGE,
     Loop,
@@ -27,7 +27,6 @@ from jipu.ir.ops import (
 )
 from jipu.partition.floating import copy_to_places, follow_consumers
 from jipu.partition.loop import partition_loop
-from jipu.trace.dtypes import with_type
 
 # Run when it was not chosen, a `while` may never end, and a callback or a kernel may raise.
 _UNSAFE = ("while", "pure_callback", "ffi_call", "pallas_call")

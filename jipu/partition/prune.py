@@ -9,6 +9,7 @@ from jax.lax import reshape_p
 
 from jipu.ir.convert import zeros_ops
 from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, free_variables, needed, variables
+from jipu.trace.rules import has_custom_rule
 
 
 def prune(region: Region) -> Region:
@@ -46,7 +47,9 @@ def _cut_in_place(loop: Loop, reshaped: dict[Var, Atom]) -> Loop:
 def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
     """The loop, and ops that stand in for the gradients of parameters that it never reads."""
     results = [result for result in loop.results if result.output in live]
-    objective = loop.objective if any(result.is_gradient for result in results) else None
+    # Under differentiation a custom rule replaces its function, and may have effects of its own.
+    has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
+    objective = loop.objective if has_rule or any(r.is_gradient for r in results) else None
     loop = replace(loop, results=tuple(results), objective=objective)
     ops = needed(loop.ops, loop.roots)
     read = set(free_variables(ops, loop.roots))

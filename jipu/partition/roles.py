@@ -29,10 +29,10 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
     A "weight" is read by the model and is not cut into micro-batches. "state" comes back
     updated, though the model never reads it. The rest is "input".
     """
-    successors = _successors(step)
+    pairs = successors(step)
     has_loop = any(isinstance(node, Loop) for node in walk(step.region.ops))
     whole, cut = _read_by_model(step.region, has_loop)
-    updated = {step.arguments[position] for position in successors.values()}
+    updated = {step.arguments[position] for position in pairs.values()}
     # With neither a loop nor an update to tell, the batch is the last of several arguments.
     args = step.in_tree.unflatten(step.arguments)[0]
     batch = set(jax.tree.leaves(args[-1:] if len(args) > 1 else ()))
@@ -43,7 +43,7 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
             return "weight" if has_loop or is_weight else "input"
         return "state" if var in updated and var not in cut else "input"
 
-    return {var: role(var) for var in step.arguments}, successors
+    return {var: role(var) for var in step.arguments}, pairs
 
 
 def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
@@ -80,7 +80,7 @@ def _gradients(node: Node) -> list[Var]:
     return [r.output for r in node.results if r.is_gradient] if isinstance(node, Loop) else []
 
 
-def _successors(step: Step) -> dict[int, int]:
+def successors(step: Step) -> dict[int, int]:
     """Pairs the largest subtrees of the arguments and results that have one structure and type.
 
     Weights and their moving average are alike in both, so the dataflow has a say too.
@@ -88,19 +88,19 @@ def _successors(step: Step) -> dict[int, int]:
     results: dict[Any, list[range]] = {}
     for tree, span in _subtrees(step.out_tree, 0):
         results.setdefault(_shape_of(tree, span, step.region.outputs), []).append(span)
-    successors: dict[int, int] = {}
+    found: dict[int, int] = {}
     paired: set[int] = set()
     read_at = readers(step.region.ops)
     for tree, span in _subtrees(step.in_tree, 0):
         if span and span.start not in paired:
             alike = results.get(_shape_of(tree, span, step.arguments), [])
-            free = [other for other in alike if successors.keys().isdisjoint(other)]
+            free = [other for other in alike if found.keys().isdisjoint(other)]
             nearest = _nearest(step.arguments[span.start], step.region, read_at) if free else []
-            nearest = [position for position in nearest if position not in successors]
+            nearest = [position for position in nearest if position not in found]
             if chosen := next((x for x in free if not nearest or x.start in nearest), None):
-                successors.update(zip(chosen, span, strict=True))
+                found.update(zip(chosen, span, strict=True))
                 paired.update(span)
-    return successors
+    return found
 
 
 def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> list[int]:

@@ -15,7 +15,7 @@ from jipu.ir.ops import Loop, Stage, walk
 from jipu.machines import modelled_rates
 from jipu.machines.machine import Rates
 from jipu.options import Options
-from jipu.partition.checks import check_ipus, check_strict, unify_stages
+from jipu.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
 from jipu.plan.types import Plan
@@ -57,8 +57,7 @@ class Partitioner:
         if not loops:
             raise refusal(
                 "auto_partition cuts the model in a micro-batch loop, and this step has none.",
-                "Call the model through jipu.value_and_grad or jipu.pipeline, outside any cond or "
-                "while_loop; micro_batches=1 will do.",
+                f"{HOW_TO_LOOP} micro_batches=1 will do.",
             )
         self._step = replace(step, region=region)
         self._options = replace(options, auto_partition=None, strict_stages=False)

@@ -49,10 +49,16 @@ def place_for(segments: Segments, partition: Partition) -> dict[str, int]:
         position = segments.starts[cut]
         names = segments.ops[position].origin.scope.split("/")
         paths = ("/".join(names[:length]) for length in range(1, len(names) + 1))
-        if not (path := next((p for p in paths if _entries(scopes, p) == [position]), "")):
+        segment = range(position, segments.starts[cut + 1])
+        if not (path := next((p for p in paths if _begins(_entries(scopes, p), segment)), "")):
             return {}
         place[path] = stage.ipu
     return place
+
+
+def _begins(entries: Sequence[int], segment: range) -> bool:
+    """Whether a scope begins with `segment`. Each call of the model enters it there again."""
+    return bool(entries) and entries[0] == segment.start and entries[-1] in segment
 
 
 def _entries(scopes: Sequence[str], path: str) -> list[int]:

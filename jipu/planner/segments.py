@@ -1,7 +1,7 @@
 """Divides a loop's model into segments, between which it may be cut.
 
 A cut is worth making only between two heavy ops, so each such gap offers one: where the fewest
-bytes cross, and among those where the user's own code has its largest seam.
+bytes cross, and among those where the ops on either side share the fewest scopes and calls.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from jipu.ir.cost import has_contraction
 from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
 from jipu.ir.repeats import crossing_bytes, equation_count, find_repeats
 from jipu.partition.loop import partition_loop
+from jipu.planner.calls import split_calls, twins
 
 # A repeat of fewer equations than this is too little code to be worth keeping whole.
 _SMALLEST_LAYER = 24
@@ -66,7 +67,46 @@ class Segments:
 def find_segments(loop: Loop) -> Segments:
     ops = _model(loop)
     computed = {var for op in ops for var in op.outputs}
-    heavy = [position for position, op in enumerate(ops) if _is_heavy(op, computed, loop)]
+    heavy = {op for op in ops if _is_heavy(op, computed, loop)}
+    first, later = (ops, []) if any(op.stage for op in ops) else split_calls(ops, heavy)
+    segments = _divide(loop, tuple(first), heavy)
+    return _with_calls(segments, later, heavy, computed) if later else segments
+
+
+def _with_calls(
+    main: Segments, calls: Sequence[Sequence[Op]], heavy: set[Op], computed: set[Var]
+) -> Segments:
+    """Adds each segment of the later `calls` to the one that does the same in the first call."""
+    loop = main.loop
+    makers = {var: op for op in loop.ops for var in op.outputs}
+
+    @functools.cache
+    def weights(op: Op) -> set[Var]:
+        read = [var for var in variables(op.inputs) if var not in computed]
+        whole = {var for var in read if var not in makers and var not in loop.sliced}
+        return whole.union(*(weights(makers[var]) for var in read if var in makers))
+
+    numbers = {op: k for k in range(main.count) for op in main[k]}
+    first = [op for op in main.ops if op in heavy]
+    for call in calls:
+        twin = twins(first, [op for op in call if op in heavy], weights)
+        own, number = _divide(loop, tuple(call), heavy), 0
+        for k in range(own.count):
+            number = max([number, *(numbers[twin[op]] for op in own[k] if op in twin)])
+            numbers.update(dict.fromkeys(own[k], number))
+    ops = [op for op in loop.ops if op in numbers]
+    for op in ops:  # no op may come before what it reads
+        sources = (makers[var] for var in variables(op.inputs) if var in computed)
+        numbers[op] = max([numbers[op], *map(numbers.__getitem__, sources)])
+    ops.sort(key=numbers.__getitem__)
+    starts = {numbers[op]: position for position, op in reversed(list(enumerate(ops)))}
+    kept = sorted(starts)
+    splits_layer = (False, *(main.splits_layer[k] for k in kept[1:]), False)
+    return Segments(loop, tuple(ops), (*(starts[k] for k in kept), len(ops)), splits_layer)
+
+
+def _divide(loop: Loop, ops: tuple[Op, ...], heavy_ops: set[Op]) -> Segments:
+    heavy = [position for position, op in enumerate(ops) if op in heavy_ops]
     crossing = crossing_bytes(ops)
     marked = [(position, op.stage) for position, op in enumerate(ops) if op.stage]
     is_free = np.ones(len(ops) + 1, bool)

@@ -15,6 +15,7 @@ from jax.extend.core import Var
 
 from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, variables
 from jipu.rewrite.casts import expand_cast, slice_cast
+from jipu.rewrite.extended import check_plain, with_plain_arrays
 
 Rewrite: TypeAlias = Callable[[Op, Op], list[Op] | None]
 
@@ -24,7 +25,24 @@ REWRITES: dict[str, Rewrite] = {"expand_cast": expand_cast, "slice_cast": slice_
 def rewrite(region: Region, patterns: Collection[str]) -> Region:
     """The partitioned `region` with the rewrites named in `patterns`."""
     chosen = [function for name, function in REWRITES.items() if name in patterns]
+    region = _without_extended_dtypes(region, "jipu.jit")
     return replace(region, ops=_rewritten(region.ops, region.outputs, chosen)) if chosen else region
+
+
+def _without_extended_dtypes(region: Region, name: str) -> Region:
+    """Those inside a micro-batch loop stay until it is differentiated."""
+    check_plain((*region.inputs, *region.outputs), name)
+    plain: dict[Var, Var] = {}
+    nodes = []
+    for node in region.ops:
+        if isinstance(node, Loop):
+            check_plain((*node.inputs, *node.outputs), "a micro-batch loop", node.origin.source)
+        elif isinstance(node, Scan):
+            node = replace(node, body=_without_extended_dtypes(node.body, "a scan across stages"))
+        else:
+            node = with_plain_arrays(node, plain)
+        nodes.append(node)
+    return replace(region, ops=tuple(nodes))
 
 
 def _rewritten(

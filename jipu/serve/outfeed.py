@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -72,6 +73,11 @@ class Outfeed:
     def _put(self, sent: Sent) -> None:
         with self._lock:
             self._waiting.append(sent)
+
+    def _withdraw(self, failed: Sequence[Sent]) -> None:
+        with self._lock:
+            while self._waiting and any(self._waiting[-1] is sent for sent in failed):
+                self._waiting.pop()
 
 
 def _stack(*leaves: Any) -> Any:

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -59,11 +59,21 @@ def repeat(
         with infeed._reading(n), _bar(n, progress) as bar:
             loop.run(n, bar)
     except BaseException as error:
+        if isinstance(error, Exception):  # Ctrl-C must not wait for the devices
+            loop.go_back_to_good_carry()
         vars(error).update(carry=loop.carry, steps=loop.steps)
         with contextlib.suppress(AttributeError):  # a frozen exception
             error.add_note(_note(loop, n))
         raise
     return loop.carry
+
+
+class _Running(NamedTuple):
+    """A step that is dispatched, and may yet fail."""
+
+    carry_before: Any
+    sent: Sent
+    results: Any
 
 
 class _Loop:
@@ -76,22 +86,37 @@ class _Loop:
         self._infeed = infeed
         self._outfeed = outfeed
         self._element_type: Any = None
+        self._running: deque[_Running] = deque()
 
     def run(self, n: int, bar: Any) -> None:
-        running: deque[tuple[Sent, Any]] = deque()
+        running = self._running
         while self.steps < n:
             element = self._next_element(n)
             with uninterrupted():
                 self._infeed._advance()
-                self.carry, y = self._body(self.carry, element)
+                before = self.carry
+                self.carry, y = self._body(before, element)
                 self.steps += 1
                 sent = Sent(y if jax.process_count() == 1 else device_get(y))
+                running.append(_Running(before, sent, (self.carry, y)))
+                del before
                 if self._outfeed is not None:
                     self._outfeed._put(sent)
-            receipt = jax.tree.leaves(y) or min(jax.tree.leaves(self.carry), key=_size, default=())
-            running.append((sent, receipt))
             while len(running) >= (_STEPS_AHEAD if self.steps < n else 1):
-                self._finish(*running.popleft(), bar)
+                self._finish(running[0], bar)
+                running.popleft()
+
+    def go_back_to_good_carry(self) -> None:
+        """Undoes a step that failed on a device, as when a callback raises, and those after it."""
+        for position, step in enumerate(self._running):
+            try:
+                _wait_for(step.results)
+            except Exception:
+                undone = list(self._running)[position:]
+                self.carry, self.steps = step.carry_before, self.steps - len(undone)
+                if self._outfeed is not None:
+                    self._outfeed._withdraw([each.sent for each in undone])
+                return
 
     def _next_element(self, n: int) -> Any:
         try:
@@ -123,15 +148,19 @@ class _Loop:
             self._infeed._place = functools.partial(_place, element_type, own)
         self._element_type = element_type
 
-    def _finish(self, sent: Sent, receipt: Any, bar: Any) -> None:
-        for leaf in jax.tree.leaves(receipt):
-            if not leaf.is_deleted():
-                leaf.block_until_ready()
+    def _finish(self, step: _Running, bar: Any) -> None:
+        _wait_for(step.results)
         if self._outfeed is not None and self._outfeed._keeps_all:
-            sent.fetch()
+            step.sent.fetch()
         if bar is not None:
-            bar.set_postfix_str(_scalars(sent.value), refresh=False)
+            bar.set_postfix_str(_scalars(step.sent.value), refresh=False)
             bar.update()
+
+
+def _wait_for(tree: Any) -> None:
+    for leaf in jax.tree.leaves(tree):
+        if not leaf.is_deleted():
+            leaf.block_until_ready()
 
 
 def _note(loop: _Loop, n: int) -> str:
@@ -157,10 +186,6 @@ def _scalars(y: Any) -> str:
     return ", ".join(
         f"{name}={float(leaf):.4g}".removeprefix("=") for name, leaf in scalars[:_SCALARS_IN_BAR]
     )
-
-
-def _size(leaf: Any) -> int:
-    return leaf.size
 
 
 def _type_of(element: Any) -> Any:

@@ -28,7 +28,7 @@ def restart_calls(nodes: Sequence[_Nodes], places: Collection[str]) -> tuple[_No
         if name not in before:
             before[name] = (ops[start - 1].stage if start else None) or FIRST_STAGE
         else:
-            stages = _leading_stages(ops[:stop], range(previous_stop, start), before[name])
+            stages = _leading_stages(ops, range(previous_stop, start), stop, before[name])
             for position, stage in stages.items():
                 moved = new[ops[position]] = replace(ops[position], stage=stage)
                 ops[position] = moved
@@ -51,10 +51,10 @@ def _visits(ops: Sequence[Op], places: Collection[str]) -> Iterator[tuple[str, i
         yield current, start, len(ops)
 
 
-def _leading_stages(ops: Sequence[Op], gap: range, first: Stage) -> dict[int, Stage]:
-    """New stages for the ops in `gap` that begin a new call, whose first place ends `ops`."""
-    stuck, entered = ops[gap.start - 1].stage, ops[gap.stop].stage
-    if stuck is None or entered is None or stuck <= first:
+def _leading_stages(ops: Sequence[Op], gap: range, stop: int, first: Stage) -> dict[int, Stage]:
+    """New stages for the ops in `gap` that begin a new call, whose first place ends at `stop`."""
+    stuck = ops[gap.start - 1].stage
+    if stuck is None or stuck <= first:
         return {}
     later = [v for op in ops[: gap.start] if op.stage and op.stage > first for v in op.outputs]
     continuing = dependents(ops[gap.start : gap.stop], later)
@@ -63,14 +63,16 @@ def _leading_stages(ops: Sequence[Op], gap: range, first: Stage) -> dict[int, St
         for op in ops[gap.start : gap.stop]
         if op.stage == stuck and continuing.isdisjoint(variables(op.inputs))
     ]
-    read = [var for op in ops[gap.stop :] for var in variables(op.inputs)]
+    read = [var for op in ops[gap.stop : stop] for var in variables(op.inputs)]
     leading = needed(free, read, effects=False)
     layers = [op for op in leading if has_contraction(op) or op.primitive is primitives.gather_p]
     started = dependents(leading, (var for op in layers for var in op.outputs))
     early = {op for op in leading if not started.isdisjoint(op.outputs)}
 
     # The rest, such as casts of weights, must be no later than what reads them.
-    due: dict[Var, Stage] = dict.fromkeys(read, entered)
+    due: dict[Var, Stage] = {}
+    for op in ops[gap.stop :]:
+        due.update((v, min(op.stage or stuck, due.get(v, stuck))) for v in variables(op.inputs))
     stages, movable = {}, set(free)
     for position in reversed(gap):
         if (op := ops[position]) in movable:

@@ -1,20 +1,12 @@
-"""The types in which values are added up, and the way back to their own."""
+"""The dtypes in which values are added up, and those that JAX would narrow."""
 
 from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
-
-def with_type(array: jax.Array, like: jax.core.ShapedArray) -> jax.Array:
-    """`array` with the dtype of `like`, and weakly typed if that is."""
-    aval = jax.typeof(array)
-    if (aval.dtype, aval.weak_type) == (like.dtype, like.weak_type):
-        return array
-    if not like.weak_type:
-        return jax.lax.convert_element_type(array, like.dtype)
-    cast = jax.lax.convert_element_type_p
-    return cast.bind(array, new_dtype=like.dtype, weak_type=True, sharding=None)
+from jipu.ir.ops import nested_eqns
 
 
 def summand(value: jax.Array, collect: str) -> jax.Array:
@@ -23,3 +15,13 @@ def summand(value: jax.Array, collect: str) -> jax.Array:
         return value
     reduce = jnp.mean if collect == "mean" else jnp.sum
     return value.astype(jax.eval_shape(reduce, value).dtype)
+
+
+def needs_x64(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` has 64-bit values, from a `with jax.enable_x64()` block that has ended."""
+    if jax.dtypes.canonicalize_dtype(float) == jnp.float64:
+        return False
+    eqns = (inner for eqn in jaxpr.eqns for inner in nested_eqns(eqn))
+    dtypes = {getattr(var.aval, "dtype", None) for eqn in eqns for var in eqn.outvars}
+    dtypes.update(getattr(aval, "dtype", None) for aval in jaxpr.in_avals)
+    return not dtypes.isdisjoint(map(jnp.dtype, ("int64", "uint64", "float64", "complex128")))

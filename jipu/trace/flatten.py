@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,7 @@ from jipu.trace.marks import mark_p, read_scopes
 from jipu.trace.nested import established_form, hidden_code
 from jipu.trace.numbering import Numbering, check_marked
 from jipu.trace.rules import is_custom_rule, rule_traces
+from jipu.trace.settings import Settings
 from jipu.trace.unsupported import cannot_split, check_supported
 
 
@@ -235,7 +237,15 @@ class _Walker:
             results=tuple(results),
             micro_batches=eqn.params["micro_batches"],
             origin=origin,
+            parameters=frozenset(body.inputs[i] for i in wrt),
+            context=functools.partial(_as_written, eqn.params["settings"], eqn.ctx),
         )
+
+
+@contextlib.contextmanager
+def _as_written(settings: Settings, equation_context: Any) -> Iterator[None]:
+    with settings.applied(), equation_context.manager:
+        yield
 
 
 def _fresh(atoms: Sequence[Atom]) -> tuple[Var, ...]:

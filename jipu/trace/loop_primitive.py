@@ -19,12 +19,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jipu import compat
 from jipu.errors import is_machinery, refusal
 from jipu.ir.convert import struct
+from jipu.trace.dtypes import needs_x64
 from jipu.trace.effects import DRAWS, all_effects
 from jipu.trace.rules import record_rules, trace_derivative
 from jipu.trace.settings import Settings, current_settings
@@ -39,14 +41,14 @@ def sum_dtype(dtype: Any) -> Any:
     return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else narrowest)
 
 
-def collected_aval(aval: Any, collect: str, count: int) -> Any:
+def collected_aval(aval: ShapedArray, collect: str, count: int) -> ShapedArray:
     """The type that `count` values of type `aval` are collected in."""
     shape = (count, *aval.shape) if collect == "stack" else aval.shape
     dtype = sum_dtype(aval.dtype) if collect == "sum" else aval.dtype
-    return jax.core.ShapedArray(shape, dtype)
+    return ShapedArray(shape, dtype)
 
 
-def all_results(body: Any, sliced: Any, wrt: Any, collect: Any) -> list[tuple[Any, str]]:
+def all_results(body: core.Jaxpr, sliced: Any, wrt: Any, collect: Any) -> list[tuple[Any, str]]:
     """For each of the primitive's outputs, its type in one micro-batch and how it is collected."""
     results = zip(body.out_avals[1:] if wrt else body.out_avals, collect, strict=True)
     return [*results, *((body.in_avals[i], "stack" if sliced[i] else "sum") for i in wrt)]
@@ -58,7 +60,7 @@ def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: An
 
 
 def _scan(
-    *operands: Any, body: Any, micro_batches: int, sliced: Any, wrt: Any, collect: Any
+    *operands: Any, body: core.Jaxpr, micro_batches: int, sliced: Any, wrt: Any, collect: Any
 ) -> list[Any]:
     forward = core.jaxpr_as_fun(body)
     results = all_results(body, sliced, wrt, collect)
@@ -95,7 +97,7 @@ def _scan(
     return [value for _, value in sorted((totals | stacks).items())]
 
 
-def _abstract_eval(*_: Any, body: Any, micro_batches: int, **params: Any) -> tuple[Any, Any]:
+def _abstract_eval(*_: Any, body: core.Jaxpr, micro_batches: int, **params: Any) -> tuple[Any, Any]:
     results = all_results(body, params["sliced"], params["wrt"], params["collect"])
     avals = [collected_aval(aval, how, micro_batches) for aval, how in results]
     return avals, params["rule_effects"].union(body.effects) - {DRAWS}
@@ -163,7 +165,7 @@ batching.fancy_primitive_batchers[loop_p] = _batch
 
 
 def bind_loop(
-    body: Any,
+    body: core.Jaxpr,
     operands: Sequence[Any],
     micro_batches: int,
     sliced: Sequence[bool],
@@ -173,13 +175,21 @@ def bind_loop(
     """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
     shift = len(body.consts)
     apply = _as_scan if _is_under_checkify() else loop_p.bind
-    lifted = compat.lift_constants(body)
+    lifted = compat.with_code(compat.lift_constants(body), effects=body.effects)
+    if not all(isinstance(aval, ShapedArray) for aval in lifted.in_avals):
+        raise refusal(
+            "A micro-batch loop reads a mutable Ref, which cannot be pipelined.",
+            "Pass arrays in and return their new values.",
+        )
+    settings = current_settings()
+    if needs_x64(lifted):
+        settings = settings.but(jax_explicit_x64_dtypes="allow")
     lifted, rules = record_rules(lifted) if wrt else (lifted, [])
     return apply(
         *body.consts,
         *operands,
         body=lifted,
-        settings=current_settings(),
+        settings=settings,
         rule_effects=all_effects(rules),
         micro_batches=micro_batches,
         sliced=(False,) * shift + tuple(sliced),

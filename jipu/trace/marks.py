@@ -19,6 +19,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
 
+from jipu.errors import printable
+
 _ON = "jipu.stage"
 _OFF = "jipu.remove_stages"
 _entries = itertools.count(1)
@@ -96,5 +98,5 @@ def read_scopes(names: tuple[str, ...]) -> Scopes:
             kept = (Mark(*fields) for fields in json.loads(name.removeprefix(_OFF)))
             scopes = dataclasses.replace(scopes, allowed=frozenset(filter(scopes.allows, kept)))
         elif name != "rematted_computation":  # `jax.checkpoint`'s, not the user's
-            scopes = dataclasses.replace(scopes, path=(*scopes.path, *name.split("/")))
+            scopes = dataclasses.replace(scopes, path=(*scopes.path, *printable(name).split("/")))
     return scopes

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jipu import compat
 from jipu.errors import check_choice, check_count, refusal
-from jipu.ir.convert import struct
+from jipu.ir.convert import struct, with_type
 from jipu.options import MOST_MICRO_BATCHES
 from jipu.trace.arguments import (
     argument_names,
@@ -24,7 +24,7 @@ from jipu.trace.arguments import (
     spread_prefix,
 )
 from jipu.trace.batch import check_axes, cut_batch
-from jipu.trace.dtypes import summand, with_type
+from jipu.trace.dtypes import summand
 from jipu.trace.loop_primitive import bind_loop
 from jipu.trace.naming import reduce_by_name
 
@@ -211,6 +211,11 @@ def _check_differentiable(params: list[Any], names: list[str]) -> None:
                 f"{name} is a PRNG key, which has no gradient.",
                 "Pass the key with the batch, and each micro-batch gets one of its own.",
             )
+        if is_array(leaf) and (stored := compat.stored_dtype(leaf.dtype)) is not None:
+            raise refusal(
+                f"{name} is {describe(leaf)}, whose gradients cannot be added over micro-batches.",
+                f"Pass it as {stored}, and convert it inside the loss.",
+            )
         if not is_numeric(leaf) or not _is(leaf, jnp.inexact):
             raise refusal(
                 f"{name} is {describe(leaf)}, which has no gradient.",
@@ -224,4 +229,9 @@ def _check_collectable(word: Any, aval: Any) -> None:
     if _IN_LOOP[word] == "sum" and compat.is_key(aval):
         raise refusal(
             f"collect={word!r} cannot add up PRNG keys.", 'Use "last" or "stack" for that result.'
+        )
+    if not compat.is_key(aval) and (stored := compat.stored_dtype(aval.dtype)) is not None:
+        raise refusal(
+            f"A result has the extended dtype {aval.dtype}, which cannot be collected.",
+            f"Convert it to {stored} before you return it.",
         )

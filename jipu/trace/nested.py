@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jipu import compat
 from jipu.ir.convert import struct
-from jipu.ir.ops import inner_code
+from jipu.ir.ops import inner_code, is_opaque
 
 
 def map_code(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
@@ -36,12 +36,10 @@ def map_code(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
 
 def hidden_code(eqn: JaxprEqn) -> list[Jaxpr]:
     """The closed jaxprs of a primitive that keeps them out of plain sight, or has yet to expand."""
-    if not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars):
-        return []
     if compat.high_primitive(eqn) is not None:
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
         return [jax.make_jaxpr(expand)(*(struct(atom.aval) for atom in eqn.invars))]
-    if eqn.primitive.name in _KNOWN:
+    if is_opaque(eqn):
         return []
     return [compat.closed(jaxpr) for jaxpr in _jaxprs_in(list(eqn.params.values()), depth=4)]
 
@@ -56,16 +54,10 @@ def established_form(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=usual.primitive, params=usual.params)
 
 
-# Their jaxprs, if they have any, are plain parameters or combine two scalars.
-_KNOWN = frozenset(
-    value.name for value in vars(core.primitives).values() if isinstance(value, core.Primitive)
-)
-
-
 def _jaxprs_in(value: Any, depth: int) -> Iterator[Jaxpr]:
     if compat.is_jaxpr(value):
         yield value
-    elif depth and not callable(value):
+    elif depth and not callable(value) and not isinstance(value, str | int | None):
         parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
         for part in value if isinstance(value, list | tuple) else parts.values():
             yield from _jaxprs_in(part, depth - 1)

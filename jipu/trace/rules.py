@@ -31,6 +31,12 @@ def has_custom_rule(eqn: JaxprEqn) -> bool:
     return any(map(is_custom_rule, nested_eqns(eqn)))
 
 
+def has_backward_rule(eqn: JaxprEqn) -> bool:
+    """Whether it has a `custom_vjp`, whose gradients need not be linear in its cotangents."""
+    rules = filter(is_custom_rule, nested_eqns(eqn))
+    return any(rule.primitive is not core.primitives.custom_jvp_call_p for rule in rules)
+
+
 def record_rules(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Jaxpr]]:
     """`jaxpr` with its rules traced now, as `jax.grad` would trace them; and those traces.
 

@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.extend.core import JaxprEqn
 
 from jipu import compat
 from jipu.errors import source_line
+from jipu.ir.convert import with_type
 from jipu.ir.ops import Origin
-from jipu.trace.dtypes import with_type
 from jipu.trace.marks import mark_p
 
 
-def unrolled(eqn: Any, *operands: Any) -> list[Any]:
+def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     """The scan's results, with its body written out once for each trip."""
     constants, carry, xs = _split(eqn, operands)
     trips = range(eqn.params["length"])
@@ -28,14 +29,14 @@ def unrolled(eqn: Any, *operands: Any) -> list[Any]:
     return _typed_as(eqn.outvars, [*carry, *stacks])
 
 
-def initial_state(eqn: Any, *operands: Any) -> list[Any]:
+def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     """What `one_trip` carries at first: the trip count, the scan's carry and room for its ys."""
     _, carry, _ = _split(eqn, operands)
     ys = [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[len(carry) :]]
     return [jnp.int32(0), *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
-def one_trip(eqn: Any, *operands_and_state: Any) -> list[Any]:
+def one_trip(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
     """The next state, from the scan's operands followed by a state."""
     constants, carry, xs = _split(eqn, operands_and_state[: len(eqn.invars)])
     trip, *state = operands_and_state[len(eqn.invars) :]
@@ -49,7 +50,7 @@ def one_trip(eqn: Any, *operands_and_state: Any) -> list[Any]:
     return [trip + 1, *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
-def name_stacks(eqns: Sequence[Any], differentiated: bool) -> list[Any]:
+def name_stacks(eqns: Sequence[JaxprEqn], differentiated: bool) -> list[Any]:
     """Each equation's scopes and transformations.
 
     `jax.grad` hoists what does not vary out of a scan, marks included, and forgets the scopes that
@@ -77,12 +78,12 @@ def _typed_as(results: Sequence[core.Var], values: Sequence[Any]) -> list[Any]:
     return [with_type(x, var.aval) for var, x in zip(results, values, strict=True)]
 
 
-def _split(eqn: Any, operands: Any) -> tuple[Any, Any, Any]:
+def _split(eqn: JaxprEqn, operands: Any) -> tuple[Any, Any, Any]:
     constants, carried = compat.scan_layout(eqn.params)
     end = constants + carried
     return operands[:constants], operands[constants:end], operands[end:]
 
 
-def _call_body(eqn: Any, constants: Any, carry: Any, entries: Any) -> tuple[Any, Any]:
+def _call_body(eqn: JaxprEqn, constants: Any, carry: Any, entries: Any) -> tuple[Any, Any]:
     results = core.jaxpr_as_fun(eqn.params["jaxpr"])(*constants, *carry, *entries)
     return results[: len(carry)], results[len(carry) :]

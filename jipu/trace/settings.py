@@ -28,6 +28,9 @@ class Settings:
                     stack.enter_context(change(value))
             yield
 
+    def but(self, **changes: Any) -> Settings:
+        return Settings({**self.values, **changes})
+
     def __repr__(self) -> str:
         return "Settings(...)"
 

@@ -14,8 +14,9 @@ from jipu.errors import refusal
 from jipu.ir.ops import Loop, Region, dependents, needed, variables
 from jipu.options import Options
 from jipu.trace.arguments import merge_static
+from jipu.trace.dtypes import needs_x64
 from jipu.trace.flatten import flatten_jaxpr
-from jipu.trace.settings import ESTABLISHED_FORMS
+from jipu.trace.settings import ESTABLISHED_FORMS, Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Step:
     names: tuple[str, ...]  # of the arguments' leaves
     in_tree: Any  # of `(args, kwargs)`
     out_tree: Any
+    settings: Settings  # those that it must be planned and compiled under
 
     @property
     def arguments(self) -> tuple[Var, ...]:
@@ -57,6 +59,8 @@ def trace(
     make_jaxpr = jax.make_jaxpr(on_leaves, return_shape=True)
     with ESTABLISHED_FORMS.applied():
         jaxpr, results = make_jaxpr(*merge_static(args, dict.fromkeys(static)), **kwargs)
+    settings = ESTABLISHED_FORMS.but(jax_enable_x64=True) if needs_x64(jaxpr) else ESTABLISHED_FORMS
+    with settings.applied():
         region, constants = flatten_jaxpr(jaxpr, options)
     if any(isinstance(value, jax.core.Tracer) for value in constants.values()):
         raise refusal(
@@ -65,7 +69,7 @@ def trace(
         )
     if changed:
         _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
-    return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results))
+    return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
 
 
 def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:

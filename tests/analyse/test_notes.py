@@ -50,3 +50,10 @@ def test_a_stage_is_listed_with_the_line_of_its_mark():
     report = jipu.jit(jipu.pipeline(model, micro_batches=2, in_axes=0)).report(X)
     first = model.__code__.co_firstlineno
     assert [stage.source for stage in report.stages] == [f"{__file__}:{first + n}" for n in (1, 3)]
+
+
+@pytest.mark.parametrize(("count", "noted"), [(4, True), (1, False)])
+def test_a_batch_that_is_closed_over(count, noted):
+    step = jipu.pipeline(lambda key: dropout(key, X), micro_batches=count, in_axes=0)
+    assert ("No array is cut" in notes(step, jax.random.key(0))) == noted
+    assert notes(jipu.pipeline(dropout, micro_batches=count, in_axes=0), jax.random.key(0), X) == ""

@@ -1,3 +1,9 @@
+"""The memory model against outside figures.
+
+Its rules and constants were fitted to all five published cases, so those tests catch a change for
+the worse and say nothing of its accuracy on other programs.
+"""
+
 from itertools import cycle
 
 import pytest
@@ -12,16 +18,28 @@ SMALL = {
     "bfloat16": lambda: memory_model.mlp(width=32, rows=64, layers=2, dtype="bfloat16"),
     "pooling": lambda: memory_model.cnn(channels=16, size=16, images=4, layers=2, pool=2),
 }
+FITTED = {
+    "MLP, inference, batch 2",
+    "MLP, SGD step, batch 1",
+    "CNN, inference, batch 1",
+    "Two float32 matmuls",
+    "BERT-base",
+}
+
+
+def test_no_published_case_is_held_out():
+    """A new case must be listed as fitted, or get a test of its own that says it is not."""
+    assert {*published.TOTALS, *published.VERDICTS} == FITTED
 
 
 @pytest.mark.parametrize("name", published.TOTALS)
-def test_published_totals(name):
+def test_the_totals_that_the_model_was_fitted_to(name):
     report, reference = published.TOTALS[name]
     assert report().memory[0].total == pytest.approx(reference, rel=0.1)
 
 
 @pytest.mark.parametrize("name", published.VERDICTS)
-def test_published_verdicts(name):
+def test_the_verdicts_that_the_model_was_fitted_to(name):
     report, fits = published.VERDICTS[name]
     assert report().fits == fits
 

@@ -136,3 +136,40 @@ def test_a_deleted_argument_is_refused_before_the_others_are_donated():
         step(kept, gone)
 
     assert kept.sum() == 3
+
+
+NO_ARRAYS = {
+    "mutable Ref": lambda: jax.new_ref(jnp.ones(2)),
+    "masked array": lambda: np.ma.masked_array(ones(2), [True, False]),
+    "symbolic shape": lambda: jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), "float32"),
+}
+
+
+@pytest.mark.parametrize("kind", NO_ARRAYS)
+def test_what_only_looks_like_an_array(kind):
+    with pytest.raises(jipu.Error, match=rf"batch\['x'\] is .*{kind}"):
+        jipu.jit(loss).compile(ones(2), {"x": NO_ARRAYS[kind]()})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: jipu.pipeline(loss, micro_batches=2**20 + 1),
+        lambda: jipu.stage(4096),
+        lambda: jipu.stage(2**20, ipu=0),
+        lambda: jipu.stage(ipu=4096),
+        lambda: jipu.Options(auto_partition=4097),
+        lambda: jipu.Options(place={"a": 4096}),
+        lambda: jipu.Options(replicas=2**16 + 1),
+    ],
+)
+def test_a_count_beyond_its_limit(make):
+    with pytest.raises(jipu.Error, match="beyond jipu's limit"):
+        make()
+
+
+@pytest.mark.parametrize("options", [{"replicas": 2}, {"auto_partition": 2}])
+def test_a_loop_that_jax_has_differentiated_is_not_called_missing(options):
+    step = jipu.pipeline(jnp.dot, micro_batches=2, in_axes=(0, None), collect="sum")
+    with pytest.raises(jipu.Error, match=r"not inside .*jax\.grad"):
+        jipu.jit(jax.grad(lambda *a: step(*a).sum()), jipu.Options(**options))(ones(2, 2), ones(2))

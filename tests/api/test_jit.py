@@ -1,4 +1,5 @@
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -168,3 +169,33 @@ def test_a_loop_leaks_no_tracer():
     loss, params, batch = chain(2)
     with jax.checking_leaks():
         check(jipu.value_and_grad(loss, micro_batches=2), params, *batch)
+
+
+@jipu.stage(1)
+def squares(w, x):
+    return jnp.sum((w * x) ** 2)
+
+
+@pytest.mark.parametrize("loop", [jipu.pipeline, jipu.value_and_grad])
+def test_a_loop_pickles_and_shows_its_marks(loop):
+    step = jipu.jit(loop(squares, micro_batches=2))
+    copy = pickle.loads(pickle.dumps(step))
+    args = jnp.arange(2.0), jnp.ones((4, 2))
+
+    assert_close(copy(*args), step(*args))
+    assert f"jipu.{loop.__name__}(stage(1)(<function squares" in repr(copy)
+
+
+def test_a_lone_surrogate_in_a_name_is_escaped(tmp_path):
+    def f(x):
+        with jax.named_scope("s\udc80"):
+            return jipu.stage(0, name="a\udc80")(jnp.sin)(x)
+
+    f.__name__ = "f\udc80"
+    executable = jipu.jit(f).compile(jnp.zeros(2))
+    executable.save(tmp_path / "f.jipu")
+    executable.report.save(tmp_path / "f.html")
+
+    assert_close(jipu.load(tmp_path / "f.jipu")(jnp.zeros(2)), jnp.zeros(2))
+    assert rb"f\udc80" in str(executable.report).encode()
+    assert executable.report.stages[0].name == r"a\udc80"

@@ -4,6 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,3 +89,17 @@ def test_a_run_resumed_under_other_cuts_takes_the_step_that_plain_jax_takes(resu
     plain = jax.jit(page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x), y)))
     *after_one, _ = plain(*page["initialise"](page["key"]), *batch)
     assert_close(page["recut"](*restored, *batch), plain(*after_one, *batch))
+
+
+def test_the_batch_norm_recipe_keeps_counters_whole():
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "rows", mode="batch")
+    collect = recipe("Flax NNX")["averaged"](state)
+
+    def forward(state, x):
+        return jax.vmap(norm, (0, None), (0, None), axis_name="rows")(x, state)[1]
+
+    x = jnp.arange(32.0).reshape(8, 4)
+    step = jipu.jit(jipu.pipeline(forward, micro_batches=2, collect=collect)).compile(state, x)
+    twice = jax.tree.leaves(step(step(state, x), x))
+
+    assert [(a.dtype, a.item()) for a in twice if a.ndim == 0] == [(jnp.int32, 2)]

@@ -262,3 +262,25 @@ def test_a_wrong_body_is_refused_before_the_carry_is_donated(body, message):
 def test_bad_arguments(call, message):
     with pytest.raises(jipu.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("failing", [1, 3, 4])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_callback_that_raises_leaves_the_last_good_carry(failing):
+    def checked(x):
+        if x == failing:
+            raise ValueError("a bad batch")
+        return x
+
+    def body(total, x):
+        slow = jipu.stage(0)(lambda: jnp.linalg.matrix_power(jnp.eye(256) * x / x, 8)[0, 0] * x)()
+        with jipu.stage(1):
+            return total + jax.pure_callback(checked, jax.typeof(slow), jnp.round(slow)), x
+
+    outfeed = jipu.Outfeed()
+    with pytest.raises(Exception, match="a bad batch") as caught:
+        jipu.repeat(4, body, jnp.float32(0), jipu.Infeed(numbers()), outfeed)
+
+    assert (caught.value.steps, caught.value.carry) == (failing - 1, sum(range(failing)))
+    sent = outfeed.dequeue()
+    assert ([] if sent is None else list(sent)) == list(range(1, failing))

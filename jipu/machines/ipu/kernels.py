@@ -28,20 +28,24 @@ class Kernel(NamedTuple):
 
 
 def normal_form(eqn: Any) -> Kernel:
-    lhs, rhs, out = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    lhs, rhs, out = (atom.aval for atom in (*eqn.invars[:2], *eqn.outvars))
+    if eqn.primitive.name == "ragged_dot_general":
+        numbers = eqn.params["ragged_dot_dimension_numbers"]
+        return _matmul(lhs, rhs, out, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
     if eqn.primitive.name == "dot_general":
         return _matmul(lhs, rhs, out, eqn.params["dimension_numbers"])
     return _convolution(lhs, rhs, out, eqn.params)
 
 
-def _matmul(lhs: Any, rhs: Any, out: Any, dimensions: Any) -> Kernel:
+def _matmul(lhs: Any, rhs: Any, out: Any, dimensions: Any, groups: Sequence[int] = ()) -> Kernel:
+    """`groups` are axes of `rhs`, of which each row of `lhs` meets one entry."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimensions
 
     def side(aval: Any, taken: Sequence[int]) -> tuple[int, Any]:
         return math.prod(n for axis, n in enumerate(aval.shape) if axis not in taken), aval
 
     # Swapping the operands only transposes the result.
-    sides = side(lhs, (*lhs_summed, *lhs_batch)), side(rhs, (*rhs_summed, *rhs_batch))
+    sides = side(lhs, (*lhs_summed, *lhs_batch)), side(rhs, (*rhs_summed, *rhs_batch, *groups))
     (m, first), (n, second) = sorted(sides, key=lambda side: (side[0], side[1].dtype.name))
     batch, k = (math.prod(lhs.shape[axis] for axis in axes) for axes in (lhs_batch, lhs_summed))
     dtypes, sizes = (first.dtype, second.dtype, out.dtype), (first.size, second.size, out.size)

@@ -31,7 +31,7 @@ def expanded(flat: Flat, sizes: list[int]) -> tuple[list[FlatOp], list[int]]:
         if node.name == "dot_general":
             inputs = [matrices.get(value, value) for value in inputs]
         node = node._replace(inputs=tuple(inputs))
-        if node.name in CONTRACTIONS:
+        if node.name in CONTRACTIONS and node.name != "ragged_dot_general":
             expansion.contraction(node)
         elif node.name == "select_and_scatter_add":
             expansion.pooling_gradient(node)
