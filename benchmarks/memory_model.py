@@ -5,8 +5,6 @@ what `memory_analysis()` gives for that call's outputs and temporaries. Nothing 
 """
 
 import argparse
-import math
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +16,11 @@ from jax import Array, lax
 import jipu
 from benchmarks import published
 from benchmarks.transformer import OPTIMIZER, Transformer
+from jipu.analyse.levels import Levels
+from jipu.ir.cost import size_bytes
 from jipu.options import RECOMPUTE_MODES
 from jipu.plan.types import Run
+from jipu.run.compile import unit_of
 
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -27,27 +28,15 @@ Case = tuple[Callable[..., Any], tuple[Any, ...]]
 def xla_peaks(executable: jipu.Executable) -> list[int]:
     """Bytes on each IPU's device, for a step with one replica and no loop around it."""
     executor = executable._executor
-    plan = executor.linked.plan
-    sizes = [math.prod(b.aval.shape) * b.aval.dtype.itemsize for b in plan.buffers]
-    live = dict.fromkeys([*range(plan.argument_count), *plan.constants])
-    callers = set(live)  # the caller holds these until XLA takes them
-    levels: Counter[int] = Counter()
-    for slot in live:
-        levels[plan.buffers[slot].ipu] += sizes[slot]
-    peaks = [levels[ipu] for ipu in range(plan.ipus)]
-    for call in executor.linked.calls:
-        for slot in call.outputs:
-            levels[plan.buffers[slot].ipu] += sizes[slot]
-        during = levels.copy()
-        if isinstance(call.instruction, Run):
-            analysis = executor.compiled[call.target].memory_analysis()
-            ipu = call.instruction.task.stage.ipu
-            during[ipu] += analysis.temp_size_in_bytes - analysis.alias_size_in_bytes
-            callers.difference_update(call.inputs[: len(call.target.reuse)])
-        peaks = [max(peak, during[ipu]) for ipu, peak in enumerate(peaks)]
-        for slot in set(call.frees) - callers:
-            levels[plan.buffers[slot].ipu] -= sizes[slot]
-    return peaks
+    lowered = executor.lowered
+    sizes = [size_bytes(buffer.aval) for buffer in lowered.plan.buffers]
+    added = {}
+    for run in (each for each in lowered.plan.walk() if isinstance(each, Run)):
+        analysis = executor.compiled[unit_of(run, lowered)].memory_analysis()
+        made = sum(sizes[slot] for slot in run.outputs)
+        added[run.task] = made + analysis.temp_size_in_bytes - analysis.alias_size_in_bytes
+    curves = Levels(lowered, sizes, added.__getitem__, frees_arguments=False).curves
+    return [max(moment.bytes for moment in curves[ipu]) for ipu in range(lowered.plan.ipus)]
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

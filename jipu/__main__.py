@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jipu.archive import file, trees
-from jipu.archive.container import FORMAT, path_text
 from jipu.errors import Error
+from jipu.files import path_text
 from jipu.report.text import table
 
 
@@ -46,7 +46,7 @@ def summarise(saved: file.Saved) -> str:
     )
     return "\n\n".join(
         [
-            f"{saved.name}: format {FORMAT}, saved by JAX {saved.jax_version} for {saved.platform}",
+            f"{saved.name}: format {saved.format}, saved by JAX {saved.jax_version} for {saved.platform}",
             table(("argument", "type", "IPU", ""), _argument_rows(saved)),
             table(("result", "type", "IPU"), results),
             str(saved.report),

@@ -72,7 +72,7 @@ def _is_updated(argument: Any, plan: Plan) -> bool:
 def _changes(report: Report, plan: Plan, options: Options) -> Iterator[tuple[str, Any]]:
     """Settings that might help; for each option, the mildest first."""
     held = {name for memory in report.memory for name, size in memory.by_category.items() if size}
-    if any(kind == "B" for loop in plan.all_loops() for kind, _ in loop.working):
+    if any(kind == "B" for loop in plan.all_loops() for kind, _ in loop.costs.durations):
         if options.recompute == "none":
             yield "recompute", "elementwise"
         if options.recompute != "stage":

@@ -9,7 +9,7 @@ from jipu.analyse.kernels import kernel_records
 from jipu.analyse.memory import MemoryModel
 from jipu.analyse.notes import notes
 from jipu.options import Options
-from jipu.plan.types import Plan, PlannedLoop
+from jipu.plan.types import Pipeline, Plan
 from jipu.report.report import Report
 from jipu.targets import reserved_ipus
 
@@ -38,7 +38,7 @@ def describe(
     )
 
 
-def _overlaps(loop: PlannedLoop, replicas: int) -> bool:
+def _overlaps(loop: Pipeline, replicas: int) -> bool:
     chain = loop.schedule.chain
     return (
         loop.schedule.overlaps and len(set(chain.ipus)) > 1 and chain.micro_batches * replicas > 1

@@ -1,6 +1,6 @@
 """The memory model: a pure function from a plan and its options to what each IPU holds.
 
-Each distinct program is analysed once, and the result is replayed over the plan's instructions.
+Each distinct program is analysed once, and the result is replayed over the lowered calls.
 `peaks` is the cheap answer, for searches; `MemoryModel.record` is the full one.
 """
 
@@ -9,21 +9,24 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jipu import machines
-from jipu.analyse.replay import lives
+from jipu.analyse.levels import Levels, Moment
 from jipu.ir.cost import size_bytes
 from jipu.ir.primitives import KNOWN
+from jipu.lower.calls import distinct_calls
+from jipu.lower.devices import DeviceMap
+from jipu.lower.passes import lower
 from jipu.machines.flat import Flat, flat_form, origin_of
-from jipu.machines.memory import Footprint, Scratch, TaskPeak, tile_bytes
+from jipu.machines.memory import Scratch, tile_bytes
 from jipu.options import Options
 from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
 
-_CURVE_POINTS = 400
+_CURVE_POINTS = 200
 _CATEGORY_OF_ROLE = {
     "weight": "weights",
     "state": "optimizer_state",
@@ -48,57 +51,56 @@ def peaks(plan: Plan, options: Options, donated: Collection[int] = ()) -> tuple[
     return tuple(model.peak(ipu) for ipu in range(plan.ipus))
 
 
-class _Moment(NamedTuple):
-    bytes: int
-    time: int
-
-
 class MemoryModel:
     def __init__(self, plan: Plan, options: Options, donated: Collection[int]) -> None:
-        self._plan = plan
-        self._options = options
-        self._target = options.target
-        self._machine = machines.modelled(options)
-        self._donated = frozenset(donated)
-        self._lives = lives(plan, donated, frees_arguments=self._target is not None)
-        self.tasks = list(self._lives.interfaces)
+        self._machine = machine = machines.modelled(options)
+        self._lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
+        self._plan = self._lowered.plan
+        self.tasks = list(self._lowered.interfaces)
         regions = {task.program: task.region for task in self.tasks}
         self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
-        self._profiles = self._profile_tasks()
-        self._footprints = list(map(functools.cache(self._footprint), self._lives.buffers))
-        self._slots = defaultdict(list)
-        for slot, buffer in enumerate(self._lives.buffers):
-            self._slots[buffer.ipu].append(slot)
-        self._curves = self._replay()
+        task_peak = functools.cache(machine.task_peak)
+        self._peaks = {
+            task: task_peak(self.flats[task.program], interface, task.stage.ipu, plan.replicas)
+            for task, interface in self._lowered.interfaces.items()
+        }
+        self._footprints = [
+            machine.footprint(self._size(buffer) if buffer.placement.memory == "device" else 0)
+            for buffer in self._plan.buffers
+        ]
+        sizes = [footprint.bytes for footprint in self._footprints]
+        self._levels = Levels(
+            self._lowered, sizes, lambda task: self._peaks[task].extra, machine.frees_arguments
+        )
 
     def peak(self, ipu: int) -> Peak:
-        tiles = self._tiles(*self._held(ipu, self._peak_time(ipu)))
+        tiles = self._tiles(*self._held(ipu, self._highest(ipu)))
         return Peak(int(tiles.sum()), int(tiles.max()))
 
     def record(self, ipu: int) -> MemoryRecord:
-        time = self._peak_time(ipu)
-        slots, blocks = self._held(ipu, time)
+        highest = self._highest(ipu)
+        slots, blocks = self._held(ipu, highest)
         tiles = self._tiles(slots, blocks)
-        task = self._task_at(time)
+        task = run.task if (run := _run_at(highest)) else None
         buffers = _grouped([*self._slot_records(slots), *(_block_record(b, task) for b in blocks)])
         by_category = dict.fromkeys(CATEGORIES, 0)
         for buffer in buffers:
             by_category[buffer.category] += buffer.bytes
-        origin = origin_of(self._profiles[task].site, task.region) if task else None
+        origin = origin_of(self._peaks[task].site, task.region) if task else None
         curve = [
-            CurvePoint(
-                moment.time + 1, self._label(moment.time), moment.bytes + by_category["code"]
-            )
-            for moment in _thinned(self._curves[ipu])
+            CurvePoint(moment.time + 1, _label(moment), moment.bytes + by_category["code"])
+            for moment in _thinned(self._levels.curves[ipu])
         ]
         return MemoryRecord(
             ipu=ipu,
             total=int(tiles.sum()),
             max_tile=int(tiles.max()),
-            bytes_per_tile=self._target.bytes_per_tile if self._target else None,
+            bytes_per_tile=self._machine.bytes_per_tile,
             always_live=sum(buffer.bytes for buffer in buffers if buffer.always_live),
             offloaded=sum(
-                self._size(b) for b in self._plan.arguments if b.on_host and b.ipu == ipu
+                self._size(b)
+                for b in self._plan.arguments
+                if b.placement.memory == "host" and b.ipu == ipu
             ),
             peak=max(curve, key=lambda point: point.bytes),
             peak_source=origin.source if origin else "",
@@ -112,96 +114,51 @@ class MemoryModel:
         nodes = (node for flat in self.flats.values() for node in flat.walk())
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
-    def _profile_tasks(self) -> dict[Task, TaskPeak]:
-        peak, replicas = functools.cache(self._machine.task_peak), self._plan.replicas
-        return {
-            t: peak(self.flats[t.program], each, t.stage.ipu, replicas)
-            for t, each in self._lives.interfaces.items()
-        }
-
     def _size(self, buffer: Buffer) -> int:
-        return size_bytes(buffer.aval) // (1 if buffer.split_axis is None else self._plan.replicas)
+        return size_bytes(buffer.aval) // (self._plan.replicas if buffer.placement.spec else 1)
 
-    def _footprint(self, buffer: Buffer) -> Footprint:
-        return self._machine.footprint(0 if buffer.on_host else self._size(buffer))
+    def _highest(self, ipu: int) -> Moment:
+        return max(self._levels.curves[ipu], key=lambda moment: moment.bytes)
 
-    def _replay(self) -> dict[int, list[_Moment]]:
-        """For each IPU, the most data that it holds during each of its instructions."""
-        buffers, instructions = self._lives.buffers, self._lives.instructions
-        changes: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-        for buffer, footprint, born, last_read in zip(
-            buffers, self._footprints, self._lives.born, self._lives.last_read, strict=True
-        ):
-            change = changes[buffer.ipu]
-            change[born] += footprint.bytes
-            change[last_read] -= footprint.bytes
-        levels = defaultdict(int, {ipu: change[-1] for ipu, change in changes.items()})
-        curves: dict[int, list[_Moment]] = defaultdict(lambda: [_Moment(0, -1)])
-        curves.update({ipu: [_Moment(level, -1)] for ipu, level in levels.items()})
-        for time, instruction in enumerate(instructions):
-            if isinstance(instruction, Run):
-                ipus: Any = (instruction.task.stage.ipu,)
-                curves[ipus[0]].append(
-                    _Moment(levels[ipus[0]] + self._profiles[instruction.task].extra, time)
-                )
-            else:
-                ipus = {buffers[slot].ipu for slot in (*instruction.inputs, *instruction.outputs)}
-                if instruction.outputs:
-                    ipu = buffers[instruction.outputs[0]].ipu
-                    made = sum(self._footprints[slot].bytes for slot in instruction.outputs)
-                    curves[ipu].append(_Moment(levels[ipu] + made, time))
-            for ipu in ipus:
-                levels[ipu] += changes[ipu].get(time, 0)
-        return curves
-
-    def _peak_time(self, ipu: int) -> int:
-        return max(self._curves[ipu], key=lambda moment: moment.bytes).time
-
-    def _task_at(self, time: int) -> Task | None:
-        return getattr(self._lives.instructions[time], "task", None) if time >= 0 else None
-
-    def _held(self, ipu: int, time: int) -> tuple[list[int], list[Scratch]]:
-        """The plan's buffers, and all else, that are on `ipu` at the height of an instruction."""
-        born, last_read = self._lives.born, self._lives.last_read
-        slots = [slot for slot in self._slots[ipu] if born[slot] <= time <= last_read[slot]]
+    def _held(self, ipu: int, moment: Moment) -> tuple[list[int], list[Scratch]]:
+        """The plan's buffers, and all else, that are on `ipu` at the height of a call."""
+        copies = self._levels.held(moment.time)
         blocks = list(self._code(ipu))
-        if task := self._task_at(time):
-            run, profile = self._lives.instructions[time], self._profiles[task]
-            absent = set(run.outputs) - {run.outputs[i] for i in profile.made}
-            absent.update(run.inputs[i] for i in profile.freed)
-            slots = [slot for slot in slots if slot not in absent]
-            blocks += profile.blocks
-        return slots, blocks
+        if run := _run_at(moment):
+            peak = self._peaks[run.task]
+            copies.subtract(set(run.outputs) - {run.outputs[i] for i in peak.made})
+            copies.subtract(run.inputs[i] for i in peak.freed)
+            blocks += peak.blocks
+        return sorted(s for s in copies.elements() if self._plan.buffers[s].ipu == ipu), blocks
 
     def _code(self, ipu: int) -> Iterator[Scratch]:
-        if self._target is not None:
-            programs = dict.fromkeys(task.program for task in self.tasks if task.stage.ipu == ipu)
-            plan = self._plan
-            ends = (*plan.arguments, *(plan.buffers[slot] for slot in plan.results))
-            streamed = sum(self._size(buffer) for buffer in ends if buffer.ipu == ipu)
-            flats = [self.flats[program] for program in programs]
-            for name, part in self._machine.code(flats, streamed):
-                yield Scratch(part, "code", name)
+        plan = self._plan
+        programs = dict.fromkeys(task.program for task in self.tasks if task.stage.ipu == ipu)
+        ends = (*plan.arguments, *(plan.buffers[slot] for slot in plan.results))
+        streamed = sum(self._size(buffer) for buffer in ends if buffer.ipu == ipu)
+        for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
+            yield Scratch(part, "code", name)
 
     def _tiles(self, slots: list[int], blocks: list[Scratch]) -> np.ndarray:
         footprints = [*(self._footprints[s] for s in slots), *(b.footprint for b in blocks)]
-        return tile_bytes(footprints, self._target.tiles if self._target else 1)
+        return tile_bytes(footprints, self._machine.tiles)
 
     def _slot_records(self, slots: list[int]) -> Iterator[BufferRecord]:
+        plan, donated = self._plan, self._lowered.donated
         # A donated weight and its next value are one resident, whichever is there at the moment.
-        donated = (self._plan.buffers[slot] for slot in self._donated)
-        residents = {(buffer.name, buffer.ipu) for buffer in donated if not buffer.on_host}
+        given = (plan.buffers[slot] for slot in donated)
+        residents = {(b.name, b.ipu) for b in given if b.placement.memory == "device"}
         for slot in slots:
-            buffer = self._lives.buffers[slot]
+            buffer = plan.buffers[slot]
             category = _CATEGORY_OF_ROLE[buffer.role]
             if buffer.role == "sum" and not buffer.name:
                 category = "activations"
-            stays = self._lives.born[slot] < 0 and slot not in self._donated
+            stays = (slot < plan.argument_count or slot in plan.constants) and slot not in donated
             if buffer.role in ("weight", "state") and (buffer.name, buffer.ipu) in residents:
                 stays = True
                 residents.remove((buffer.name, buffer.ipu))
             yield BufferRecord(
-                buffer.name or self._maker(slot),
+                buffer.name or self._makers.get(slot, "constant"),
                 buffer.origin.source if buffer.origin else "",
                 category,
                 buffer.aval.shape,
@@ -211,28 +168,34 @@ class MemoryModel:
                 stays,
             )
 
-    def _maker(self, slot: int) -> str:
-        """The primitive that makes a buffer, on whichever IPU."""
-        while (born := self._lives.born[slot]) >= 0:
-            instruction = self._lives.instructions[born]
-            position = instruction.outputs.index(slot)
-            if isinstance(instruction, Run):
-                return self.flats[instruction.task.program].makers[position]
-            slot = instruction.inputs[position]
-        return self._lives.buffers[slot].name or "constant"
+    @functools.cached_property
+    def _makers(self) -> dict[int, str]:
+        """The primitive that makes each buffer, on whichever IPU, or the argument behind it."""
+        names = {slot: buffer.name for slot, buffer in enumerate(self._plan.arguments)}
+        for call in distinct_calls(self._lowered.calls):
+            each = call.instruction
+            if isinstance(each, Run):
+                names.update(zip(each.outputs, self.flats[each.task.program].makers, strict=True))
+            else:
+                sources = (names.get(slot, "constant") for slot in each.inputs)
+                names.update(zip(each.outputs, sources, strict=False))
+        return names
 
-    def _label(self, time: int) -> str:
-        instruction = self._lives.instructions[time] if time >= 0 else None
-        if isinstance(instruction, Run):
-            part = (
-                ""
-                if instruction.micro_batch is None
-                else f", micro-batch {instruction.micro_batch}"
-            )
-            return f"{instruction.task.kind}, stage {instruction.task.stage.id}{part}"
-        if isinstance(instruction, Exchange):
-            return f"{instruction.how} over replicas"
-        return "start" if instruction is None else "transfer"
+
+def _run_at(moment: Moment) -> Run | None:
+    instruction = moment.call and moment.call.instruction
+    return instruction if isinstance(instruction, Run) else None
+
+
+def _label(moment: Moment) -> str:
+    if run := _run_at(moment):
+        part = "" if moment.micro_batch is None else f", micro-batch {moment.micro_batch}"
+        return f"{run.task.kind}, stage {run.task.stage.id}{part}"
+    if moment.call is None:
+        return "start"
+    if isinstance(exchange := moment.call.instruction, Exchange):
+        return f"{exchange.how} over replicas"
+    return "transfer"
 
 
 def _block_record(block: Scratch, task: Task | None) -> BufferRecord:
@@ -255,7 +218,7 @@ def _grouped(records: list[BufferRecord]) -> tuple[BufferRecord, ...]:
     return tuple(sorted(merged, key=lambda record: -record.bytes))
 
 
-def _thinned(curve: list[_Moment]) -> list[_Moment]:
+def _thinned(curve: list[Moment]) -> list[Moment]:
     """The highest moment of each of at most `_CURVE_POINTS` equal stretches."""
     stride = -(-len(curve) // _CURVE_POINTS)
     stretches = (curve[start : start + stride] for start in range(0, len(curve), stride))

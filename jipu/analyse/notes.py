@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from jipu import compat
 from jipu.ir.ops import dependents, holds, variables
 from jipu.options import Options
-from jipu.plan.types import Plan, PlannedLoop
+from jipu.plan.types import Pipeline, Plan
 from jipu.report.text import counted, short_source
 
 _WEIGHTS_NAMED = 3
 
 
 def notes(
-    plan: Plan, loops: Sequence[PlannedLoop], options: Options, device_count: int
+    plan: Plan, loops: Sequence[Pipeline], options: Options, device_count: int
 ) -> Iterator[str]:
     yield from _no_state(plan, options)
     yield from _repeated_draws(loops, plan.replicas)
@@ -46,7 +46,7 @@ def _copied_weights(plan: Plan) -> Iterator[str]:
         )
 
 
-def _repeated_draws(loops: Sequence[PlannedLoop], replicas: int) -> Iterator[str]:
+def _repeated_draws(loops: Sequence[Pipeline], replicas: int) -> Iterator[str]:
     for loop in loops:
         varying = dependents(loop.ops, loop.sliced)
         for op in loop.ops if loop.schedule.chain.micro_batches * replicas > 1 else ():
@@ -79,7 +79,7 @@ def _no_state(plan: Plan, options: Options) -> Iterator[str]:
                 yield f"{name} finds no state: no argument that only an update reads comes back."
 
 
-def _idle_ipus(plan: Plan, loops: Sequence[PlannedLoop]) -> Iterator[str]:
+def _idle_ipus(plan: Plan, loops: Sequence[Pipeline]) -> Iterator[str]:
     used = {stage.ipu for loop in loops for stage in loop.stages}
     if used and (idle := sorted(set(range(max(used))) - used)):
         yield (

@@ -10,7 +10,7 @@ from jipu import compat
 from jipu.ir.convert import called_jaxpr, is_identity, is_library_call
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import FIRST_STAGE, Op, Origin, inner_code
-from jipu.plan.types import PlannedLoop
+from jipu.plan.types import Pipeline
 from jipu.report.records import (
     ActionRecord,
     FlowRecord,
@@ -46,7 +46,7 @@ def _equations(eqn: Any, origin: Origin, own_sources: bool) -> Iterator[tuple[st
             yield name, at, again or "rematted_computation" in names
 
 
-def stage_records(ops: Sequence[Op], loop: PlannedLoop | None) -> Iterator[StageRecord]:
+def stage_records(ops: Sequence[Op], loop: Pipeline | None) -> Iterator[StageRecord]:
     """The stages of `loop`, or with none those of the whole step."""
     members = defaultdict(list)
     for op in ops:
@@ -63,7 +63,7 @@ def stage_records(ops: Sequence[Op], loop: PlannedLoop | None) -> Iterator[Stage
         yield StageRecord(stage.id, stage.ipu, stage.name, source, len(own), *times)
 
 
-def flow_records(loop: PlannedLoop) -> Iterator[FlowRecord]:
+def flow_records(loop: Pipeline) -> Iterator[FlowRecord]:
     sizes: Counter[tuple[int, int, str]] = Counter()
     for (kind, source, target), size in loop.flows.items():
         phase = "forward" if kind == "F" else "backward"
@@ -71,7 +71,7 @@ def flow_records(loop: PlannedLoop) -> Iterator[FlowRecord]:
     return (FlowRecord(*route, size) for route, size in sorted(sizes.items()))
 
 
-def stash_records(loop: PlannedLoop) -> Iterator[StashRecord]:
+def stash_records(loop: Pipeline) -> Iterator[StashRecord]:
     for stash in loop.stashes:
         aval, depth = stash.aval, stash.depth
         size = depth * size_bytes(aval)
@@ -80,16 +80,16 @@ def stash_records(loop: PlannedLoop) -> Iterator[StashRecord]:
         )
 
 
-def schedule_record(loop: PlannedLoop, ipus: int) -> ScheduleRecord:
+def schedule_record(loop: Pipeline, ipus: int) -> ScheduleRecord:
     schedule, timeline = loop.schedule, loop.timeline
-    grid = simulate(schedule, Costs(dict.fromkeys(loop.working, 1))).spans
+    grid = simulate(schedule, Costs(dict.fromkeys(loop.costs.durations, 1))).spans
     rows = (
         tuple(
             ActionRecord(
                 a.kind, loop.stages[a.stage].id, a.micro_batch, int(grid[a][0]), *timeline.spans[a]
             )
             for a in schedule.rows.get(ipu, ())
-            if a[:2] in loop.working
+            if a[:2] in loop.costs.durations
         )
         for ipu in range(ipus)
     )

@@ -16,8 +16,8 @@ from jipu.api.binding import Binder
 from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
 from jipu.archive import file, trees
-from jipu.archive.container import path_text
 from jipu.errors import refusal
+from jipu.files import path_text
 from jipu.ir.convert import struct
 from jipu.plan.types import Plan
 from jipu.report.report import Report

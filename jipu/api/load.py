@@ -14,8 +14,8 @@ from jipu.api.binding import Binder
 from jipu.api.executable import Executable
 from jipu.api.signature import Signature
 from jipu.archive import file, trees
-from jipu.archive.container import path_text
 from jipu.errors import Error, refusal
+from jipu.files import path_text
 from jipu.report.report import Report
 from jipu.run.collectives import move
 

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
+
 from jipu.errors import refusal
+from jipu.lower.join import ipus_of
 from jipu.plan.types import Run
 from jipu.report.records import MeasuredStep, MeasuredTask
 from jipu.report.text import counted
@@ -14,28 +17,31 @@ from jipu.run.executor import Executor
 from jipu.run.measure import Timing, time_step
 
 
-def measure_step(executor: Any, leaves: Sequence[Any]) -> MeasuredStep:
-    if not isinstance(executor, Executor):
+def measure_step(executor: Executor, leaves: Sequence[Any]) -> MeasuredStep:
+    if jax.process_count() > 1:
         raise refusal(
             "A step that is spread over several processes cannot be measured.",
             "Measure it in one process, or use jax.profiler in each.",
         )
     timings, seconds = time_step(executor, leaves)
-    layout = executor.layout
-    rows: list[list[MeasuredTask]] = [[] for _ in range(layout.ipus)]
+    plan, devices = executor.lowered.plan, executor.lowered.devices
+    rows: list[list[MeasuredTask]] = [[] for _ in range(plan.ipus)]
     for timing in timings:
-        row, task = rows[timing.ipu], _task(timing)
-        # Outlining cuts one pass of a stage into several programs.
-        if row and replace(row[-1], start=row[-1].end, end=task.end) == task:
-            task = replace(task, start=row.pop().start)
-        row.append(task)
-    devices = {device for ipu in range(layout.ipus) for device in layout.devices_of(ipu)}
-    what = counted(len(devices), f"{layout.devices[0].platform.upper()} device")
+        run = timing.instruction
+        for ipu in ipus_of(run.task) if isinstance(run, Run) else [plan.ipu_of(run)]:
+            row, task = rows[ipu], _task(timing, ipu)
+            # One pass of a stage may be several calls.
+            if row and replace(row[-1], start=row[-1].end, end=task.end) == task:
+                task = replace(task, start=row.pop().start)
+            row.append(task)
+    platform = devices.devices_of(0)[0].platform.upper()
+    what = counted(devices.groups * devices.width, f"{platform} device")
     return MeasuredStep(seconds, what, tuple(map(tuple, rows)))
 
 
-def _task(timing: Timing) -> MeasuredTask:
-    run, _, start, end = timing
-    if isinstance(run, Run):
-        return MeasuredTask(run.task.kind, run.task.stage.id, run.micro_batch, start, end)
-    return MeasuredTask("exchange", None, None, start, end)
+def _task(timing: Timing, ipu: int) -> MeasuredTask:
+    run, micro_batch, start, end = timing
+    if not isinstance(run, Run):
+        return MeasuredTask("exchange", None, None, start, end)
+    stage = next(part.stage for part in run.task.parts or (run.task,) if part.stage.ipu == ipu)
+    return MeasuredTask(run.task.kind, stage.id, micro_batch, start, end)

@@ -13,21 +13,30 @@ from typing import Any, BinaryIO
 
 from jipu.errors import Error, refusal
 from jipu.files import check_is_file, replacing
-from jipu.files import path_text as path_text
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"\x89JIPU\r\n\x1a"  # a transfer as text changes one of these bytes
 LIMITS = {
     "manifest bytes": 1 << 28,
     "blob bytes": 1 << 40,
     "bytes in one array": 1 << 40,
     "IPUs": 1 << 16,
+    "bytes in one compressed blob": 1 << 30,
 }
 
 # The magic, the format, the sizes of the manifest and of all blobs, and the manifest's SHA-256.
 _FIELDS = struct.Struct("<8sIQQ32s")
 _CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _CRC.size
+_SIGNS_OF_DAMAGE = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RecursionError,
+    zlib.error,
+    struct.error,
+)
 _COPY_AGAIN = "Copy it again, as binary, or save it again."
 
 
@@ -43,6 +52,17 @@ def damaged(path: str, detail: str) -> Error:
     return refusal(f"{path} is damaged: {detail}.", _COPY_AGAIN)
 
 
+def compress(path: str, value: Any) -> bytes:
+    """A blob that holds `value` as JSON."""
+    text = json.dumps(value, separators=(",", ":")).encode()
+    check_limit(path, "bytes in one compressed blob", len(text))
+    return zlib.compress(text)
+
+
+def decompress(blob: bytes) -> Any:
+    return json.loads(zlib.decompressobj().decompress(blob, LIMITS["bytes in one compressed blob"]))
+
+
 def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]) -> None:
     """`blobs` are bytes, or flat arrays of bytes."""
     index = [{"size": len(blob), "sha256": hashlib.sha256(blob).hexdigest()} for blob in blobs]
@@ -56,7 +76,7 @@ def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]
 
 
 def read_container(path: str) -> tuple[dict[str, Any], list[bytes]]:
-    """The manifest and the blobs, once every checksum is right."""
+    """The manifest, with its "format", and the blobs, once every checksum is right."""
     try:
         check_is_file(path)
         with open(path, "rb") as file:
@@ -73,12 +93,12 @@ def decoding(path: str) -> Iterator[None]:
     """Around code that trusts the manifest's shape: right checksums do not prove it."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise damaged(path, f"its manifest breaks the format ({error!r:.200})") from error
 
 
 def _read(path: str, file: BinaryIO) -> tuple[dict[str, Any], list[bytes]]:
-    manifest_bytes, blob_bytes, digest = _read_header(path, file)
+    version, manifest_bytes, blob_bytes, digest = _read_header(path, file)
     text = file.read(manifest_bytes)
     if hashlib.sha256(text).digest() != digest:
         raise damaged(path, "its manifest fails its checksum")
@@ -93,10 +113,10 @@ def _read(path: str, file: BinaryIO) -> tuple[dict[str, Any], list[bytes]]:
             blobs.append(file.read(size))
             if hashlib.sha256(blobs[-1]).hexdigest() != expected:
                 raise damaged(path, f"blob {number} fails its checksum")
-    return manifest, blobs
+    return manifest | {"format": version}, blobs
 
 
-def _read_header(path: str, file: BinaryIO) -> tuple[int, int, bytes]:
+def _read_header(path: str, file: BinaryIO) -> tuple[int, int, int, bytes]:
     header, size = file.read(_HEADER_BYTES), os.fstat(file.fileno()).st_size
     if not MAGIC.startswith(header[: len(MAGIC)]):
         if MAGIC[1:5] in header[:12]:
@@ -124,4 +144,4 @@ def _read_header(path: str, file: BinaryIO) -> tuple[int, int, bytes]:
         raise refusal(f"{path} is truncated: it has {size:,} of {declared:,} bytes.", _COPY_AGAIN)
     if size > declared:
         raise damaged(path, f"{size - declared:,} bytes follow its end")
-    return manifest_bytes, blob_bytes, digest
+    return version, manifest_bytes, blob_bytes, digest

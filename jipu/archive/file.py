@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from jipu.analyse.placement import schedule_record
 from jipu.archive import arrays, container, trees
 from jipu.archive.arrays import pick, whole_number
+from jipu.archive.format_1 import upgrade
 from jipu.archive.plans import decode_plan, encode_plan
 from jipu.archive.shardings import decode_sharding, encode_sharding
 from jipu.archive.trees import Node
@@ -34,6 +35,7 @@ class Saved:
     report: Report
     platform: str
     jax_version: str
+    format: int = container.FORMAT  # of the file that it was read from
     frozen_count: int = 0  # of leading positional arguments
     frozen: tuple[Any, ...] = ()  # their leaves
 
@@ -43,7 +45,9 @@ class Saved:
 
 
 def write(path: str, saved: Saved) -> None:
-    blobs: list[Any] = [json.dumps(to_dict(saved.report), separators=(",", ":")).encode()]
+    # A pipeline's timeline grows with its micro-batches, and the plan can make it again.
+    report = replace(saved.report, schedules=()) if saved.plan.all_loops() else saved.report
+    blobs: list[Any] = [container.compress(path, to_dict(report))]
     shardings = saved.out_shardings
     manifest = {
         "name": saved.name,
@@ -66,6 +70,8 @@ def write(path: str, saved: Saved) -> None:
 def read(path: str) -> Saved:
     manifest, blobs = container.read_container(path)
     with container.decoding(path):
+        if manifest["format"] == 1:
+            upgrade(path, manifest, blobs)
         saved = _decode(path, manifest, blobs)
         _check_counts(saved)
     return saved
@@ -78,7 +84,7 @@ def check_runs_here(path: str, saved: Saved) -> None:
             f"{platform!r} here.",
             "Load it on that platform, or save it again on this one.",
         )
-    for dtype in {buffer.aval.dtype for plan in saved.plan.plans() for buffer in plan.buffers}:
+    for dtype in {buffer.aval.dtype for buffer in saved.plan.buffers}:
         if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype:
             raise refusal(
                 f"{path} holds {dtype} values, and 64-bit types are off here.",
@@ -98,6 +104,9 @@ def _decode(path: str, manifest: Mapping[str, Any], blobs: Sequence[bytes]) -> S
         arrays.decode_array(pick(blobs, number), plan.arguments[position].aval)
         for position, number in enumerate(manifest["frozen"]["blobs"])
     )
+    report = from_dict(Report, container.decompress(pick(blobs, manifest["report"])))
+    if loops := plan.all_loops():
+        report = replace(report, schedules=tuple(schedule_record(x, plan.ipus) for x in loops))
     return Saved(
         name=str(manifest["name"]),
         plan=plan,
@@ -106,9 +115,10 @@ def _decode(path: str, manifest: Mapping[str, Any], blobs: Sequence[bytes]) -> S
         names=tuple(map(str, manifest["names"])),
         donated=frozenset(pick(range(plan.argument_count), n) for n in manifest["donated"]),
         out_shardings=None if shardings is None else list(map(decode_sharding, shardings)),
-        report=from_dict(Report, json.loads(pick(blobs, manifest["report"]))),
+        report=report,
         platform=str(manifest["platform"]),
         jax_version=str(manifest["jax"]),
+        format=manifest["format"],
         frozen_count=whole_number(manifest["frozen"]["arguments"]),
         frozen=tuple(frozen),
     )

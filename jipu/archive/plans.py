@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jipu.archive import arrays
 from jipu.archive.arrays import pick, whole_number
-from jipu.archive.container import check_limit
-from jipu.archive.programs import ExportedFunction, check_no_callbacks, export_task
-from jipu.ir.ops import Stage
+from jipu.archive.container import check_limit, compress, decompress
+from jipu.archive.pipelines import decode_pipeline, decode_stage, encode_pipeline, encode_stage
+from jipu.archive.programs import LoadedFunction, Module, check_no_callbacks, export_task
+from jipu.ir.cost import Work
 from jipu.plan.types import (
     Buffer,
+    Carry,
     Exchange,
     Instruction,
     Iterate,
+    Placement,
     Plan,
     Program,
     Run,
@@ -75,27 +80,47 @@ class _Encoder:
             case Wait():
                 entry = {"do": "wait"}
             case Iterate():
-                entry = {"do": "iterate", "plan": self.plan(instruction.plan)}
-                entry["length"] = int(instruction.length)
+                return self._loop(instruction, plan)
             case _:
                 raise NotImplementedError(f"The file format has no {instruction}.")
-        outputs = instruction.outputs
-        return entry | {"in": list(instruction.inputs), "out": [outputs.start, outputs.stop]}
+        return entry | {"in": list(instruction.inputs), "out": list(instruction.outputs)}
+
+    def _loop(self, loop: Iterate, plan: Plan) -> dict[str, Any]:
+        pipeline = loop.pipeline and compress(self._path, encode_pipeline(loop.pipeline))
+        return {
+            "do": "iterate",
+            "trips": int(loop.trips),
+            "actions": [
+                {"lane": lane, "instructions": [self._instruction(each, plan) for each in action]}
+                for lane, action in loop.actions.items()
+            ],
+            "carries": loop.carries,
+            "pipeline": pipeline and self._blob(pipeline),
+        }
 
     def _task(self, run: Run, plan: Plan) -> int:
         if (task := run.task) not in self._numbers:
-            stage = {"id": int(task.stage.id), "ipu": int(task.stage.ipu), "name": task.stage.name}
-            entry = {"program": self._program(run, plan), "stage": stage, "kind": task.kind}
-            self._numbers[task] = self._row("tasks", entry | {"per_replica": task.per_replica})
+            entry = {
+                "program": self._program(run, plan),
+                "stage": encode_stage(task.stage),
+                "kind": task.kind,
+                "per_replica": task.per_replica,
+                "recomputes": task.recomputes,
+            }
+            self._numbers[task] = self._row("tasks", entry)
         return self._numbers[task]
 
     def _program(self, run: Run, plan: Plan) -> int:
         if (program := run.task.program) not in self._numbers:
             inputs = [plan.buffers[number].aval for number in run.inputs]
             outputs = [plan.buffers[number].aval for number in run.outputs]
+            module = export_task(run.task, inputs, outputs, self._platform)
             entry = {
                 "name": program.name,
-                "blob": self._blob(export_task(run.task, inputs, outputs, self._platform)),
+                "blob": self._blob(module.code),
+                "kept": module.kept,
+                "calling_convention": module.calling_convention,
+                "work": program.work and list(map(int, program.work)),
                 "in": list(map(self._type, inputs)),
                 "out": list(map(self._type, outputs)),
                 "reuse": [list(pair) for pair in program.reuse],
@@ -104,14 +129,8 @@ class _Encoder:
         return self._numbers[program]
 
     def _slot(self, buffer: Buffer) -> int:
-        entry = {
-            "type": self._type(buffer.aval),
-            "ipu": int(buffer.ipu),
-            "role": buffer.role,
-            "per_replica": buffer.per_replica,
-            "split_axis": buffer.split_axis,
-            "on_host": buffer.on_host,
-        }
+        placement = dataclasses.asdict(buffer.placement)
+        entry = {"type": self._type(buffer.aval), "role": buffer.role, "placement": placement}
         return self._row("slots", entry)
 
     def _type(self, aval: Any) -> int:
@@ -142,6 +161,7 @@ class _Decoder:
             raise ValueError("there are no IPUs")
         check_limit(path, "IPUs", self._ipus * self._replicas)
         self._blobs = blobs
+        self._platform = str(manifest["platform"])
         self._types = [arrays.decode_type(path, entry) for entry in manifest["types"]]
         self._slots = list(map(self._slot, manifest["slots"]))
         self._programs = list(map(self._program, manifest["programs"]))
@@ -168,7 +188,9 @@ class _Decoder:
         return plan
 
     def _instruction(self, entry: Mapping[str, Any]) -> Instruction:
-        inputs, outputs = tuple(map(whole_number, entry["in"])), range(*entry["out"])
+        if entry["do"] == "iterate":
+            return self._loop(entry)
+        inputs, outputs = (tuple(map(whole_number, entry[key])) for key in ("in", "out"))
         match entry["do"]:
             case "run":
                 return Run(pick(self._tasks, entry["task"]), inputs, outputs, entry["micro_batch"])
@@ -178,50 +200,70 @@ class _Decoder:
                 return Exchange(how, inputs, outputs)
             case "wait":
                 return Wait(inputs)
-            case "iterate":
-                body = self.plan(entry["plan"])
-                return Iterate(body, whole_number(entry["length"]), inputs, outputs)
         raise ValueError(f"unknown instruction {entry['do']!r}")
 
+    def _loop(self, entry: Mapping[str, Any]) -> Iterate:
+        trips, pipeline = whole_number(entry["trips"]), None
+        actions = {
+            tuple(action["lane"]): tuple(map(self._instruction, action["instructions"]))
+            for action in entry["actions"]
+        }
+        if (blob := entry["pipeline"]) is not None:
+            pipeline = decode_pipeline(decompress(pick(self._blobs, blob)), trips, self._ipus)
+            if [lane for lane in pipeline.schedule.lanes if lane in actions] != list(actions):
+                raise ValueError("a loop's actions are not its schedule's")
+        carries = tuple(Carry(*map(whole_number, carry)) for carry in entry["carries"])
+        return Iterate(trips, actions, carries, pipeline)
+
     def _task(self, entry: Mapping[str, Any]) -> Task:
-        stage = entry["stage"]
         return Task(
             program=pick(self._programs, entry["program"]),
-            stage=Stage(whole_number(stage["id"]), self._ipu(stage), str(stage["name"])),
+            stage=decode_stage(entry["stage"], self._ipus),
             kind=str(entry["kind"]),
             per_replica=bool(entry["per_replica"]),
+            recomputes=str(entry["recomputes"]),
         )
 
     def _program(self, entry: Mapping[str, Any]) -> Program:
         inputs, outputs = (tuple(pick(self._types, n) for n in entry[key]) for key in ("in", "out"))
-        function = ExportedFunction(pick(self._blobs, entry["blob"]), inputs, outputs)
-        reuse = tuple((whole_number(output), whole_number(at)) for output, at in entry["reuse"])
-        return Program(name=str(entry["name"]), function=function, reuse=reuse)
-
-    def _slot(self, entry: Mapping[str, Any]) -> Buffer:
-        axis = entry["split_axis"]
-        return Buffer(
-            aval=pick(self._types, entry["type"]),
-            ipu=self._ipu(entry),
-            role=str(entry["role"]),
-            per_replica=bool(entry["per_replica"]),
-            split_axis=None if axis is None else whole_number(axis),
-            on_host=bool(entry.get("on_host", False)),
+        kept = tuple(pick(range(len(inputs)), position) for position in entry["kept"])
+        convention = whole_number(entry["calling_convention"])
+        module = Module(pick(self._blobs, entry["blob"]), kept, convention)
+        return Program(
+            name=str(entry["name"]),
+            function=LoadedFunction(module, self._platform, inputs, outputs),
+            reuse=tuple((whole_number(output), whole_number(at)) for output, at in entry["reuse"]),
+            work=entry["work"] and Work(*map(whole_number, entry["work"])),
         )
 
-    def _ipu(self, entry: Mapping[str, Any]) -> int:
-        return pick(range(self._ipus), entry["ipu"])
+    def _slot(self, entry: Mapping[str, Any]) -> Buffer:
+        where = entry["placement"]
+        placement = Placement(
+            ipus=tuple(pick(range(self._ipus), ipu) for ipu in where["ipus"]),
+            spec=tuple(tuple(map(str, axes)) for axes in where["spec"]),
+            varies=tuple(map(str, where["varies"])),
+            memory=str(where["memory"]),
+        )
+        return Buffer(pick(self._types, entry["type"]), placement, str(entry["role"]))
 
 
 def _check_dataflow(plan: Plan) -> None:
     """Each buffer is written at most once, and before it is read."""
     unwritten = set(range(len(plan.buffers)))
-    written: set[int] = set()
-    steps: list[Any] = [((), range(plan.argument_count)), ((), plan.constants)]
-    steps += [(each.inputs, each.outputs) for each in plan.instructions]
-    for inputs, outputs in (*steps, (plan.results, ())):
-        if not written.issuperset(inputs):
-            raise ValueError("a buffer is read before it is written")
-        for number in outputs:
-            unwritten.remove(number)
-            written.add(number)
+
+    def write(slots: Iterable[int], written: set[int]) -> None:
+        for slot in slots:
+            unwritten.remove(slot)
+            written.add(slot)
+
+    def check(instructions: Iterable[Instruction], written: set[int]) -> None:
+        for each in instructions:
+            if not written.issuperset(each.inputs):
+                raise ValueError("a buffer is read before it is written")
+            if isinstance(each, Iterate):
+                write((carry.before for carry in each.carries), inside := set(written))
+                check(itertools.chain(*each.actions.values()), inside)
+            write(each.outputs, written)
+
+    write([*range(plan.argument_count), *plan.constants], known := set())  # type: ignore[var-annotated]
+    check([*plan.instructions, Wait(plan.results)], known)

@@ -1,7 +1,12 @@
-"""A `Program` as StableHLO, through `jax.export`, for one replica on one device."""
+"""A `Program` as StableHLO, for one replica on one device.
+
+The file holds the bare module. JAX's serialized wrapper around one has a life of months, and
+StableHLO's own bytecode one of years.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,46 +14,70 @@ from typing import Any
 
 import jax
 import jax.export
+import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from jipu.archive.arrays import data_struct, from_data, to_data
 from jipu.errors import refusal
 from jipu.ir.ops import nested_eqns
+from jipu.lower.compose import with_weak_type
 from jipu.plan.types import Task
 
 
 @dataclass(frozen=True, eq=False)
-class ExportedFunction:
-    """A loaded program's function. The module has no key types or weak types; this adds them."""
+class Module:
+    """A StableHLO module, and what it takes to call it."""
 
     code: bytes
-    inputs: tuple[Any, ...]
-    outputs: tuple[Any, ...]
+    kept: tuple[int, ...]  # the positions of the inputs that it takes
+    calling_convention: int
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedFunction:
+    """A loaded program's function. The module has no key types or weak types; this adds them."""
+
+    module: Module
+    platform: str
+    inputs: tuple[ShapedArray, ...]
+    outputs: tuple[ShapedArray, ...]
 
     @functools.cached_property
-    def _module(self) -> jax.export.Exported:
-        return jax.export.deserialize(bytearray(self.code))
+    def _exported(self) -> jax.export.Exported:
+        """This JAX's wrapper for a function of the same types, around the saved module."""
+        results = list(map(data_struct, self.outputs))
+        blank = jax.jit(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
+        exported = jax.export.export(blank, platforms=[self.platform])
+        return dataclasses.replace(
+            exported(*map(data_struct, self.inputs)),
+            mlir_module_serialized=self.module.code,
+            module_kept_var_idx=self.module.kept,
+            calling_convention_version=self.module.calling_convention,
+        )
 
     def __call__(self, *args: Any) -> list[Any]:
-        results = self._module.call(*map(to_data, args, self.inputs))
-        return [_typed(x, aval) for x, aval in zip(results, self.outputs, strict=True)]
+        results = self._exported.call(*map(to_data, args, self.inputs))
+        return list(map(with_weak_type, map(from_data, results, self.outputs), self.outputs))
 
 
-def export_task(task: Task, inputs: Sequence[Any], outputs: Sequence[Any], platform: str) -> bytes:
+def export_task(task: Task, inputs: Sequence[Any], outputs: Sequence[Any], platform: str) -> Module:
     function = task.program.function
-    if isinstance(function, ExportedFunction):
-        return function.code
+    if isinstance(function, LoadedFunction):
+        return function.module
 
     def program(*data: Any) -> list[Any]:
         return list(map(to_data, function(*map(from_data, data, inputs)), outputs))
 
     exporter = jax.export.export(jax.jit(program), platforms=[platform])
     try:
-        return bytes(exporter(*map(data_struct, inputs)).serialize())
+        exported = exporter(*map(data_struct, inputs))
     except (NotImplementedError, ValueError, TypeError) as error:
         raise refusal(
             f"JAX cannot export the code of {task.stage}: {error!s:.400}",
             "Leave that operation out of the program that you save.",
         ) from error
+    kept, convention = tuple(exported.module_kept_var_idx), exported.calling_convention_version
+    return Module(exported.mlir_module_serialized, kept, convention)
 
 
 def check_no_callbacks(task: Task) -> None:
@@ -60,12 +89,3 @@ def check_no_callbacks(task: Task) -> None:
                     "Remove it from the program that you save, and return the value instead.",
                     op.origin.source,
                 )
-
-
-def _typed(data: Any, aval: Any) -> Any:
-    value = from_data(data, aval)
-    if aval.weak_type == jax.typeof(value).weak_type:
-        return value
-    return jax.lax.convert_element_type_p.bind(
-        value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-    )

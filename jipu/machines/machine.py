@@ -56,6 +56,8 @@ class Machine(abc.ABC):
     rates: Rates
     # Whether its compiler keeps a recomputation apart from the forward pass, given a barrier.
     keeps_barriers: bool = True
+    # How many programs that span several of its devices may be queued; None: any number.
+    longest_queue: int | None = None
     tiles: int = 1
     bytes_per_tile: int | None = None  # None: there is no limit
     # Whether a donated argument is freed at its last use, even if no result takes its memory.

@@ -7,28 +7,28 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from jax.extend.core import Var
+
 from jipu.differentiate.passes import Passes
-from jipu.ir.cost import size_bytes, total_bytes, work
+from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op, Stage, free_variables, needed
 from jipu.machines.machine import Rates
-from jipu.plan.drafts import Draft
+from jipu.plan.drafts import Draft, recomputation
 from jipu.plan.types import Stash
-from jipu.schedule.actions import Schedule
+from jipu.schedule.actions import Lane, Schedule
 from jipu.schedule.simulate import Costs
 
-# Blocks of ops for each kind of action ("F", "B", "W") and position in the chain.
-Actions: TypeAlias = Mapping[tuple[str, int], Sequence[Sequence[Op]]]
+# Blocks of ops for each lane.
+Actions: TypeAlias = Mapping[Lane, Sequence[Sequence[Op]]]
 
 _TASK_KINDS = {"F": "forward", "B": "backward", "W": "weight_gradient"}
-# Recomputing less than this saves too little memory to be worth a call of its own.
-_WORTH_FREEING = 1 << 20
 
 
 def split_actions(passes: Passes, splits_backward: bool) -> Actions:
     """With `splits_backward`, "B" is only what other stages wait for, and "W" the rest."""
     backward = [[op for block in stage.backward for op in block] for stage in passes.stages]
     awaited = {var for ops in backward for var in free_variables(ops)}
-    actions: dict[tuple[str, int], Sequence[Sequence[Op]]] = {}
+    actions: dict[Lane, Sequence[Sequence[Op]]] = {}
     for position, stage in enumerate(passes.stages):
         actions["F", position] = [stage.forward]
         actions["B", position] = stage.backward
@@ -53,7 +53,7 @@ def flows(actions: Actions) -> dict[tuple[str, int, int], int]:
 
 
 def model_costs(actions: Actions, stages: Sequence[Stage], rates: Rates) -> Costs:
-    delays: dict[tuple[str, int], float] = defaultdict(float)
+    delays: dict[Lane, float] = defaultdict(float)
     for (kind, source, position), size in flows(actions).items():
         if stages[source].ipu != stages[position].ipu:
             delays[kind, position] += rates.transfer_seconds(size)
@@ -61,24 +61,40 @@ def model_costs(actions: Actions, stages: Sequence[Stage], rates: Rates) -> Cost
     return Costs(durations, dict(delays))
 
 
+def waiting_values(
+    lanes: Mapping[Lane, Sequence[Op]], last_stage: int
+) -> dict[tuple[Var, int], tuple[Op, str, str]]:
+    """The values that wait in a stage: their makers, and the kinds of action that they span."""
+    makers = {v: (op, kind) for (kind, _), ops in lanes.items() for op in ops for v in op.outputs}
+    waiting = {}
+    for position in range(last_stage + 1):
+        # The last stage's "B" follows its "F" at once, so there only "W" waits for anything.
+        for until in "W" if position == last_stage else "BW":
+            for var in free_variables(lanes.get((until, position), ())):
+                if var in makers and makers[var][1] != until:
+                    waiting[var, position] = *makers[var], until
+    return waiting
+
+
 def find_stashes(actions: Actions, stages: Sequence[Stage], schedule: Schedule) -> list[Stash]:
-    flat = _flat(actions)
-    makers = {var: (action, op) for action, ops in flat.items() for op in ops for var in op.outputs}
-    stashes = []
     depth_of = functools.cache(schedule.depth)
-    for position, stage in enumerate(stages):
-        # The last stage's "B" is one task with its "F", so there only "W" waits for anything.
-        kinds = "W" if position == len(stages) - 1 else "BW"
-        last_reader = {v: k for k in kinds for v in free_variables(flat.get((k, position), ()))}
-        for var, until in last_reader.items():
-            if var in makers and (since := makers[var][0][0]) != until:
-                depth = depth_of(position, since, until)
-                stashes.append(Stash(stage, var.aval, makers[var][1].origin, depth))
-    return stashes
+    waiting = waiting_values(_flat(actions), len(stages) - 1)
+    return [
+        Stash(stages[position], var.aval, maker.origin, depth_of(position, since, until))
+        for (var, position), (maker, since, until) in waiting.items()
+    ]
+
+
+def by_lane(drafts: Sequence[Draft]) -> dict[Lane, list[Op]]:
+    lanes: dict[Lane, list[Op]] = defaultdict(list)
+    for draft in drafts:
+        if draft.lane is not None:
+            lanes[draft.lane] += draft.ops
+    return lanes
 
 
 def action_drafts(actions: Actions, stages: Sequence[Stage]) -> list[Draft]:
-    """A task for each action, cut wherever XLA would otherwise undo the recomputation.
+    """A task for each action, cut wherever XLA must be kept from undoing the recomputation.
 
     Within one program XLA merges a recomputation with the forward pass, and is free to recompute
     every segment at once.
@@ -87,25 +103,20 @@ def action_drafts(actions: Actions, stages: Sequence[Stage]) -> list[Draft]:
     for (kind, position), blocks in actions.items():
         runs: list[list[Op]] = [[]]
         for block in blocks:
-            if _recomputes(block) and any(work(op for op in block if op.phase == "recompute")[:2]):
+            if recomputation(block) == "contractions":
                 runs.append([])
             runs[-1] += block
-        stage, action = stages[position], (kind, position)
-        drafts += [Draft(stage, _TASK_KINDS[kind], tuple(run), action) for run in runs if run]
+        stage, lane = stages[position], (kind, position)
+        drafts += [Draft(stage, _TASK_KINDS[kind], tuple(run), lane) for run in runs if run]
 
     last = len(stages) - 1
-    forward = next((d for d in drafts if d.action == ("F", last)), None)
-    backward = next((d for d in drafts if d.action == ("B", last)), None)
-    if forward and backward and not any(map(_recomputes, actions["B", last])):
+    forward = next((d for d in drafts if d.lane == ("F", last)), None)
+    backward = next((d for d in drafts if d.lane == ("B", last)), None)
+    if forward and backward and not any(map(recomputation, actions["B", last])):
         fused = Draft(forward.stage, "forward_backward", forward.ops + backward.ops, ("B", last))
         drafts = [fused if d is backward else d for d in drafts if d is not forward]
     return drafts
 
 
-def _recomputes(ops: Sequence[Op]) -> bool:
-    again = (var for op in ops if op.phase == "recompute" for var in op.outputs)
-    return total_bytes(again) >= _WORTH_FREEING
-
-
-def _flat(actions: Actions) -> dict[tuple[str, int], list[Op]]:
+def _flat(actions: Actions) -> dict[Lane, list[Op]]:
     return {action: [op for block in blocks for op in block] for action, blocks in actions.items()}

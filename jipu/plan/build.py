@@ -18,12 +18,12 @@ from jipu.partition.outer import partition_outer
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
 from jipu.plan.drafts import Programs
-from jipu.plan.loop import Pipeline, plan_loop
-from jipu.plan.offload import offload
+from jipu.plan.iterate import write_loop
+from jipu.plan.loop import DraftedLoop, draft_loop
 from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import pack
-from jipu.plan.types import Iterate, Plan
+from jipu.plan.types import REPLICA_AXIS, Carry, Iterate, Plan
 from jipu.plan.writer import Label, Writer
 from jipu.rewrite.patterns import rewrite
 from jipu.schedule.auto import Scheduler, auto_schedule
@@ -59,10 +59,23 @@ def build_plan(
     ]
     ipus = 1 + max((stage.ipu for stage in stages), default=0)
     check_ipus(ipus, options)
-    builder = _Builder(options, homes, step.constants, ipus, vjp or Differentiator(), scheduler)
     labels = _labels(replace(step, region=region), options)
-    plan = builder.plan(replace(region, inputs=step.arguments), labels)
-    return offload(plan) if options.offload_optimizer_state else plan
+    builder = _Builder(options, homes, step.constants, labels, vjp or Differentiator(), scheduler)
+    writer = builder.writer
+    for var in step.arguments:
+        writer.declare(var, writer.resting_place(var, homes[var].ipu))
+    builder.write(region)
+    results = tuple(map(writer.result, region.outputs))
+    return Plan(
+        ipus=ipus,
+        replicas=options.replicas,
+        buffers=tuple(writer.buffers),
+        argument_count=len(step.arguments),
+        constants=writer.constants,
+        instructions=tuple(writer.instructions),
+        results=results,
+        ops=tuple(builder.ops),
+    )
 
 
 def _labels(step: Step, options: Options) -> dict[Var, Label]:
@@ -70,9 +83,13 @@ def _labels(step: Step, options: Options) -> dict[Var, Label]:
     roles, successors = argument_roles(step)
     labels = {}
     for var, name in zip(step.arguments, step.names, strict=True):
-        axes = (axis for axis, size in enumerate(var.aval.shape) if size % options.replicas == 0)
-        splits = options.shard_optimizer_state and options.replicas > 1 and roles[var] == "state"
-        labels[var] = Label(roles[var], name, next(axes, None) if splits else None)
+        label = Label(roles[var], name)
+        if label.role == "state" and options.shard_optimizer_state and options.replicas > 1:
+            axes = (i for i, size in enumerate(var.aval.shape) if size % options.replicas == 0)
+            label = replace(label, spec=next(((*[()] * i, (REPLICA_AXIS,)) for i in axes), ()))
+        if label.role == "state" and options.offload_optimizer_state:
+            label = replace(label, memory="host")
+        labels[var] = label
     for position, argument in successors.items():
         label = labels[step.arguments[argument]]
         if isinstance(result := step.region.outputs[position], Var) and label.role != "input":
@@ -86,81 +103,73 @@ class _Builder:
         options: Options,
         homes: Mapping[Var, Stage],
         constants: Mapping[Var, Any],
-        ipus: int,
+        labels: Mapping[Var, Label],
         vjp: Differentiator,
         scheduler: Scheduler,
     ) -> None:
         self._options = options
         self._homes = homes
         self._constants = dict(constants)
-        self._ipus = ipus
-        self._programs = Programs(share=options.outlining, in_place="in_place" in options.patterns)
         self._vjp = vjp
         self._scheduler = scheduler
+        programs = Programs(share=options.outlining, in_place="in_place" in options.patterns)
+        self.writer = Writer(programs, self._constants, labels)
+        self.ops: list[Op] = []
 
-    def plan(self, region: Region, labels: Mapping[Var, Label]) -> Plan:
-        nodes: list[Op | Pipeline | Scan] = []
+    def write(self, region: Region) -> None:
+        nodes: list[Op | DraftedLoop | Scan] = []
         for node in region.ops:
             if isinstance(node, Loop):
                 passes = differentiate(node, self._options, self._vjp)
-                pipeline = plan_loop(
+                loop = draft_loop(
                     node, passes, self._homes, self._options, self._constants, self._scheduler
                 )
-                nodes += [*pipeline.before, pipeline, *pipeline.after]
+                nodes += [*loop.before, loop, *loop.after]
             else:
                 nodes.append(node)
         last_read = {var: i for i, node in enumerate(nodes) for var in variables(node.inputs)}
         last_read |= dict.fromkeys(variables(region.outputs), len(nodes))
 
-        writer = Writer(self._programs, self._options.replicas, self._constants, labels)
-        writer.declare(region.inputs, (self._homes[var].ipu for var in region.inputs))
-        ops: list[Op] = []
         done = 0
         for kind, group in itertools.groupby(nodes, type):
             run: list[Any] = list(group)
             done += len(run)
             if kind is Op:
                 keep = {var for op in run for var in op.outputs if last_read.get(var, 0) >= done}
-                self._write_outer(writer, run, keep)
-                ops += run
-            elif kind is Pipeline:
-                for pipeline in run:
-                    writer.run_pipeline(pipeline)
-                    ops += pipeline.planned.ops
+                self._write_outer(run, keep)
+            elif kind is DraftedLoop:
+                for loop in run:
+                    write_loop(self.writer, loop, self._options.replicas > 1)
+                    self.ops += loop.pipeline.ops
             else:
-                ops += [op for scan in run for op in self._write_scan(writer, scan, labels).ops]
-        results = tuple(writer.locate(atom) for atom in region.outputs)
-        return Plan(
-            ipus=self._ipus,
-            replicas=self._options.replicas,
-            buffers=tuple(writer.buffers),
-            argument_count=len(region.inputs),
-            constants=writer.constants,
-            instructions=tuple(writer.instructions),
-            results=results,
-            loops=tuple(node.planned for node in nodes if isinstance(node, Pipeline)),
-            ops=tuple(ops),
-        )
+                for scan in run:
+                    self._write_scan(scan)
 
-    def _write_outer(self, writer: Writer, ops: list[Op], keep: set[Var]) -> None:
+    def _write_outer(self, ops: list[Op], keep: set[Var]) -> None:
         drafts = outer_drafts(ops, self._options.outlining)
         if self._options.outlining:
             drafts = outline(drafts, self._constants)
-        writer.run_once(pack(drafts, keep), keep)
+        self.writer.run_once(pack(drafts, keep), keep)
+        self.ops += ops
 
-    def _write_scan(self, writer: Writer, scan: Scan, labels: Mapping[Var, Label]) -> Plan:
-        body = scan.body
-        inner = {
-            binder: labels[atom]
-            for binder, atom in zip(body.inputs, scan.inputs, strict=True)
-            if isinstance(atom, Var) and atom in labels
-        }
+    def _write_scan(self, scan: Scan) -> None:
+        writer, body = self.writer, scan.body
         carried = body.inputs[len(body.inputs) - len(body.outputs) :]
+        operands, places = {}, {}
+        for binder, atom in zip(body.inputs, scan.inputs, strict=True):
+            if isinstance(atom, Var) and atom in writer.labels:
+                writer.labels[binder] = writer.labels[atom]
+            places[binder] = writer.resting_place(binder, self._homes[binder].ipu)
+            operands[binder] = writer.move(atom, places[binder])
         for binder, atom in zip(carried, body.outputs, strict=True):
-            if isinstance(atom, Var) and binder in inner:
-                inner.setdefault(atom, inner[binder])
-        plan = self.plan(body, inner)
-        inputs = [writer.locate(x, b.ipu) for x, b in zip(scan.inputs, plan.arguments, strict=True)]
-        outputs = writer.declare(scan.outputs, (self._homes[var].ipu for var in carried))
-        writer.instructions.append(Iterate(plan, scan.length, tuple(inputs), outputs))
-        return plan
+            if isinstance(atom, Var) and binder in writer.labels:
+                writer.labels.setdefault(atom, writer.labels[binder])
+
+        writer.slots |= operands
+        befores = [writer.declare(binder, places[binder]) for binder in carried]
+        with writer.trip(), writer.block() as trip:
+            self.write(body)
+            afters = list(map(writer.move, body.outputs, map(places.__getitem__, carried)))
+        finals = map(writer.declare, scan.outputs, map(places.__getitem__, carried))
+        carries = map(Carry, map(operands.__getitem__, carried), befores, afters, finals)
+        writer.instructions.append(Iterate(scan.length, {("F", 0): tuple(trip)}, tuple(carries)))

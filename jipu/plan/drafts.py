@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax.extend.core import Var
 
 from jipu.ir.convert import as_function
+from jipu.ir.cost import total_bytes, work
 from jipu.ir.ops import Op, Region, Stage, free_variables, holds, variables
 from jipu.ir.primitives import VIEWS
 from jipu.plan.types import Program, Task
+from jipu.schedule.actions import Lane
+
+# Recomputing less than this saves too little memory to be worth guarding from XLA, which would
+# merge it with the forward pass.
+_WORTH_FREEING = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +25,7 @@ class Draft:
     stage: Stage
     kind: str
     ops: tuple[Op, ...]
-    action: tuple[str, int] | None = None  # in a loop: the kind of action and the stage's position
+    lane: Lane | None = None  # in a loop
 
 
 def interfaces(drafts: Sequence[Draft], keep: Collection[Var]) -> list[Region]:
@@ -40,16 +46,34 @@ class Programs:
     in_place: bool = True  # whether results may take over their inputs' memory
     _known: dict[Hashable, Program] = field(default_factory=dict)
 
-    def task(self, draft: Draft, region: Region, per_replica: bool) -> Task:
-        key = region.key if self.share else region
+    def task(
+        self, draft: Draft, region: Region, per_replica: bool, carried: Mapping[Var, Var]
+    ) -> Task:
+        """What is `carried` from an input to a result is always updated in place."""
+        kept = tuple(
+            (position, region.inputs.index(carried[var]))
+            for position, var in enumerate(region.outputs)
+            if var in carried and carried[var] in region.inputs
+        )
+        key = (region.key, kept) if self.share else region
         if key not in self._known:
-            reuse = _reuse(region) if self.in_place else ()
+            reuse = kept + (_reuse(region, kept) if self.in_place else ())
             calls_back = any(holds(op, "pure_callback") for op in region.ops)
-            self._known[key] = Program(draft.kind, as_function(region), reuse, calls_back)
-        return Task(self._known[key], draft.stage, draft.kind, per_replica, region)
+            function, amount = as_function(region), work(region.ops)
+            self._known[key] = Program(draft.kind, function, reuse, amount, calls_back)
+        again = recomputation(region.ops)
+        return Task(self._known[key], draft.stage, draft.kind, per_replica, again, region)
 
 
-def _reuse(region: Region) -> tuple[tuple[int, int], ...]:
+def recomputation(ops: Sequence[Op]) -> str:
+    """What `ops` compute again; see `Task.recomputes`."""
+    again = [op for op in ops if op.phase == "recompute"]
+    if total_bytes(var for op in again for var in op.outputs) < _WORTH_FREEING:
+        return ""
+    return "contractions" if any(work(again)[:2]) else "elementwise"
+
+
+def _reuse(region: Region, taken: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     """Gives each output the memory of an input of its type: the one that died last before it."""
     dies_at: dict[Var, int] = {}
     bases = {var: var for var in region.inputs}
@@ -58,11 +82,12 @@ def _reuse(region: Region) -> tuple[tuple[int, int], ...]:
         dies_at.update(dict.fromkeys(read, position))
         if read and op.primitive.name in VIEWS:
             bases[op.outputs[0]] = read[0]
+    paired = dict(taken)
     dying = defaultdict(list)
-    for number, var in enumerate(region.inputs):
-        dying[dies_at[var]].append(number)
+    for number in sorted(set(range(len(region.inputs))).difference(paired.values())):
+        dying[dies_at[region.inputs[number]]].append(number)
 
-    numbers = {var: number for number, var in enumerate(region.outputs)}
+    numbers = {var: number for number, var in enumerate(region.outputs) if number not in paired}
     dead = defaultdict(list)
     pairs = []
     for position, op in enumerate(region.ops):

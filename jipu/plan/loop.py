@@ -13,36 +13,29 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jipu.differentiate.passes import Passes, StagePasses
-from jipu.ir.convert import emit, zeros_ops
-from jipu.ir.cost import total_bytes
+from jipu.ir.convert import emit
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire
 from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
-from jipu.plan.drafts import Draft, interfaces
+from jipu.plan.drafts import Draft
 from jipu.plan.outline import outline
 from jipu.plan.pack import before_first_use, pack
 from jipu.plan.totals import Total, accumulate, finish
-from jipu.plan.types import PlannedLoop
+from jipu.plan.types import Pipeline
 from jipu.schedule.actions import Chain
 from jipu.schedule.auto import Scheduler
 from jipu.schedule.presets import PRESETS
-from jipu.schedule.simulate import simulate
-
-# Where a micro-batch leaves more than this between tasks, the host must not run far ahead.
-_WORTH_PACING = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Pipeline:
+class DraftedLoop:
     """A loop, ready to be written into a plan."""
 
-    planned: PlannedLoop
+    pipeline: Pipeline
     drafts: tuple[Draft, ...]
-    index: Var  # the drafts' count of this replica's micro-batches
     totals: Mapping[Total, Var]  # each with the outer variable for its last value
     scattered: Mapping[Var, Var]  # outer variables, and each replica's part of them
-    receipts: frozenset[Var]  # results of the drafts that tell the host how far they are
     before: tuple[Op, ...]
     after: tuple[Op, ...]
     operands: Mapping[Var, Atom]  # what each of the loop's binders stands for
@@ -52,14 +45,14 @@ class Pipeline:
         return (*self.operands.values(), *self.scattered)
 
 
-def plan_loop(
+def draft_loop(
     loop: Loop,
     passes: Passes,
     homes: Mapping[Var, Stage],
     options: Options,
     constants: dict[Var, Any],
     scheduler: Scheduler,
-) -> Pipeline:
+) -> DraftedLoop:
     count = loop.micro_batches // options.replicas
     index = Var(jax.core.ShapedArray((), jnp.int32))
     operands, scattered, before = _share_out(loop, options.replicas)
@@ -76,14 +69,12 @@ def plan_loop(
     preset = PRESETS.get(options.schedule)
     schedule = preset(chain) if preset else scheduler(chain, timed)
     actions, costs = split(schedule.splits_backward), timed(schedule.splits_backward)
-    planned = PlannedLoop(
+    pipeline = Pipeline(
         stages=stages,
         ops=ops,
         sliced=loop.sliced,
         schedule=schedule,
         costs=costs,
-        timeline=simulate(schedule, costs),
-        working=frozenset(actions),
         stashes=tuple(find_stashes(actions, stages, schedule)),
         flows=flows(actions),
     )
@@ -97,22 +88,11 @@ def plan_loop(
     accumulating = [accumulate(draft, terms, index, count) for draft in drafts]
     drafts = pack([draft for draft, _ in accumulating], keep=())
     totals = {t: _last_value(t, options.replicas) for _, made in accumulating for t in made}
-
-    receipts = []
-    between = sum(total_bytes(region.outputs) for region in interfaces(drafts, keep=()))
-    if between >= _WORTH_PACING or not schedule.overlaps:
-        receipts = [Var(index.aval) for _ in drafts]
-        drafts = [
-            replace(draft, ops=(*draft.ops, *zeros_ops(receipt, origin=loop.origin)))
-            for draft, receipt in zip(drafts, receipts, strict=True)
-        ]
-    return Pipeline(
-        planned=planned,
+    return DraftedLoop(
+        pipeline=pipeline,
         drafts=tuple(drafts),
-        index=index,
         totals=totals,
         scattered=scattered,
-        receipts=frozenset(receipts),
         before=tuple(before),
         after=tuple(finish(loop, totals, homes, options.replicas)),
         operands=operands,

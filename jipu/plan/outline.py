@@ -1,7 +1,8 @@
-"""Cuts a task at its repeats, so that a repeated layer is compiled once and called many times.
+"""Cuts a task at its repeats, so that a repeated layer is traced once and can be compiled once.
 
 The cuts only propose. Tasks share a program when their ops and wiring are equal, and by then
 custom derivative rules have been traced into ordinary ops, so nothing unlike can be merged.
+Lowering joins the parts again where they are not worth a call each.
 """
 
 from __future__ import annotations
@@ -14,17 +15,13 @@ from typing import Any
 
 from jax.extend.core import Literal, Var
 
-from jipu.ir.cost import work
 from jipu.ir.ops import Op, Stage
 from jipu.ir.repeats import Repeat, equation_count, find_repeats
 from jipu.ir.signature import literal_key
 from jipu.plan.drafts import Draft
 
-# A call should do this much, in FLOPs, to dwarf its dispatch; a byte counts as a few FLOPs.
-WORTH_A_CALL = 100_000_000
-_FLOPS_PER_BYTE = 4
-# Tiny layers are put together, but only up to this many equations: XLA is slow on long programs.
-LONG_PROGRAM = 900
+# Layers of fewer equations than this are put together: each part adds buffers to a call.
+_SMALLEST_PART = 48
 # Sharing fewer equations than this saves less than one more program costs to compile.
 _WORTH_SHARING = 32
 
@@ -46,7 +43,7 @@ def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
         parts: list[Sequence[Op]] = []
         done = 0
         for repeat in found:
-            if runs := _runs(draft, repeat, LONG_PROGRAM // longest[draft.stage, repeat.count]):
+            if runs := _runs(draft, repeat, longest[draft.stage, repeat.count]):
                 parts += [draft.ops[done : repeat.start], *_lift_literals(runs, constants)]
                 done = repeat.start + sum(map(len, runs))
         outlined += [replace(draft, ops=tuple(ops)) for ops in (*parts, draft.ops[done:]) if ops]
@@ -57,17 +54,10 @@ def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:
     return draft.ops[repeat.start : repeat.start + repeat.period]
 
 
-def _runs(draft: Draft, repeat: Repeat, most_layers: int) -> list[Sequence[Op]]:
-    """The repeat in equal runs of a size worth calling; none if it is best left whole."""
+def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]:
+    """The repeat in equal runs; none if it is best left whole."""
     layer = _layer(draft, repeat)
-    half_flops, full_flops, touched, _ = work(layer)
-    effort = half_flops + full_flops + _FLOPS_PER_BYTE * touched
-    most = max(1, min(math.ceil(WORTH_A_CALL / max(1, effort)), most_layers))
-    if repeat.count < 2 * most:
-        return []
-    # A model that must be cut anyway compiles a third faster in shorter runs, for a few percent.
-    most = max(1, min(most, most_layers // 2))
-    layers = 1 << (most.bit_length() - 1)  # so that runs of different sizes still line up
+    layers = 1 << (math.ceil(_SMALLEST_PART / longest_pass) - 1).bit_length()
     count, length = repeat.count // layers, layers * repeat.period
     if (count - 1) * layers * sum(map(equation_count, layer)) < _WORTH_SHARING:
         return []

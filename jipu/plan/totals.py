@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Var
 
 from jipu.differentiate.passes import Term
 from jipu.ir.convert import emit, identity_op, zeros_ops
-from jipu.ir.ops import Loop, Op, Origin, Result, Stage
+from jipu.ir.ops import Loop, Op, Origin, Result, Stage, rewire
 from jipu.plan.drafts import Draft
 from jipu.plan.pack import is_small, join, unpack
 from jipu.trace.loop_primitive import collected_aval, sum_dtype
@@ -22,7 +23,10 @@ from jipu.trace.loop_primitive import collected_aval, sum_dtype
 
 @dataclass(frozen=True, eq=False)
 class Total:
-    """A buffer that a task updates in place for each micro-batch. Small sums share one."""
+    """A buffer that a task updates in place for each micro-batch. Small sums share one.
+
+    One with no terms counts the micro-batches.
+    """
 
     before: Var
     after: Var
@@ -32,13 +36,16 @@ class Total:
 
     @property
     def collect(self) -> str:
-        return self.terms[0].result.collect
+        return self.terms[0].result.collect if self.terms else "sum"
 
 
 def accumulate(
     draft: Draft, terms: Mapping[Var, list[Term]], index: Var, count: int
 ) -> tuple[Draft, list[Total]]:
-    """`draft`, adding each of the `terms` that it makes to a total as soon as it is made."""
+    """`draft`, adding each of the `terms` that it makes to a total as soon as it is made.
+
+    `index` stands for the number of the micro-batch, out of `count`.
+    """
     groups: dict[Any, list[Term]] = defaultdict(list)
     for term in (term for op in draft.ops for var in op.outputs for term in terms.get(var, ())):
         aval = term.value.aval
@@ -61,6 +68,11 @@ def accumulate(
             updating, (after,) = emit(_UPDATES[collect], args, origin=op.origin)
             ops += updating
             totals.append(Total(before, after, tuple(group), draft.stage, op.origin))
+    if reader := next((op for op in ops if any(atom is index for atom in op.inputs)), None):
+        own = Var(index.aval)  # on the device, so that the host sends nothing for a micro-batch
+        counting, (after,) = emit(_count, (own,), origin=reader.origin)
+        ops = [*(rewire(op, {index: own}) for op in ops), *counting]
+        totals.append(Total(own, after, (), draft.stage, reader.origin))
     return replace(draft, ops=tuple(ops)), totals
 
 
@@ -73,7 +85,7 @@ def finish(
     """
     ops: list[Op] = []
     shares: dict[Result, list[Var]] = defaultdict(list)
-    for total, value in totals.items():
+    for total, value in ((t, value) for t, value in totals.items() if t.terms):
         fields: dict[str, Any] = {"origin": loop.origin, "stage": total.stage}
         parts = [value]
         if len(total.terms) > 1:
@@ -97,6 +109,10 @@ def finish(
 def _add(total: Any, *values: Any) -> Any:
     widened = [value.astype(total.dtype) for value in values]
     return total + (join(*widened) if len(values) > 1 else widened[0])
+
+
+def _count(index: Any) -> Any:
+    return index + np.int32(1)
 
 
 def _stack(total: Any, index: Any, value: Any) -> Any:

@@ -1,44 +1,75 @@
 """A `Plan` is numbered buffers, and instructions that each write theirs once.
 
-It describes one replica and knows no devices.
+It knows no devices, and a loop's body stands in it once, however often it runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import Var
+
+from jipu.ir.cost import Work
 from jipu.ir.ops import Op, Origin, Region, Stage
-from jipu.schedule.actions import Schedule
-from jipu.schedule.simulate import Costs, Timeline
+from jipu.schedule.actions import Lane, Schedule
+from jipu.schedule.simulate import Costs, Timeline, simulate
+
+REPLICA_AXIS = "replica"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an array lies."""
+
+    ipus: tuple[int, ...]  # the devices of these, in all replicas
+    # For each of the array's first axes, the mesh axes that split it. Others hold copies.
+    spec: tuple[tuple[str, ...], ...] = ()
+    # The mesh axes along which each member has a value of its own, stacked on a new axis 0.
+    varies: tuple[str, ...] = ()
+    memory: str = "device"  # or "host", from where only a transfer reads
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array on an IPU."""
+    """An array in its place."""
 
-    aval: Any
-    ipu: int
+    aval: ShapedArray
+    placement: Placement
     # "weight", "state" (the optimizer's), "input", "constant", "sum" (collected over
     # micro-batches), "stash" (waits for a backward pass) or "activation"
     role: str
     name: str = ""  # the argument that it is, or is the next value or the gradient of
     origin: Origin | None = None  # the op that makes it
-    per_replica: bool = False  # each replica has its own value, rather than a copy of one
-    split_axis: int | None = None  # each replica holds one part along this axis
-    on_host: bool = False  # in the host's memory, from where only a transfer reads it
+
+    @property
+    def ipu(self) -> int:
+        return self.placement.ipus[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """What XLA compiles. Tasks that do the same work share one."""
+    """Code for XLA. Tasks that do the same work share one."""
 
     name: str
     function: Callable[..., Any]  # flat and traceable
     # (output, input): the output can take the input's memory, if the input is not needed again.
-    reuse: tuple[tuple[int, int], ...]
+    reuse: tuple[tuple[int, int], ...] = ()
+    work: Work | None = None  # if it is not known, the program is always a call of its own
     calls_back: bool = False  # whether it holds a `jax.pure_callback`
+
+    @functools.cached_property
+    def as_part(self) -> Callable[..., Any]:
+        """The function, for a larger one to call. JAX then traces and lowers it only once."""
+
+        def part(*args: Any) -> Any:
+            return self.function(*args)
+
+        return jax.jit(part)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,21 +80,24 @@ class Task:
     stage: Stage
     kind: str  # "forward", "backward", "forward_backward", "weight_gradient" or "outer"
     per_replica: bool  # run by each replica on its own data, rather than once for all
+    # What it computes again to save much memory: "", "elementwise" or "contractions".
+    recomputes: str = ""
     region: Region | None = None  # its own ops, with their sources; a loaded plan has none
+    parts: tuple[Task, ...] = ()  # the tasks that lowering has joined into this one
 
 
 class Run(NamedTuple):
     task: Task
     inputs: tuple[int, ...]
-    outputs: range
-    micro_batch: int | None = None
+    outputs: tuple[int, ...]
+    micro_batch: int | None = None  # only where a loop is written out, as in a file of format 1
 
 
 class Transfer(NamedTuple):
-    """Copies a buffer to another IPU of the same replica, or between an IPU and the host."""
+    """Copies a buffer to another placement."""
 
     inputs: tuple[int, ...]  # just one
-    outputs: range
+    outputs: tuple[int, ...]
 
 
 class Exchange(NamedTuple):
@@ -72,23 +106,52 @@ class Exchange(NamedTuple):
     # "sum" adds up their values; "gather" stacks them on a new axis 0; "scatter" undoes that.
     how: str
     inputs: tuple[int, ...]
-    outputs: range
+    outputs: tuple[int, ...]
 
 
 class Wait(NamedTuple):
-    """The host dispatches nothing more until these buffers are ready."""
+    """The host dispatches nothing more until these buffers are ready. It paces format 1's loops."""
 
     inputs: tuple[int, ...]
-    outputs: range = range(0)
+    outputs: tuple[int, ...] = ()
 
 
-class Iterate(NamedTuple):
-    """Runs a plan `length` times. Each time, its results replace its last arguments."""
+class Carry(NamedTuple):
+    """Four buffers of one type and placement, by which a value goes from trip to trip."""
 
-    plan: Plan
-    length: int
-    inputs: tuple[int, ...]
-    outputs: range
+    initial: int  # made before the loop
+    before: int  # what a trip reads
+    after: int  # what it makes for the next
+    final: int  # the last trip's
+
+
+@dataclass(frozen=True, eq=False)
+class Iterate:
+    """A loop: over micro-batches, or over the steps of a `lax.scan`.
+
+    Each trip has its own copy of the buffers that `actions` make.
+    """
+
+    trips: int
+    actions: Mapping[Lane, tuple[Instruction, ...]]  # in an order in which one trip can run
+    carries: tuple[Carry, ...]
+    pipeline: Pipeline | None = None  # how trips overlap; without one, they run in turn
+
+    @functools.cached_property
+    def invariants(self) -> tuple[int, ...]:
+        """The buffers from outside that every trip reads."""
+        body = [each for action in self.actions.values() for each in action]
+        own = {*(c.before for c in self.carries), *(slot for i in body for slot in i.outputs)}
+        read = (*(slot for each in body for slot in each.inputs), *(c.after for c in self.carries))
+        return tuple(slot for slot in dict.fromkeys(read) if slot not in own)
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return (*self.invariants, *(carry.initial for carry in self.carries))
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(carry.final for carry in self.carries)
 
 
 Instruction: TypeAlias = Run | Transfer | Exchange | Wait | Iterate
@@ -99,24 +162,28 @@ class Stash:
     """A value of each micro-batch that waits for a backward pass."""
 
     stage: Stage
-    aval: Any
+    aval: ShapedArray
     origin: Origin
     depth: int
 
 
 @dataclass(frozen=True, eq=False)
-class PlannedLoop:
-    """How a micro-batch loop was laid out."""
+class Pipeline:
+    """How a micro-batch loop is laid out."""
 
     stages: tuple[Stage, ...]  # the chain, which the schedule numbers by position
-    ops: tuple[Op, ...]  # the model's, in program order, with nothing that the plan adds
-    sliced: frozenset[Any]  # the variables that `ops` read a micro-batch from
     schedule: Schedule
-    costs: Costs  # in modelled seconds
-    timeline: Timeline
-    working: frozenset[tuple[str, int]]  # the kinds of action, by stage, that have any work
-    stashes: tuple[Stash, ...]
-    flows: Mapping[tuple[str, int, int], int]  # bytes a micro-batch: (kind, from, to)
+    costs: Costs  # in modelled seconds, for the lanes that have any work
+    # The rest is for the report; a loaded plan has none of it.
+    ops: tuple[Op, ...] = ()  # the model's, in program order, with nothing that the plan adds
+    sliced: frozenset[Var] = frozenset()  # the variables that `ops` read a micro-batch from
+    stashes: tuple[Stash, ...] = ()
+    # The bytes that are sent for a micro-batch, by (kind, from, to).
+    flows: Mapping[tuple[str, int, int], int] = field(default_factory=dict)
+
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        return simulate(self.schedule, self.costs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,37 +197,52 @@ class Plan:
     constants: Mapping[int, Any]
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
-    # For the report; a loaded plan has none.
-    loops: tuple[PlannedLoop, ...] = ()
-    ops: tuple[Op, ...] = field(default=(), repr=False)
+    ops: tuple[Op, ...] = field(default=(), repr=False)  # for the report; a loaded plan has none
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:
         return self.buffers[: self.argument_count]
 
-    def plans(self) -> Iterator[Plan]:
-        """This plan and all that it iterates."""
-        yield self
-        for instruction in self.instructions:
-            if isinstance(instruction, Iterate):
-                yield from instruction.plan.plans()
+    def ipu_of(self, instruction: Run | Exchange) -> int:
+        if isinstance(instruction, Run):
+            return instruction.task.stage.ipu
+        return self.buffers[instruction.outputs[0]].ipu
 
-    def all_loops(self) -> list[PlannedLoop]:
-        """The micro-batch loops, those of iterated plans too."""
-        return [loop for plan in self.plans() for loop in plan.loops]
+    def walk(self) -> Iterator[Instruction]:
+        return nested(self.instructions)
 
-    def main_loop(self) -> PlannedLoop | None:
+    def all_loops(self) -> list[Pipeline]:
+        """The micro-batch loops."""
+        return [i.pipeline for i in self.walk() if isinstance(i, Iterate) and i.pipeline]
+
+    def main_loop(self) -> Pipeline | None:
         """The loop that takes longest in the model."""
         return max(self.all_loops(), key=lambda loop: loop.timeline.duration, default=None)
 
     def transfers(self) -> Iterator[tuple[Buffer, Buffer]]:
-        """The source and target of each transfer, those of iterated plans too."""
-        for plan in self.plans():
-            for instruction in plan.instructions:
-                if isinstance(instruction, Transfer):
-                    yield plan.buffers[instruction.inputs[0]], plan.buffers[instruction.outputs[0]]
+        """The source and target of each transfer."""
+        for each in self.walk():
+            if isinstance(each, Transfer):
+                yield self.buffers[each.inputs[0]], self.buffers[each.outputs[0]]
 
     def tasks(self) -> list[Task]:
-        """The distinct tasks, those of iterated plans too, in order of first use."""
-        runs = (i for plan in self.plans() for i in plan.instructions if isinstance(i, Run))
-        return list(dict.fromkeys(run.task for run in runs))
+        """The distinct tasks, in order of first use."""
+        return list(dict.fromkeys(each.task for each in self.walk() if isinstance(each, Run)))
+
+
+def nested(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Every instruction, and after each loop its contents."""
+    for instruction in instructions:
+        yield instruction
+        if isinstance(instruction, Iterate):
+            for action in instruction.actions.values():
+                yield from nested(action)
+
+
+def action_readers(actions: Mapping[Lane, Sequence[Instruction]]) -> dict[int, set[Lane]]:
+    """For each buffer, the actions that read it."""
+    readers: dict[int, set[Lane]] = {}
+    for lane, action in actions.items():
+        for slot in (slot for instruction in action for slot in instruction.inputs):
+            readers.setdefault(slot, set()).add(lane)
+    return readers

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,12 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jipu import compat
 from jipu.errors import refusal
-from jipu.run.devices import REPLICA_AXIS, are_several_cpus, mesh_of, put
+from jipu.lower.compose import with_weak_type
+from jipu.plan.types import REPLICA_AXIS
+from jipu.run.agreement import agree, everywhere, gather, stacked
+from jipu.run.devices import are_several_cpus, mesh_of, put
 
-_MOST_FACTS = 8
+_made_together: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 def device_get(tree: Any) -> Any:
@@ -63,20 +66,42 @@ def move(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[An
     if jax.process_count() == 1:
         pairs = zip(values, shardings, strict=True)
         return [x if sharding is None else put(x, sharding) for x, sharding in pairs]
+    if not travellers(values, shardings):
+        return place_all(values, shardings)
     with watching_peers():
         wanted = [s and _parts(s, x.shape) for x, s in zip(values, shardings, strict=True)]
         agree({"the call that it makes": "move", "out_shardings": wanted})
         return spread(values, shardings)
 
 
+def travellers(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[int]:
+    """The positions of the values that may have to change process, found without asking."""
+    return [
+        position
+        for position, (value, sharding) in enumerate(zip(values, shardings, strict=True))
+        if sharding is not None
+        and isinstance(value, jax.Array)
+        and value.sharding != sharding
+        and (id(value) in _made_together or not value.is_fully_addressable)
+    ]
+
+
+def made_together(array: jax.Array) -> jax.Array:
+    """Notes that the other processes have `array` too, though its shards may all be here."""
+    _made_together[id(array)] = array
+    return array
+
+
 def spread(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
     """`move`, for shardings that the processes are known to agree on."""
     chosen = [i for i, sharding in enumerate(shardings) if sharding is not None]
-    moved = list(values)
     readable = _readable([values[i] for i in chosen], [shardings[i] for i in chosen])
-    for position, value in zip(chosen, readable, strict=True):
-        moved[position] = place(value, shardings[position])
-    return moved
+    fetched = dict(zip(chosen, readable, strict=True))
+    return place_all([fetched.get(i, value) for i, value in enumerate(values)], shardings)
+
+
+def place_all(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
+    return [x if s is None else place(x, s) for x, s in zip(values, shardings, strict=True)]
 
 
 def place(value: Any, sharding: Any) -> Any:
@@ -84,13 +109,35 @@ def place(value: Any, sharding: Any) -> Any:
     if isinstance(value, jax.Array) and value.sharding == sharding:
         return value
     data = _data(value)
-    host = np.asarray(data, jax.typeof(data).dtype)
-    parts = sharding.addressable_devices_indices_map(host.shape)
-    # Copies, since a device may adopt host memory, which its owner could go on to change.
-    memory = sharding.memory_kind  # the host's, for offloaded state
-    homes = (compat.single_device_sharding(device).with_memory_kind(memory) for device in parts)
-    shards = list(map(jax.device_put, (np.array(host[index]) for index in parts.values()), homes))
-    return _like(value, _assemble(host, sharding, shards))
+    if not (isinstance(data, jax.Array) and data.is_fully_addressable):
+        # A copy, since a device may adopt host memory, which its owner could go on to change.
+        data = np.array(data, jax.typeof(data).dtype)
+    shards = []
+    for device, index in sharding.addressable_devices_indices_map(data.shape).items():
+        home = compat.single_device_sharding(device).with_memory_kind(sharding.memory_kind)
+        shards.append(put(data if sharding.is_fully_replicated else data[index], home))
+    return made_together(_like(value, _assemble(data, sharding, shards)))
+
+
+def broadcaster(types: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function that gives each process its own copy of such arrays, and waits for nothing."""
+    holders = [min(d.process_index for d in each.sharding.device_set) for each in types]
+    blanks = [stacked(np.zeros(data.shape, data.dtype)) for data in map(_data_struct, types)]
+
+    def pick(tables: list[Any]) -> list[Any]:
+        chosen = (_like(t, x[at]) for t, x, at in zip(types, tables, holders, strict=True))
+        return list(map(with_weak_type, chosen, types))  # type: ignore[arg-type]
+
+    pick_locally = jax.jit(pick)
+
+    def broadcast(arrays: Sequence[Any]) -> list[Any]:
+        tables = [
+            stacked(_data(array).addressable_data(0)) if holder == jax.process_index() else blank
+            for array, holder, blank in zip(arrays, holders, blanks, strict=True)
+        ]
+        return pick_locally([table.addressable_data(0) for table in gather(tables)])
+
+    return broadcast if types else list
 
 
 def absent(struct: jax.ShapeDtypeStruct) -> jax.Array:
@@ -119,22 +166,31 @@ def sender(
     Only the processes that hold one of these devices call it.
     """
     data = _data_struct(result)
-    shard = jax.ShapeDtypeStruct(result.sharding.shard_shape(data.shape), data.dtype)
+    shape = result.sharding.shard_shape(data.shape)
     receivers = [device for device in targets if device.process_index == jax.process_index()]
     pairs = [(i, len(sources) + i) for i in range(len(sources))]
-    sharding, permute = _collective(
-        sources + targets, lambda x: jax.lax.ppermute(x, REPLICA_AXIS, pairs)
+    mesh, spec = mesh_of(sources + targets), PartitionSpec(REPLICA_AXIS)
+    # The devices' shards lie end to end along axis 0 of one array.
+    rows = shape or (1,)
+    both = jax.ShapeDtypeStruct(
+        (mesh.size * rows[0], *rows[1:]), data.dtype, sharding=NamedSharding(mesh, spec)
     )
-    compiled = permute.lower(shard.update(sharding=sharding)).compile()
-    must_wait = are_several_cpus(sharding.addressable_devices)
+    permute = functools.partial(jax.lax.ppermute, axis_name=REPLICA_AXIS, perm=pairs)
+    compiled = (
+        jax.jit(jax.shard_map(permute, mesh=mesh, in_specs=spec, out_specs=spec))
+        .lower(both)
+        .compile()
+    )
+    must_wait = are_several_cpus(both.sharding.addressable_devices)
 
     def send(value: jax.Array) -> jax.Array:
-        shards = [part.data for part in _data(value).addressable_shards]
-        shards += [jnp.zeros(shard.shape, shard.dtype, device=device) for device in receivers]
-        arrived = compiled(_assemble(shard, sharding, shards))
+        shards = [part.data.reshape(rows) for part in _data(value).addressable_shards]
+        shards += [jnp.zeros(rows, data.dtype, device=device) for device in receivers]
+        arrived = compiled(_assemble(both, both.sharding, shards))
         if must_wait:
             arrived.block_until_ready()
-        shards = [part.data for part in arrived.addressable_shards if part.device in receivers]
+        parts = (part for part in arrived.addressable_shards if part.device in receivers)
+        shards = [part.data.reshape(shape) for part in parts]
         return _like(result, _assemble(data, result.sharding, shards))
 
     return send
@@ -157,23 +213,6 @@ def share(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         _like(array, jnp.asarray(part.view(host.dtype).reshape(host.shape)))
         for array, host, part in zip(arrays, hosts, parts, strict=True)
     ]
-
-
-def agree(facts: Mapping[str, Any]) -> None:
-    """Refuses, in every process, unless all have the same `facts`. Their `repr`s are compared."""
-    # The table's size is fixed, so that processes which compare different things still meet.
-    table = np.zeros((jax.process_count(), _MOST_FACTS, hashlib.sha256().digest_size), np.uint8)
-    for number, fact in enumerate(facts.values()):
-        digest = hashlib.sha256(repr(fact).encode()).digest()
-        table[jax.process_index(), number] = np.frombuffer(digest, np.uint8)
-    differs = ((table := _add_up(table)) != table[0]).any(axis=-1)
-    for name, column in zip(facts, differs.T, strict=False):
-        if column.any():
-            raise refusal(
-                f"Process {column.argmax()} differs from process 0 in {name}.",
-                "Run the same script in every process, with the same options, versions and seeds, "
-                "and make the same calls in the same order.",
-            )
 
 
 def _readable(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
@@ -207,22 +246,12 @@ def _add_up(array: np.ndarray) -> np.ndarray:
     """The sum of every process's `array`."""
     if not array.size:
         return array
-    sharding, add = _adder()
-    (device,) = sharding.addressable_devices
-    return np.asarray(add(_assemble(array, sharding, [jax.device_put(array, device)])))
+    return np.asarray(_adder()(stacked(array)))
 
 
 @functools.cache
-def _adder() -> tuple[Any, Any]:
-    devices = tuple(jax.local_devices(i)[0] for i in range(jax.process_count()))
-    return _collective(devices, lambda x: jax.lax.psum(x, REPLICA_AXIS))
-
-
-def _collective(devices: tuple[Any, ...], function: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """`function` on each device's own value. Calling those replicated spares a stacking axis."""
-    mesh, spec = mesh_of(devices), PartitionSpec()
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    return NamedSharding(mesh, spec), jax.jit(mapped)
+def _adder() -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda table: table.sum(0, table.dtype), out_shardings=everywhere())
 
 
 def _assemble(like: Any, sharding: Any, shards: list[jax.Array]) -> jax.Array:

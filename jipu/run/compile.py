@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from tqdm import TqdmWarning
 
-from jipu.ir.cost import size_bytes
-from jipu.plan.types import Program
-from jipu.run.devices import REPLICA_AXIS, mesh_of
+from jipu.lower.calls import Lowered, distinct_calls
+from jipu.lower.devices import Location
+from jipu.plan.types import REPLICA_AXIS, Exchange, Program, Run
+from jipu.run.devices import core_count, mesh_of, sharding_of, struct_of
 
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
     from tqdm.auto import tqdm
 
 _SECONDS_BEFORE_BAR = 5
-_SMALL_BUFFER = 1 << 20
+_SAME = Program("exchange", lambda *values: values)
+_EXCHANGES = {
+    "sum": Program("sum_replicas", lambda *values: [x.sum(0, x.dtype) for x in values]),
+    # The array is the same, and XLA moves its parts to where the result's sharding says.
+    "gather": _SAME,
+    "scatter": _SAME,
+}
 
 
 class Bar(tqdm):
@@ -35,6 +42,7 @@ class Unit:
 
     JAX gives donated inputs to outputs first come, first served. So the compiled function takes
     its inputs in `input_order` and returns its outputs in `output_order`, the `reuse` pairs first.
+    Last it returns a receipt, which the host can wait for since no later program uses it up.
     """
 
     program: Program
@@ -55,42 +63,59 @@ class Unit:
         return _first([position for position, _ in self.reuse], len(self.outputs))
 
 
+def unit_of(instruction: Run | Exchange, lowered: Lowered) -> Unit:
+    buffers, devices = lowered.plan.buffers, lowered.devices
+    inputs, outputs = (
+        tuple(struct_of(buffers[slot], devices) for slot in slots)
+        for slots in (instruction.inputs, instruction.outputs)
+    )
+    if isinstance(instruction, Exchange):
+        own = devices.devices_of(buffers[instruction.outputs[0]].ipu)
+        return Unit(_EXCHANGES[instruction.how], own, inputs, outputs)
+    task = instruction.task
+    return Unit(
+        task.program,
+        devices.devices_of(task.stage.ipu),
+        inputs,
+        outputs,
+        lowered.interfaces[task].reuse,
+        devices.replicas if task.per_replica else 1,
+        tuple(i for i, slot in enumerate(instruction.inputs) if buffers[slot].placement.varies),
+    )
+
+
+def units_of(lowered: Lowered) -> Iterator[Unit]:
+    for call in distinct_calls(lowered.calls):
+        if isinstance(call.instruction, Run | Exchange):
+            yield unit_of(call.instruction, lowered)
+
+
 def compile_units(units: Iterable[Unit]) -> dict[Unit, Any]:
     """Lowering holds the interpreter and XLA does not, so one unit compiles as the next lowers."""
     units = list(dict.fromkeys(units))
     bar = Bar(
         desc="compiling", total=len(units), delay=_SECONDS_BEFORE_BAR, leave=False, disable=None
     )
-    devices = {device for unit in units for device in unit.devices if device.platform == "cpu"}
-    are_cores_taken = len(devices) >= (os.cpu_count() or 1)
-    with bar, ThreadPoolExecutor(os.cpu_count(), "jipu-compile") as pool:
+    with bar, ThreadPoolExecutor(core_count(), "jipu-compile") as pool:
         futures = {}
         for unit in units:
-            options = _xla_options(unit, are_cores_taken)
-            futures[unit] = pool.submit(_lower(unit).compile, options or None)
+            futures[unit] = pool.submit(_to_stablehlo(unit).compile)
             futures[unit].add_done_callback(lambda _: bar.update())
         return {unit: future.result() for unit, future in futures.items()}
 
 
-def _xla_options(unit: Unit, are_cores_taken: bool) -> dict[str, Any]:
-    """With no core to spare, splitting small ops over threads costs a tenth of a step or more."""
-    sizes = map(size_bytes, (*unit.inputs, *unit.outputs))
-    if are_cores_taken and max(sizes, default=0) <= _SMALL_BUFFER:
-        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    return {}
-
-
-def _lower(unit: Unit) -> Any:
+def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
     function = unit.program.function if unit.replicas == 1 else _for_each_replica(unit)
     input_order, output_order = unit.input_order, unit.output_order
 
     def reordered(*args: Any) -> list[Any]:
         given = dict(zip(input_order, args, strict=True))
         outputs = function(*(given[position] for position in range(len(args))))
-        return [outputs[position] for position in output_order]
+        return [*(outputs[position] for position in output_order), jnp.zeros((), bool)]
 
     reordered.__name__ = f"jipu_{unit.program.name}"
     shardings = [unit.outputs[position].sharding for position in output_order]
+    shardings.append(sharding_of(Location(unit.devices, (), "device")))
     # XLA rejects shardings on a `cond` around a callback. On one device, results follow the inputs.
     follows = unit.program.calls_back and len(unit.devices) == 1 and len(unit.inputs) > 0
     jitted = jax.jit(
@@ -99,7 +124,7 @@ def _lower(unit: Unit) -> Any:
         donate_argnums=range(len(unit.reuse)),
         keep_unused=True,
     )
-    with jax.default_device(unit.devices[0]):  # for a program with no inputs or outputs
+    with jax.default_device(unit.devices[0]):  # for a program with no inputs
         return jitted.lower(*(unit.inputs[position] for position in input_order))
 
 

@@ -1,10 +1,11 @@
-"""Which JAX devices stand in for each virtual IPU."""
+"""JAX's devices, and the shardings of a plan's buffers on them."""
 
 from __future__ import annotations
 
 import functools
+import os
+import sys
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,9 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jipu import compat
 from jipu.errors import check_count, refusal
-from jipu.plan.types import Buffer
+from jipu.lower.devices import DeviceMap, Location
+from jipu.plan.types import REPLICA_AXIS, Buffer, Plan
 
-REPLICA_AXIS = "replica"
 _HOST_MEMORY = "pinned_host"
 
 
@@ -36,40 +37,27 @@ def configure(*, devices: int) -> None:
             ) from None
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The devices of each IPU's replicas. With too few, replicas fold and then IPUs share."""
+def core_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-    ipus: int
-    replicas: int
-    devices: tuple[Any, ...]
 
-    @functools.cached_property
-    def width(self) -> int:
-        """How many devices one IPU's replicas are spread over."""
-        room = max(1, len(self.devices) // self.ipus)
-        return max(n for n in range(1, room + 1) if self.replicas % n == 0)
+def local_devices(plan: Plan) -> DeviceMap:
+    """`plan`'s IPUs on the devices of this run of JAX."""
+    kinds = {memory.kind for memory in jax.local_devices()[0].addressable_memories()}
+    return DeviceMap(plan.ipus, plan.replicas, tuple(jax.devices()), _HOST_MEMORY in kinds)
 
-    def devices_of(self, ipu: int) -> tuple[Any, ...]:
-        start = ipu % (len(self.devices) // self.width) * self.width
-        return self.devices[start : start + self.width]
 
-    def sharding(self, buffer: Buffer) -> Sharding:
-        axis = 0 if buffer.per_replica else buffer.split_axis
-        sharding = _sharding(self.devices_of(buffer.ipu), axis)
-        return _on_host(sharding) if buffer.on_host else sharding
-
-    def struct(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
-        """The array that holds `buffer` for all replicas."""
-        aval = buffer.aval
-        shape = (self.replicas, *aval.shape) if buffer.per_replica else aval.shape
-        return jax.ShapeDtypeStruct(
-            shape, aval.dtype, sharding=self.sharding(buffer), weak_type=aval.weak_type
-        )
+def struct_of(buffer: Buffer, devices: DeviceMap) -> jax.ShapeDtypeStruct:
+    """The array that holds `buffer` for all replicas."""
+    aval, placement = buffer.aval, buffer.placement
+    shape = (devices.replicas, *aval.shape) if placement.varies else aval.shape
+    sharding = sharding_of(devices.resolve(placement))
+    return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def are_several_cpus(devices: Collection[Any]) -> bool:
-    """Whether XLA may hang if much work is queued on `devices`; see `queues.py`."""
+    """Whether XLA may hang if much work is queued on `devices`; see `Machine.longest_queue`."""
     return len(devices) > 1 and all(device.platform == "cpu" for device in devices)
 
 
@@ -100,15 +88,10 @@ def mesh_of(devices: tuple[Any, ...]) -> Mesh:
 
 
 @functools.cache
-def _on_host(sharding: Any) -> Sharding:
-    """`sharding` in host memory, on a backend that has any."""
-    kinds = {memory.kind for memory in jax.local_devices()[0].addressable_memories()}
-    return sharding.with_memory_kind(_HOST_MEMORY) if _HOST_MEMORY in kinds else sharding
-
-
-@functools.cache
-def _sharding(devices: tuple[Any, ...], axis: int | None) -> Sharding:
+def sharding_of(location: Location) -> Sharding:
+    devices, spec, memory = location
     if len(devices) == 1:
-        return compat.single_device_sharding(devices[0])
-    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, REPLICA_AXIS)
-    return NamedSharding(mesh_of(devices), spec)
+        sharding = compat.single_device_sharding(devices[0])
+    else:
+        sharding = NamedSharding(mesh_of(devices), PartitionSpec(*(axes or None for axes in spec)))
+    return sharding.with_memory_kind(_HOST_MEMORY) if memory == "host" else sharding

@@ -4,160 +4,202 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.profiler import TraceAnnotation
+from jax.sharding import Sharding
 
-from jipu import compat
-from jipu.plan.types import Iterate, Plan, Run, Transfer, Wait
-from jipu.run.compile import Unit, compile_units
-from jipu.run.devices import Layout, copy, put
-from jipu.run.link import Call, Linked, link
-from jipu.run.queues import awaited_calls
+from jipu import compat, machines
+from jipu.lower.calls import Call, Drain, Enqueue, Handover, Lowered, Turns, distinct_calls
+from jipu.lower.passes import lower
+from jipu.plan.types import Exchange, Plan, Run, Transfer
+from jipu.run.compile import Unit, compile_units, unit_of, units_of
+from jipu.run.devices import copy, local_devices, put, sharding_of
+
+Function: TypeAlias = Callable[..., Sequence[Any]]
+# Makes a call in the executor's place, given its micro-batch, its function and its arguments.
+Watcher: TypeAlias = Callable[[Call, int | None, Function, Sequence[Any]], Sequence[Any]]
+
+# Two slots after the buffers': for results that nothing reads, and the latest program's receipt.
+_UNUSED, _RECEIPT = -2, -1
 
 
 def load_plan(plan: Plan, donated: Collection[int]) -> Executor:
     """Compiles `plan` for the devices that there are. It may use up the `donated` arguments."""
-    layout = Layout(plan.ipus, plan.replicas, tuple(jax.devices()))
-    linked = link(plan, layout, donated)
-    _let_malloc_keep_memory()
-    return Executor(linked, layout, compile_units(linked.units()))
+    lowered = lower(plan, local_devices(plan), machines.local(), donated)
+    return Executor(lowered, compile_units(units_of(lowered)))
+
+
+@dataclass(slots=True)
+class _Progress:
+    """All the state of one step."""
+
+    slots: list[Any]
+    watcher: Watcher | None
+    queues: dict[Hashable, deque[Any]] = field(default_factory=lambda: defaultdict(deque))
+
+
+class _Bound(NamedTuple):
+    """A call with its function. One with no `inputs` is given the step's `_Progress`."""
+
+    function: Callable[..., Any]
+    inputs: tuple[int, ...] | None
+    outputs: tuple[int, ...]
+    call: Call
 
 
 class Executor:
     """Runs one plan on flat arguments. A call keeps no state here, so threads may share one."""
 
-    def __init__(self, linked: Linked, layout: Layout, compiled: Mapping[Unit, Any]) -> None:
-        plan = linked.plan
-        self.linked = linked
-        self.layout = layout
+    def __init__(self, lowered: Lowered, compiled: Mapping[Unit, Any]) -> None:
+        plan = lowered.plan
+        self.lowered = lowered
         self.compiled = compiled
-        self.input_shardings = tuple(map(layout.sharding, plan.arguments))
-        used = {slot for call in linked.calls for slot in call.inputs}.union(linked.results)
+        self.input_shardings = tuple(map(self.sharding, range(plan.argument_count)))
+        used = {slot for call in distinct_calls(lowered.calls) for slot in call.instruction.inputs}
         self._arguments = [
             (slot, self.input_shardings[slot], buffer.aval)
             for slot, buffer in enumerate(plan.arguments)
             if slot in used
         ]
-        self._slots: list[Any] = [None] * len(plan.buffers)
+        self._slots: list[Any] = [None] * (len(plan.buffers) + 2)
         for slot, value in plan.constants.items():
-            buffer = plan.buffers[slot]
-            self._slots[slot] = _constant(value, layout.sharding(buffer), buffer.aval)
-        functions = list(map(self._function, linked.calls))
-        for position in awaited_calls(linked.calls):
-            functions[position] = functools.partial(_finished, functions[position])
-        self._calls = [
-            (function, call.inputs, call.outputs, call.frees)
-            for function, call in zip(functions, linked.calls, strict=True)
-        ]
+            self._slots[slot] = self._constant(value, self.sharding(slot), plan.buffers[slot].aval)
+        self._calls = self._bind_all(lowered.calls)
 
-    def __call__(self, leaves: Sequence[Any]) -> list[Any]:
+    def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
         slots = self._slots.copy()
         for slot, sharding, aval in self._arguments:
             leaf = leaves[slot]
             is_there = isinstance(leaf, jax.Array) and leaf.sharding == sharding
             slots[slot] = leaf if is_there else _place(leaf, sharding, aval)
-        if self.linked.donated and len(set(map(id, leaves))) < len(leaves):
+        if self.lowered.donated and len(set(map(id, leaves))) < len(leaves):
             uses = Counter(map(id, leaves))
-            for slot in self.linked.donated:
+            for slot in self.lowered.donated:
                 if uses[id(leaves[slot])] > 1 and slots[slot] is not None:
                     slots[slot] = copy(slots[slot])
-
-        calls = self._named_calls if TraceAnnotation.is_enabled() else self._calls
-        for function, inputs, outputs, frees in calls:
-            for slot, value in zip(outputs, function(*[slots[i] for i in inputs]), strict=True):
-                slots[slot] = value
-            for slot in frees:
-                slots[slot] = None
-
-        results = [slots[slot] for slot in self.linked.results]
-        for position in self.linked.borrowed:  # or donating it later would delete the other's
-            results[position] = copy(results[position])
-        return results
+        watcher = watcher or (_annotated if TraceAnnotation.is_enabled() else None)
+        _make(self._calls, _Progress(slots, watcher), None)
+        return [slots[slot] for slot in self.lowered.plan.results]
 
     def placed(self, leaves: Sequence[Any]) -> list[Any]:
         """`leaves` on the devices that a call would move them to."""
-        moved = {slot: _place(leaves[slot], *where) for slot, *where in self._arguments}
+        moved = {slot: _place(leaves[slot], at, aval) for slot, at, aval in self._arguments}
         return [moved.get(slot, leaf) for slot, leaf in enumerate(leaves)]
 
-    @functools.cached_property
-    def _named_calls(self) -> list[Any]:
-        """The calls while a profile is taken. Stages share programs, so XLA's names cannot do."""
-        return [
-            (_named(call.instruction, function), *rest)
-            for call, (function, *rest) in zip(self.linked.calls, self._calls, strict=True)
-        ]
+    def spared(self, leaves: Sequence[Any]) -> list[Any]:
+        """`leaves`, with a copy of each that a call would use up."""
+        donated = self.lowered.donated
+        pairs = enumerate(leaves)
+        return [copy(x) if i in donated and isinstance(x, jax.Array) else x for i, x in pairs]
 
-    def _body(self, linked: Linked) -> Executor:
-        return Executor(linked, self.layout, self.compiled)
+    def sharding(self, slot: int) -> Sharding:
+        return sharding_of(self.lowered.devices.resolve(self.lowered.plan.buffers[slot].placement))
 
-    def _function(self, call: Call) -> Callable[..., Sequence[Any]]:
-        instruction, buffers = call.instruction, self.linked.plan.buffers
-        if isinstance(instruction, Transfer):
-            target = buffers[call.outputs[0]]
-            sharding = self.layout.sharding(target)
-            if compat.is_key(target.aval):
-                return lambda value: (jax.device_put(value, sharding),)
-            move = compat.array_mover(sharding)
-            return lambda value: (move(value),)
-        if isinstance(instruction, Wait):
-            return _wait
-        if isinstance(instruction, Iterate):
-            body = self._body(call.target)
-            shardings = [self.layout.sharding(buffers[slot]) for slot in call.outputs]
-            return functools.partial(_iterate, body, instruction.length, call.spare, shardings)
-        return self.compiled[call.target]
+    def _constant(self, value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
+        """A copy of an array that the function closes over, since its owner may donate it."""
+        if not isinstance(value, jax.Array):
+            return _place(value, sharding, aval)
+        # An executor's plan keeps `value` alive, and so its id, for as long as it keeps the copy.
+        if (copied := _copies.get((id(value), sharding))) is None:
+            copied = _copies[id(value), sharding] = copy(_place(value, sharding, aval))
+        return copied
 
+    def _program(self, unit: Unit) -> Function:
+        return self.compiled[unit]
 
-def _let_malloc_keep_memory() -> None:
-    """Spares CPU tasks the page faults on their scratch memory, some 5% of a step.
+    def _transfer(self, source: int, target: int) -> Callable[[Any], Any]:
+        sharding = self.sharding(target)
+        if compat.is_key(self.lowered.plan.buffers[target].aval):
+            return lambda value: jax.device_put(value, sharding)
+        return compat.array_mover(sharding)
 
-    glibc hands each freed block of a few megabytes back to the kernel, until it has seen a larger
-    one freed, of up to 32 MiB. This one is never touched, so it takes no memory.
-    """
-    np.empty(31 << 20, np.uint8)
+    def _bind_all(self, calls: Sequence[Call]) -> list[_Bound]:
+        return list(map(self._bind, calls))
 
-
-def _place(value: Any, sharding: Any, aval: Any) -> jax.Array:
-    if not isinstance(value, jax.Array):
-        # A copy, since a device may adopt host memory, which its owner could go on to change.
-        value = np.array(value, aval.dtype)
-        value = value.item() if aval.weak_type and value.ndim == 0 else value
-    return put(value, sharding)
-
-
-def _constant(value: Any, sharding: Any, aval: Any) -> jax.Array:
-    """A copy of an array that the function closes over, since its owner may go on to donate it."""
-    if not (isinstance(value, jax.Array) and sharding.is_fully_addressable):
-        return _place(value, sharding, aval)
-    # An executor's plan keeps `value` alive, and so its id, for as long as it keeps the copy.
-    if (copied := _copies.get((id(value), sharding))) is None:
-        copied = _copies[id(value), sharding] = copy(_place(value, sharding, aval))
-    return copied
-
-
-# All the shapes that a function is compiled for share them.
-_copies: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+    def _bind(self, call: Call) -> _Bound:
+        instruction = call.instruction
+        inputs, unused = instruction.inputs, set(call.unused)
+        outputs = tuple(_UNUSED if slot in unused else slot for slot in instruction.outputs)
+        match instruction:
+            case Run() | Exchange():
+                unit = unit_of(instruction, self.lowered)
+                inputs = tuple(inputs[position] for position in unit.input_order)
+                outputs = (*(outputs[position] for position in unit.output_order), _RECEIPT)
+                return _Bound(self._program(unit), inputs, outputs, call)
+            case Transfer():
+                send = self._transfer(inputs[0], instruction.outputs[0])
+                return _Bound(lambda value: (send(value),), inputs, outputs, call)
+            case Handover():
+                copied = [i for i in range(len(outputs)) if i not in call.spare]
+                return _Bound(
+                    functools.partial(_hand_over, copied, len(outputs)), inputs, outputs, call
+                )
+            case Turns():
+                blocks = [(self._bind_all(b.calls), b.takes, b.leaves) for b in instruction.blocks]
+                return _Bound(functools.partial(_take_turns, instruction, blocks), None, (), call)
+            case Enqueue():
+                return _Bound(functools.partial(_enqueue, instruction), None, (), call)
+            case Drain():
+                return _Bound(functools.partial(_drain, instruction), None, (), call)
+        return _Bound(_wait, inputs, (), call)
 
 
-def _named(instruction: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    if not isinstance(instruction, Run):
-        return function
-    task, part = instruction.task, instruction.micro_batch
-    # In the profiler's names, "#" begins the metadata.
-    name = "".join(c if c.isprintable() and c != "#" else "_" for c in f"{task.stage} {task.kind}")
-    details = {"ipu": task.stage.ipu} | ({} if part is None else {"micro_batch": part})
-    return jax.profiler.annotate_function(function, name, **details)
+def _make(calls: Sequence[_Bound], progress: _Progress, micro_batch: int | None) -> None:
+    slots, watcher = progress.slots, progress.watcher
+    for function, inputs, outputs, call in calls:
+        if inputs is None:
+            function(progress)
+            for slot in call.frees:
+                slots[slot] = None
+            continue
+        args = [slots[slot] for slot in inputs]
+        for slot in call.frees:
+            slots[slot] = None
+        if watcher is None:
+            results = function(*args)
+        else:
+            part = getattr(call.instruction, "micro_batch", None)
+            results = watcher(call, micro_batch if part is None else part, function, args)
+        for slot, value in zip(outputs, results, strict=True):
+            slots[slot] = value
+        args = results = value = None  # type: ignore[assignment]
 
 
-def _finished(function: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
-    outputs = function(*inputs)
-    _wait(outputs[0])
-    return outputs
+def _take_turns(loop: Turns, blocks: Sequence[Any], progress: _Progress) -> None:
+    slots = progress.slots
+    waiting: dict[tuple[int, int], Any] = {}  # each trip's buffers, between its blocks
+    for block, trip in loop.in_order():
+        calls, takes, leaves = blocks[block]
+        for slot in takes:
+            slots[slot] = waiting.pop((trip, slot))
+        _make(calls, progress, None if loop.order is None else trip)
+        for slot in leaves:
+            waiting[trip, slot], slots[slot] = slots[slot], None
+
+
+def _hand_over(copied: Sequence[int], count: int, *values: Any) -> Sequence[Any]:
+    owned = list(values[:count])
+    for position in copied:
+        owned[position] = copy(owned[position])
+    return owned
+
+
+def _enqueue(instruction: Enqueue, progress: _Progress) -> None:
+    if (receipt := progress.slots[_RECEIPT]) is not None:  # or it is another process's program
+        progress.queues[instruction.queue].append(receipt)
+
+
+def _drain(instruction: Drain, progress: _Progress) -> None:
+    queue = progress.queues[instruction.queue]
+    while len(queue) > instruction.most:
+        queue.popleft().block_until_ready()
 
 
 def _wait(*values: jax.Array) -> tuple[()]:
@@ -166,11 +208,27 @@ def _wait(*values: jax.Array) -> tuple[()]:
     return ()
 
 
-def _iterate(
-    body: Executor, length: int, spare: Collection[int], shardings: list[Any], *values: Any
-) -> list[Any]:
-    fixed = len(values) - len(shardings)
-    state = [x if i in spare else copy(x) for i, x in enumerate(values) if i >= fixed]
-    for _ in range(length):
-        state = body([*values[:fixed], *state])
-    return list(map(put, state, shardings))
+def _place(value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
+    if not isinstance(value, jax.Array):
+        # A copy, since a device may adopt host memory, which its owner could go on to change.
+        value = np.array(value, aval.dtype)
+        value = value.item() if aval.weak_type and value.ndim == 0 else value
+    return put(value, sharding)
+
+
+# All the shapes that a function is compiled for share them.
+_copies: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+
+
+def _annotated(call: Call, micro_batch: int | None, function: Function, args: Sequence[Any]) -> Any:
+    """Names a call while a profile is taken. Stages share programs, so XLA's names cannot do."""
+    if not isinstance(run := call.instruction, Run):
+        return function(*args)
+    task = run.task
+    # In the profiler's names, "#" begins the metadata.
+    name = "".join(c if c.isprintable() and c != "#" else "_" for c in f"{task.stage} {task.kind}")
+    details = {"ipu": task.stage.ipu} | (
+        {} if micro_batch is None else {"micro_batch": micro_batch}
+    )
+    with TraceAnnotation(name, **details):
+        return function(*args)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+# One pass of one stage, which every micro-batch goes through: an action's kind and stage.
+Lane: TypeAlias = tuple[str, int]
 
 
 class Action(NamedTuple):
@@ -48,6 +51,13 @@ class Schedule:
     @property
     def kinds(self) -> str:
         return "F" if not self.chain.training else "FBW" if self.splits_backward else "FB"
+
+    @property
+    def lanes(self) -> list[Lane]:
+        """In an order in which one micro-batch can go through them."""
+        stages = range(len(self.chain.ipus))
+        backward = ((kind, stage) for stage in reversed(stages) for kind in self.kinds[1:])
+        return [*(("F", stage) for stage in stages), *backward]
 
     def prerequisite(self, action: Action) -> Action | None:
         """The action that must end before `action` starts."""

@@ -16,9 +16,9 @@ from jipu.api.binding import Binder, Fit
 from jipu.api.load import Loaded, read_runnable
 from jipu.api.signature import check_alive
 from jipu.archive import trees
-from jipu.archive.container import path_text
 from jipu.archive.file import Saved
 from jipu.errors import Error, refusal
+from jipu.files import path_text
 from jipu.run.devices import copy
 from jipu.serve.engine import Engine
 from jipu.serve.infeed import snapshot

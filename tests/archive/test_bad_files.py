@@ -1,6 +1,5 @@
 import errno
 import gzip
-import json
 import os
 import pickle
 import random
@@ -82,7 +81,7 @@ def test_no_cut_or_flipped_bit_goes_unnoticed(path, good):
         (gzip.compress, "not a jipu file"),
         (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
         (lambda data: data + b"\n", "1 bytes follow its end"),
-        (lambda data: with_header(data, 8, "<I", 2), "format 2, newer than format 1"),
+        (lambda data: with_header(data, 8, "<I", 3), "format 3, newer than format 2"),
         (lambda data: with_header(data, 12, "<Q", 1 << 60), "manifest bytes, over the limit"),
         (lambda data: with_header(data, 20, "<Q", 1 << 41), "blob bytes, over the limit"),
         (lambda data: with_header(data, 20, "<Q", 1 << 39), "truncated"),
@@ -119,9 +118,9 @@ def test_right_checksums_are_not_enough(path, change, message):
 
 def test_fields_that_a_later_release_adds_are_skipped(path, step):
     def change(manifest, blobs):
-        report = json.loads(blobs[manifest["report"]])
+        report = container.decompress(blobs[manifest["report"]])
         report["energy"] = report["ops"][0]["energy"] = manifest["comment"] = 1
-        blobs[manifest["report"]] = json.dumps(report).encode()
+        blobs[manifest["report"]] = container.compress(path, report)
 
     edit(path, change)
     assert jipu.load(path).report == step.report

@@ -131,7 +131,7 @@ def test_a_scan_of_replicated_steps_with_dropout(path):
     params = normal(0, 4, 4), normal(1, 4, 4)
     args = params, normal(2, 20, 8, 4), jax.random.split(jax.random.key(0), 20)
     loaded = reloaded(path, function, *args, options=jipu.Options(replicas=2))
-    assert len(list(loaded._plan.plans())) == 2
+    assert sum(isinstance(each, types.Iterate) for each in loaded._plan.walk()) == 2
     assert_close(loaded(*args), jax.jit(function)(*args))
 
 
@@ -263,18 +263,21 @@ def test_what_a_file_cannot_hold_is_refused(path):
 
 
 def test_the_format_accounts_for_every_field_of_a_plan():
-    """A new field that changes what runs needs a place in save/plans.py and a new format."""
+    """A new field that changes what runs needs a place in archive/plans.py and a new format."""
     stored = {
         types.Plan: "ipus replicas buffers argument_count constants instructions results",
-        types.Buffer: "aval ipu role per_replica split_axis on_host",
-        types.Program: "name function reuse",
-        types.Task: "program stage kind per_replica",
+        types.Buffer: "aval placement role",
+        types.Placement: "ipus spec varies memory",
+        types.Iterate: "trips actions carries pipeline",
+        types.Pipeline: "stages schedule costs",
+        types.Program: "name function reuse work",
+        types.Task: "program stage kind per_replica recomputes",
     }
-    only_for_reports = {"loops", "ops", "name", "origin", "region"}
-    refused_at_save = {"calls_back"}
+    only_for_reports = {"ops", "name", "origin", "region", "sliced", "stashes", "flows"}
+    never_saved = {"calls_back", "parts"}
     for kind, names in stored.items():
         assert {field.name for field in dataclasses.fields(kind)} <= {
             *names.split(),
             *only_for_reports,
-            *refused_at_save,
+            *never_saved,
         }

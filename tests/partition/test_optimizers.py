@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import jipu
-from jipu.plan.types import Transfer
 from tests.oracle import assert_close, chain, check, device_ids, training_step
 
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.05), optax.sgd(0.5, momentum=0.9))
@@ -26,9 +25,7 @@ OPTIMIZERS = {
 
 def sent_outside_the_loop(compiled):
     """The shapes of the arrays that go from IPU to IPU, other than a micro-batch's [2, 16]."""
-    plan = compiled._plan
-    sent = (plan.buffers[i.inputs[0]] for i in plan.instructions if isinstance(i, Transfer))
-    return {buffer.aval.shape for buffer in sent} - {(2, 16)}
+    return {sent.aval.shape for sent, _ in compiled._plan.transfers()} - {(2, 16)}
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

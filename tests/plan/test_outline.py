@@ -9,15 +9,10 @@ import optax
 import pytest
 
 import jipu
-from jipu.plan import outline
-from tests.oracle import assert_close, compilations, normal, python_loop, training_step
+from tests.internals import lowered_for, plan_of
+from tests.oracle import assert_close, normal, python_loop, training_step
 
 ADAM = optax.adam(0.01)
-
-
-@pytest.fixture
-def every_layer_is_worth_a_call(monkeypatch):
-    monkeypatch.setattr(outline, "WORTH_A_CALL", 1)
 
 
 def scaled_gradient(factor):
@@ -52,29 +47,36 @@ def model(layers, width=4, stages=2):
     return loss, params, normal(999, 4, width)
 
 
-def compiled_programs(layers, **options):
-    loss, params, x = model(layers)
-    args = params, ADAM.init(params), x
-    with compilations() as names:
-        compiled = jipu.jit(training_step(loss, ADAM, 2), jipu.Options(**options)).compile(*args)
-    sizes = [len(unit.as_text()) for unit in compiled._executor.compiled.values()]
-    return len(names), sum(sizes)
+def step_and_shapes(layers, width=4, rows=4):
+    loss, params, _ = model(layers)
+    params = jax.tree.map(lambda _: jax.ShapeDtypeStruct((width, width), "float32"), params)
+    x = jax.ShapeDtypeStruct((rows, width), "float32")
+    return training_step(loss, ADAM, 2), params, jax.eval_shape(ADAM.init, params), x
 
 
-def distinct_ops(layers, width=4, **options):
-    """How many ops XLA would be given, and in how many programs; nothing is compiled."""
-    loss, params, x = model(layers, width)
-    step = jipu.jit(training_step(loss, ADAM, 2), jipu.Options(**options))
-    plan = step._look_up((params, ADAM.init(params), x), {})[0].decision.plan
+def distinct_ops(layers, **options):
+    """How many ops are traced and lowered, and in how many programs."""
+    plan = plan_of(*step_and_shapes(layers), **options)
     programs = {task.program: len(task.region.ops) for task in plan.tasks()}
     return sum(programs.values()), len(programs)
 
 
-def test_a_deeper_model_compiles_no_more_programs_and_no_more_code(every_layer_is_worth_a_call):
-    (few, small), (many, large) = (compiled_programs([layer] * depth) for depth in (8, 32))
+def compiled_ops(depth, width, rows):
+    """How many ops XLA would compile for a CPU, a layer's each time that a program holds it."""
+    tasks = lowered_for(*step_and_shapes([layer] * depth, width, rows)).plan.tasks()
+    return sum({task.program: len(task.region.ops) for task in tasks}.values())
+
+
+def test_a_deeper_model_has_no_more_programs_and_no_more_code():
+    (small, few), (large, many) = (distinct_ops([layer] * depth) for depth in (8, 32))
 
     assert many == few
     assert large < 1.3 * small
+
+
+@pytest.mark.parametrize(("width", "rows", "depth"), [(1024, 512, 8), (4, 4, 512)])
+def test_nor_is_more_compiled_once_its_layers_are_worth_calls(width, rows, depth):
+    assert compiled_ops(2 * depth, width, rows) < 1.3 * compiled_ops(depth, width, rows)
 
 
 @pytest.mark.parametrize("recompute", ["none", "elementwise", "stage"])
@@ -87,7 +89,7 @@ def test_a_deeper_model_compiles_no_more_programs_and_no_more_code(every_layer_i
     ],
     ids=["plain", "inner jit", "a constant for each layer"],
 )
-def test_repeated_layers_share_their_code(make, recompute, every_layer_is_worth_a_call):
+def test_repeated_layers_share_their_code(make, recompute):
     layers = [make(i) for i in range(16)]
 
     shared, _ = distinct_ops(layers, recompute=recompute)
@@ -96,15 +98,8 @@ def test_repeated_layers_share_their_code(make, recompute, every_layer_is_worth_
     assert shared < whole / 2
 
 
-def test_tiny_layers_are_left_together_and_large_ones_are_not():
-    together, apart = distinct_ops([layer] * 6, outlining=False), distinct_ops([layer] * 6, 2048)
-
-    assert distinct_ops([layer] * 6)[1] <= together[1]
-    assert apart[0] < together[0] * 0.7
-
-
 @pytest.mark.parametrize("seed", range(6))
-def test_near_identical_layers_are_never_confused(seed, every_layer_is_worth_a_call):
+def test_near_identical_layers_are_never_confused(seed):
     rng = random.Random(seed)
     changes = [{}, {}, {}, {"scale": 0.25}, {"factor": -1.0}, {"swapped": True}]
     variants = [rng.choice(changes) for _ in range(6)]
@@ -122,7 +117,7 @@ def test_near_identical_layers_are_never_confused(seed, every_layer_is_worth_a_c
         assert_close(step(params, x), expected, 1e-4)
 
 
-def test_an_outlined_update_is_exact(every_layer_is_worth_a_call):
+def test_an_outlined_update_is_exact():
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.lamb(0.1))
     loss, params, x = model([layer] * 7)
     step = training_step(loss, optimizer, 2)

@@ -1,3 +1,5 @@
+from collections import defaultdict, deque
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,8 @@ import optax
 import pytest
 
 import jipu
-from jipu.plan.types import Run, Wait
+from jipu.lower.calls import Drain, Enqueue
+from tests.internals import lowered_for
 from tests.oracle import assert_close, chain, check, compilations, device_ids, training_step
 
 ADAM = optax.adam(0.1)
@@ -142,15 +145,15 @@ def test_a_donated_numpy_array_is_left_alone():
 def test_the_host_runs_a_bounded_way_ahead_of_the_devices():
     loss, params, batch = chain(stages=2, width=64, batch=64 * 4096)
     shapes = jax.eval_shape(lambda: (params, *batch))
-    plan = jipu.jit(jipu.value_and_grad(loss, micro_batches=64)).compile(*shapes)._plan
+    lowered = lowered_for(jipu.value_and_grad(loss, micro_batches=64), *shapes)
 
-    made_for, finished, ahead = {}, -1, 0
-    for instruction in plan.instructions:
-        if isinstance(instruction, Run) and instruction.micro_batch is not None:
-            made_for.update(dict.fromkeys(instruction.outputs, instruction.micro_batch))
-            ahead = max(ahead, instruction.micro_batch - finished)
-        elif isinstance(instruction, Wait):
-            finished = max(finished, *(made_for[slot] for slot in instruction.inputs))
+    queues, finished, ahead = defaultdict(deque), -1, 0
+    for call, micro_batch in lowered.dispatched():
+        if isinstance(each := call.instruction, Enqueue):
+            queues[each.queue].append(micro_batch)
+            ahead = max(ahead, micro_batch - finished)
+        while isinstance(each, Drain) and len(queues[each.queue]) > each.most:
+            finished = max(finished, queues[each.queue].popleft())
 
     assert 1 < ahead <= 5
 

@@ -109,7 +109,7 @@ def test_the_views_keep_measured_and_modelled_apart(tmp_path):
 def test_the_profiler_names_stages_that_share_a_program(tmp_path):
     def model(x):
         for number, name in enumerate(["encode", "mix #1", "decode"]):
-            with jipu.stage(number, ipu=0, name=name):
+            with jipu.stage(number, name=name):
                 x = jnp.tanh(x @ x.T @ x)
         return x
 

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jipu
-from jipu.plan.types import Exchange
-from jipu.run.queues import awaited_calls
+from jipu.lower.calls import Drain
+from jipu.plan.types import Exchange, Run
 from tests.oracle import assert_close, chain, check, device_ids, python_loop, training_step
 from tests.subprocesses import output_of
 
@@ -95,16 +95,16 @@ def test_little_work_is_queued_on_a_mesh_of_cpus_and_none_is_left():
     """XLA can deadlock once 32 programs wait on one of its devices."""
     loss, params, batch = chain(2, batch=64)
     step = jipu.jit(jipu.value_and_grad(loss, micro_batches=64), jipu.Options(replicas=2))
-    calls = step.compile(params, *batch)._executor.linked.calls
+    lowered = step.compile(params, *batch)._executor.lowered
 
-    awaited, queued, longest = awaited_calls(calls), Counter(), 0
-    for position, call in enumerate(calls):
-        if call.target is not None:
-            queued[call.target.devices] += 1
-            longest = max(longest, queued[call.target.devices])
-            if position in awaited:
-                del queued[call.target.devices]
-    assert 1 < longest < 16 and not queued
+    queued, longest = Counter(), 0
+    for call, _ in lowered.dispatched():
+        if isinstance(each := call.instruction, Run | Exchange):
+            queued[lowered.plan.ipu_of(each)] += 1
+            longest = max(longest, *queued.values())
+        elif isinstance(each, Drain):
+            queued[each.queue[1]] = min(each.most, queued[each.queue[1]])
+    assert 1 < longest < 16 and not queued.total()
 
 
 def test_steps_that_nobody_waits_for_do_not_deadlock_two_devices(tmp_path):

@@ -22,7 +22,7 @@ class Fused(NamedTuple):
 
 
 def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
-    """The fused ops in the order that they run, and the task's outputs.
+    """The fused ops in program order, and the task's outputs.
 
     The buffers that XLA adds are new values, whose sizes go onto `sizes`.
     """
@@ -65,11 +65,11 @@ def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
                 summed[value].append(position)
         else:
             stored.update(node.inputs)
-    return _breadth_first(list(reversed(fused.values()))), outputs
+    return list(reversed(fused.values())), outputs
 
 
-def _breadth_first(fused: Sequence[Fused]) -> list[Fused]:
-    """XLA schedules for concurrency, so an op runs as soon as its operands exist."""
+def by_depth(fused: Sequence[Fused]) -> list[Fused]:
+    """The order of a scheduler that seeks concurrency: an op runs as soon as its operands exist."""
     depths: dict[int, int] = {}
     order = []
     for each in fused:

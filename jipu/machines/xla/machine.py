@@ -16,13 +16,14 @@ _OPS_IN_A_KERNEL = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Xla(Machine):
+    breadth_first: bool = False  # whether it runs each op as early as it can, not in program order
     frees_arguments = False
 
     def footprint(self, size: int) -> Footprint:
         return Footprint(size, 1)
 
     def task_peak(self, flat: Flat, interface: Interface, ipu: int, replicas: int) -> TaskPeak:
-        return peak_on_device(flat, interface, replicas)
+        return peak_on_device(flat, interface, replicas, self.breadth_first)
 
     def code(self, flats: Iterable[Flat], streamed: int) -> Iterator[tuple[str, Footprint]]:
         return iter(())
@@ -39,6 +40,10 @@ CPU = Xla(
         call_seconds=60e-6,
     ),
     keeps_barriers=False,
+    # XLA lets 32 programs wait on a CPU device, and blocks a thread of its pool to launch one more.
+    # If a collective holds the pool's other threads, none is left for its peer, and all hang.
+    longest_queue=12,
+    breadth_first=True,
 )
 # The maker's figures, and a call's cost to a Python host.
 H100 = Xla(

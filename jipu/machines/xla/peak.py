@@ -22,16 +22,19 @@ from jipu.machines.memory import (
     scratch_bytes,
     value_sizes,
 )
-from jipu.machines.xla.fusion import Fused, fuse
+from jipu.machines.xla.fusion import Fused, by_depth, fuse
 
 # When a value is first written and last read, as positions among the fused ops.
 _Span = tuple[int, int]
 
 
-def peak_on_device(flat: Flat, interface: Interface, replicas: int) -> TaskPeak:
+def peak_on_device(
+    flat: Flat, interface: Interface, replicas: int, breadth_first: bool
+) -> TaskPeak:
     sizes = value_sizes(flat, interface, replicas)
     output_sizes = [sizes[value] for value in flat.outputs]
     fused, outputs = fuse(flat, sizes)
+    fused = by_depth(fused) if breadth_first else fused
     spans = _spans(fused, sizes)
     donors = dict(interface.reuse)
     # Until an output is written, its memory can hold a temporary.
@@ -47,7 +50,11 @@ def peak_on_device(flat: Flat, interface: Interface, replicas: int) -> TaskPeak:
     for value, (first, last) in temporaries.items():
         changes[first] += sizes[value]
         changes[last + 1] -= sizes[value]
-    inside = {time: _inside(each, replicas) for time, each in enumerate(fused) if each.node.bodies}
+    inside = {
+        time: _inside(each, replicas, breadth_first)
+        for time, each in enumerate(fused)
+        if each.node.bodies
+    }
     levels = [
         level + scratch_bytes(inside.get(time, ()))
         for time, level in enumerate(itertools.accumulate(changes))
@@ -113,10 +120,10 @@ def _without_lodgers(
     return left
 
 
-def _inside(fused: Fused, replicas: int) -> tuple[Scratch, ...]:
+def _inside(fused: Fused, replicas: int, breadth_first: bool) -> tuple[Scratch, ...]:
     """The temporaries of a loop's or branch's body, and for a scan, its slices of the operands."""
     node = fused.node
-    profiles = [peak_on_device(body, Interface(), replicas) for body in node.bodies]
+    profiles = [peak_on_device(body, Interface(), replicas, breadth_first) for body in node.bodies]
     blocks = max((profile.blocks for profile in profiles), key=scratch_bytes)
     if node.name != "scan":
         return blocks

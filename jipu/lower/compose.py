@@ -1,0 +1,189 @@
+"""Makes one task out of several, or out of a whole loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import Var
+
+from jipu.ir.cost import total_work
+from jipu.ir.ops import Op, Region, rewire
+from jipu.plan.types import Buffer, Iterate, Program, Run, Task
+
+
+class _Part(NamedTuple):
+    program: Program
+    inputs: tuple[int, ...]
+    guarded: tuple[int, ...]  # positions of the inputs that go through a barrier first
+    scope: str  # for the profiler
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    """Programs in turn. Values are numbered: first the arguments, then each part's results."""
+
+    parts: tuple[_Part, ...]
+    outputs: tuple[int, ...]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        values = list(args)
+        for program, inputs, guarded, scope in self.parts:
+            held = {position: values[inputs[position]] for position in guarded}
+            held = jax.lax.optimization_barrier(held) if held else held
+            with jax.named_scope(scope):
+                values += program.as_part(*(held.get(i, values[n]) for i, n in enumerate(inputs)))
+        return [values[number] for number in self.outputs]
+
+
+@dataclass(frozen=True)
+class _Repetition:
+    """`body` again and again. Its results replace its last arguments, whose types are `carried`."""
+
+    body: _Sequence
+    trips: int
+    carried: tuple[ShapedArray, ...]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        fixed = len(args) - len(self.carried)
+
+        def trip(state: list[Any], _: None) -> tuple[list[Any], None]:
+            return list(map(with_weak_type, self.body(*args[:fixed], *state), self.carried)), None
+
+        first = list(map(with_weak_type, args[fixed:], self.carried))
+        return jax.lax.scan(trip, first, length=self.trips)[0]
+
+
+def with_weak_type(value: Any, aval: ShapedArray) -> Any:
+    """`value`, as weakly or as strongly typed as `aval`."""
+    if aval.weak_type == jax.typeof(value).weak_type:
+        return value
+    return jax.lax.convert_element_type_p.bind(
+        value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+    )
+
+
+class Composer:
+    """Tasks that it makes of the same programs, wired alike, share a program."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers = buffers
+        self._programs: dict[Hashable, Program] = {}
+
+    def sequence(self, runs: Sequence[Run], needed: Collection[int]) -> Run:
+        """One run that does the work of `runs`, and gives their results that are `needed`."""
+        made = dict.fromkeys(slot for run in runs for slot in run.outputs)
+        inputs = tuple(dict.fromkeys(s for run in runs for s in run.inputs if s not in made))
+        outputs = tuple(slot for slot in made if slot in needed)
+        function = self._wired(runs, inputs, outputs, ("contractions",))
+        reuse = self._reuse(runs, inputs, outputs)
+        region = _region(runs, inputs, outputs)
+        return Run(self._task(runs, function, reuse, 1, region), inputs, outputs)
+
+    def loop(self, loop: Iterate, is_shared: bool) -> Run:
+        """One run that takes the trips in turn.
+
+        If IPUs share the device, one micro-batch's activations take the place of all their stashes,
+        so XLA is left to merge elementwise recomputation with the forward pass.
+        """
+        runs = [run for action in loop.actions.values() for run in action if isinstance(run, Run)]
+        befores = tuple(carry.before for carry in loop.carries)
+        afters = tuple(carry.after for carry in loop.carries)
+        guarded = ("contractions",) if is_shared else ("contractions", "elementwise")
+        body = self._wired(runs, (*loop.invariants, *befores), afters, guarded)
+        function = _Repetition(body, loop.trips, tuple(self._buffers[s].aval for s in befores))
+        reuse = tuple((i, len(loop.invariants) + i) for i in range(len(befores)))
+        return Run(self._task(runs, function, reuse, loop.trips, None), loop.inputs, loop.outputs)
+
+    def _wired(
+        self,
+        runs: Sequence[Run],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        guarded: Collection[str],
+    ) -> _Sequence:
+        slots = [*inputs, *(slot for run in runs for slot in run.outputs)]
+        numbers = {slot: number for number, slot in enumerate(slots)}
+        parts = []
+        for run in runs:
+            task = run.task
+            held = (i for i, slot in enumerate(run.inputs) if self._buffers[slot].role != "sum")
+            parts.append(
+                _Part(
+                    task.program,
+                    tuple(numbers[slot] for slot in run.inputs),
+                    tuple(held) if task.recomputes in guarded else (),
+                    "loop" if task.parts else f"stage {task.stage.id} {task.kind}",
+                )
+            )
+        return _Sequence(tuple(parts), tuple(numbers[slot] for slot in outputs))
+
+    def _task(
+        self,
+        runs: Sequence[Run],
+        function: _Sequence | _Repetition,
+        reuse: tuple[tuple[int, int], ...],
+        times: int,
+        region: Region | None,
+    ) -> Task:
+        parts = tuple(part for run in runs for part in run.task.parts or (run.task,))
+        kinds = {part.kind for part in parts}
+        kinds = kinds - {"outer"} or kinds
+        kind = kinds.pop() if len(kinds) == 1 else "forward_backward"
+        if (function, reuse) not in self._programs:
+            programs = [run.task.program for run in runs]
+            amount = total_work((each.work for each in programs if each.work), times)
+            calls_back = any(each.calls_back for each in programs)
+            self._programs[function, reuse] = Program(kind, function, reuse, amount, calls_back)
+        program, first = self._programs[function, reuse], parts[0]
+        return Task(program, first.stage, kind, first.per_replica, "", region, parts)
+
+    def _reuse(
+        self, runs: Sequence[Run], inputs: Sequence[int], outputs: Sequence[int]
+    ) -> tuple[tuple[int, int], ...]:
+        """Follows each output's memory back to an input; a weight's next value takes the last's."""
+        last_read = {slot: time for time, run in enumerate(runs) for slot in run.inputs}
+        last_read |= dict.fromkeys(outputs, len(runs))
+        donors: dict[int, int] = {}
+        for time, run in enumerate(runs):
+            for output, input in run.task.program.reuse:
+                if last_read[source := run.inputs[input]] == time:
+                    donors[run.outputs[output]] = donors.get(source, source)
+        residents = {self._resident(slot): slot for slot in inputs}
+        renewed = {
+            slot: residents[key]
+            for slot in outputs
+            if slot in donors and (key := self._resident(slot)) and key in residents
+        }
+        free = {slot: position for position, slot in enumerate(inputs)}
+        pairs = []
+        for choices in renewed, donors:
+            for position, slot in enumerate(outputs):
+                if choices.get(slot) in free and (choices is renewed or slot not in renewed):
+                    pairs.append((position, free.pop(choices[slot])))
+        return tuple(pairs)
+
+    def _resident(self, slot: int) -> Hashable:
+        buffer = self._buffers[slot]
+        is_resident = buffer.role in ("weight", "state") and buffer.name
+        return (buffer.name, buffer.aval.shape, buffer.aval.dtype) if is_resident else None
+
+
+def _region(runs: Sequence[Run], inputs: Sequence[int], outputs: Sequence[int]) -> Region | None:
+    """The ops of `runs` together, for the memory model, if all of them have theirs."""
+    variables: dict[int, Var] = {}
+    ops: list[Op] = []
+    for run in runs:
+        if (region := run.task.region) is None:
+            return None
+        pairs = zip((*run.inputs, *run.outputs), (*region.inputs, *region.outputs), strict=True)
+        names = {
+            var: known for s, var in pairs if (known := variables.setdefault(s, var)) is not var
+        }
+        ops += [rewire(op, names) for op in region.ops] if names else region.ops
+    return Region(
+        tuple(variables[s] for s in inputs), tuple(ops), tuple(variables[s] for s in outputs)
+    )

@@ -1,0 +1,128 @@
+"""Joins tasks that follow one another on a device, unless the machine says that calls are free."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jipu.ir.cost import total_work
+from jipu.lower.compose import Composer
+from jipu.lower.devices import DeviceMap
+from jipu.machines.machine import Machine
+from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_readers
+
+
+def join_tasks(plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> Plan:
+    """With `joins_loops`, a loop that has only one device may become a single call."""
+    joiner = _Joiner(plan, devices, machine, joins_loops)
+    return replace(plan, instructions=joiner.block(plan.instructions, plan.results))
+
+
+class _Joiner:
+    def __init__(self, plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> None:
+        self._devices = devices
+        self._machine = machine
+        self._joins_loops = joins_loops
+        self._composer = Composer(plan.buffers)
+
+    def block(
+        self, instructions: Sequence[Instruction], wanted: Iterable[int]
+    ) -> tuple[Instruction, ...]:
+        """`instructions` in fewer calls, which still make the `wanted` buffers."""
+        looped = (self._loop(i) if isinstance(i, Iterate) else i for i in instructions)
+        groups: list[list[Any]] = []
+        for place, stretch in itertools.groupby(looped, self._place):
+            runs: list[Any] = list(stretch)
+            groups += [[each] for each in runs] if place is None else self._cut(runs)
+        needed = set(wanted)
+        joined = []
+        for group in reversed(groups):
+            joined.append(group[0] if len(group) == 1 else self._composer.sequence(group, needed))
+            needed.update(joined[-1].inputs)
+        return tuple(reversed(joined))
+
+    def _loop(self, loop: Iterate) -> Iterate | Run:
+        afters = [carry.after for carry in loop.carries]
+        if self._joins_loops and loop.pipeline and self._is_one_call(loop):
+            return self._composer.loop(loop, _spans_ipus(_runs(loop)))
+        readers = action_readers(loop.actions)
+        actions = {
+            lane: self.block(action, [*afters, *(s for s, by in readers.items() if by != {lane})])
+            for lane, action in loop.actions.items()
+        }
+        loop = replace(loop, actions=actions)
+        if self._joins_loops and not loop.pipeline and self._is_one_call(loop):
+            return self._composer.loop(loop, _spans_ipus(_runs(loop)))
+        return loop
+
+    def _is_one_call(self, loop: Iterate) -> bool:
+        """IPUs that share a device cannot overlap, so they gain nothing from separate calls."""
+        places = {self._place(each) for action in loop.actions.values() for each in action}
+        if len(places) != 1 or None in places:
+            return False
+        runs = _runs(loop)
+        is_shared = _spans_ipus(runs)
+        guarded = ("contractions",) if is_shared else ("contractions", "elementwise")
+        if not self._machine.keeps_barriers and any(r.task.recomputes in guarded for r in runs):
+            return False
+        return is_shared or self._free_calls(runs) < len(loop.actions)
+
+    def _place(self, instruction: Instruction) -> Hashable:
+        """Equal for instructions that one program can hold; None for one that must stand alone."""
+        if not isinstance(instruction, Run) or instruction.task.program.work is None:
+            return None
+        return self._devices.group_of(instruction.task.stage.ipu), instruction.task.per_replica
+
+    def _cut(self, runs: list[Run]) -> list[list[Run]]:
+        """As many calls as are free, since like layers in like calls are compiled only once."""
+        most = 1 if _spans_ipus(runs) else self._free_calls(runs)
+        repeats = [list(like) for _, like in itertools.groupby(runs, lambda run: run.task.program)]
+        calls, layers = [runs], 1
+        while 2 * layers <= max(map(len, repeats)):
+            if len(finer := _in_runs_of(layers, repeats)) <= most:
+                calls = finer
+                break
+            layers *= 2
+        if self._machine.keeps_barriers:
+            return calls
+        return [part for call in calls for part in _before_each_recomputation(call)]
+
+    def _free_calls(self, runs: Sequence[Run]) -> float:
+        rates = self._machine.rates
+        amount = total_work(run.task.program.work for run in runs if run.task.program.work)
+        return rates.free_calls(rates.seconds(amount), self._devices.groups)
+
+
+def _in_runs_of(layers: int, repeats: Sequence[list[Run]]) -> list[list[Run]]:
+    """A call for every so many like tasks, and one for all that lies between two such calls."""
+    calls: list[list[Run]] = [[]]
+    for like in repeats:
+        whole = len(like) // layers * layers if len(like) >= 2 * layers else 0
+        if whole:
+            calls += [*(like[start : start + layers] for start in range(0, whole, layers)), []]
+        calls[-1] += like[whole:]
+    return [call for call in calls if call]
+
+
+def _before_each_recomputation(runs: Sequence[Run]) -> list[list[Run]]:
+    parts: list[list[Run]] = []
+    for run in runs:
+        if not parts or run.task.recomputes == "contractions":
+            parts.append([])
+        parts[-1].append(run)
+    return parts
+
+
+def _runs(loop: Iterate) -> list[Run]:
+    return [each for action in loop.actions.values() for each in action if isinstance(each, Run)]
+
+
+def _spans_ipus(runs: Iterable[Run]) -> bool:
+    return len({ipu for run in runs for ipu in ipus_of(run.task)}) > 1
+
+
+def ipus_of(task: Task) -> set[int]:
+    """The IPUs whose work `task` does."""
+    return {part.stage.ipu for part in task.parts or (task,)}

@@ -1,0 +1,102 @@
+"""Writes instructions as calls, from last to first, so that each knows what is read after it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jipu.lower.calls import Block, Call, Handover, Turns
+from jipu.lower.devices import DeviceMap
+from jipu.lower.order import Pacer, split_blocks, turn_order
+from jipu.machines.machine import Machine
+from jipu.plan.types import Iterate, Plan, action_readers
+
+
+def write_calls(
+    plan: Plan, devices: DeviceMap, machine: Machine, donated: Collection[int]
+) -> tuple[Plan, tuple[Call, ...]]:
+    """The calls, and `plan` with results that own their memory.
+
+    A result that shared its memory would be deleted when the other holder was donated.
+    """
+    owned = range(len(plan.buffers), len(plan.buffers) + len(plan.results))
+    leaving = Handover(plan.results, tuple(owned))
+    buffers = (*plan.buffers, *(plan.buffers[slot] for slot in plan.results))
+    plan = replace(plan, buffers=buffers, results=tuple(owned))
+    pacer = Pacer(plan, devices, machine)
+    borrowed = {*range(plan.argument_count), *plan.constants}.difference(donated)
+    instructions = [*pacer.guarded(plan.instructions), *pacer.finish(), leaving]
+    return plan, _Liveness(borrowed, pacer, machine).calls(instructions, set(owned))
+
+
+class _Liveness:
+    def __init__(self, borrowed: set[int], pacer: Pacer, machine: Machine) -> None:
+        self._borrowed = borrowed
+        self._pacer = pacer
+        self._machine = machine
+
+    def calls(self, instructions: Sequence[Any], needed: set[int]) -> tuple[Call, ...]:
+        """`needed` holds what is read after `instructions`; afterwards, from their start on."""
+        written: list[Any] = []
+        for each in instructions:
+            if isinstance(each, Iterate):
+                initial, before, _, final = (
+                    zip(*each.carries, strict=True) if each.carries else [()] * 4
+                )
+                written += [Handover(initial, before), self._turns(each), Handover(before, final)]
+            else:
+                written.append(each)
+        return tuple(reversed([self._call(each, needed) for each in reversed(written)]))
+
+    def _call(self, instruction: Any, needed: set[int]) -> Call:
+        inputs = instruction.inputs
+        unused = tuple(slot for slot in instruction.outputs if slot not in needed)
+        needed.difference_update(instruction.outputs)
+        dying = Counter(slot for slot in inputs if slot not in needed)
+        needed.update(inputs)
+        first = {slot: position for position, slot in reversed(list(enumerate(inputs)))}
+        spare = frozenset(
+            first[slot]
+            for slot, reads in dying.items()
+            if slot not in self._borrowed and (reads == 1 or isinstance(instruction, Handover))
+        )
+        return Call(instruction, spare, tuple(dying), unused)
+
+    def _turns(self, loop: Iterate) -> Turns:
+        befores = tuple(carry.before for carry in loop.carries)
+        shared = {*loop.invariants, *befores}
+        parts = split_blocks(loop, self._pacer)
+        if leftovers := _leftovers(loop, shared):
+            parts[None] = [Handover(leftovers)]  # only to let go of them
+
+        needed = set(shared)
+        blocks = []
+        for instructions in reversed(parts.values()):
+            later = needed - shared
+            calls = self.calls(instructions, needed)
+            if overwritten := shared - needed:
+                calls = (Call(Handover(), frees=tuple(overwritten)), *calls)
+                needed |= overwritten
+            read = _slots(call.instruction.inputs for call in calls)
+            made = _slots(call.instruction.outputs for call in calls)
+            takes = tuple(slot for slot in read if slot not in made and slot not in shared)
+            blocks.append(Block(calls, takes, tuple(s for s in (*takes, *made) if s in later)))
+        order = turn_order(loop, list(parts), self._machine.rates)
+        return Turns((*loop.invariants, *befores), loop.trips, tuple(reversed(blocks)), order)
+
+
+def _leftovers(loop: Iterate, shared: Collection[int]) -> tuple[int, ...]:
+    """The buffers whose last reader the schedule decides, since it may hold back a "W"."""
+    rank = {lane: number for number, lane in enumerate(loop.actions)}
+    return tuple(
+        slot
+        for slot, lanes in action_readers(loop.actions).items()
+        if slot not in shared
+        and any(kind == "W" for kind, _ in sorted(lanes, key=rank.__getitem__)[:-1])
+    )
+
+
+def _slots(groups: Iterable[Iterable[int]]) -> dict[int, None]:
+    return dict.fromkeys(slot for group in groups for slot in group)

@@ -1,0 +1,124 @@
+"""When the host makes each of a loop's calls, and where it waits.
+
+A value is sent at the modelled time at which it is made. Between processes a transfer holds up both
+devices, so sent sooner or later it would keep one of them from its other work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from jipu.ir.cost import size_bytes
+from jipu.lower.calls import Drain, Enqueue, Handover
+from jipu.lower.devices import DeviceMap
+from jipu.machines.machine import Machine, Rates
+from jipu.plan.types import Exchange, Instruction, Iterate, Plan, Run, Transfer
+from jipu.schedule.actions import Lane
+from jipu.schedule.simulate import Costs, simulate
+
+# A block is a lane's tasks (False) or the transfers that follow them (True); None ends a trip.
+BlockName: TypeAlias = tuple[Lane, bool] | None
+
+# The host keeps this many actions queued on a device: enough that it never idles, and few enough
+# that the buffers of queued work stay a constant.
+_ACTIONS_AHEAD = 3
+# Where a micro-batch leaves less than this between tasks, the host may run ahead freely.
+_WORTH_PACING = 1 << 20
+
+
+class Pacer:
+    """Adds the waits."""
+
+    def __init__(self, plan: Plan, devices: DeviceMap, machine: Machine) -> None:
+        self._plan = plan
+        self._devices = devices
+        self._longest = machine.longest_queue if devices.width > 1 else None
+
+    def guarded(self, instructions: Iterable[Instruction]) -> list[Any]:
+        """`instructions`, never queueing more programs than the machine allows."""
+        done: list[Any] = []
+        for each in instructions:
+            done.append(each)
+            if self._longest and isinstance(each, Run | Exchange):
+                queue = "programs", self._devices.group_of(self._plan.ipu_of(each))
+                done += [Enqueue(queue), Drain(queue, self._longest)]
+        return done
+
+    def finish(self) -> list[Drain]:
+        """Leaves no such queue behind for the next step to add to."""
+        groups = range(self._devices.groups) if self._longest else ()
+        return [Drain(("programs", group), 0) for group in groups]
+
+    def paced(self, loop: Iterate) -> dict[Lane, tuple[list[Any], list[Any]]]:
+        """What goes before and after the tasks of each action."""
+        if loop.pipeline is None:
+            return {}
+        schedule, afters = loop.pipeline.schedule, {carry.after for carry in loop.carries}
+        runs = (i for action in loop.actions.values() for i in action if isinstance(i, Run))
+        made = (self._plan.buffers[slot] for run in runs for slot in set(run.outputs) - afters)
+        if schedule.overlaps and sum(size_bytes(buffer.aval) for buffer in made) < _WORTH_PACING:
+            return {}
+        queues = {
+            lane: ("actions", self._devices.group_of(schedule.chain.ipus[lane[1]]))
+            for lane in loop.actions
+        }
+        waits = {
+            lane: ([Drain(queue, _ACTIONS_AHEAD - 1)], [Enqueue(queue)])
+            for lane, queue in queues.items()
+        }
+        for lane in () if schedule.overlaps else list(waits)[:1]:
+            waits[lane][0].extend(Drain(queue, 0) for queue in dict.fromkeys(queues.values()))
+        return waits
+
+
+def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
+    """The instructions of each block, in one trip's order, with waits and the carries handed on."""
+    waits = pacer.paced(loop)
+    makers = {s: lane for lane, action in loop.actions.items() for i in action for s in i.outputs}
+    blocks: dict[BlockName, list[Any]] = {}
+    for lane, action in loop.actions.items():
+        end = len(action)
+        while loop.pipeline and end and isinstance(action[end - 1], Transfer):
+            end -= 1
+        before, after = waits.get(lane, ([], []))
+        blocks[lane, False] = [*before, *pacer.guarded(action[:end]), *after]
+        if own := [c for c in loop.carries if not loop.pipeline or makers[c.after] == lane]:
+            _, befores, afters, _ = zip(*own, strict=True)
+            blocks[lane, False].append(Handover(afters, befores))
+        if action[end:]:
+            blocks[lane, True] = list(action[end:])
+    return blocks
+
+
+def turn_order(
+    loop: Iterate, names: Sequence[BlockName], rates: Rates
+) -> list[tuple[int, int]] | None:
+    """Each block for each micro-batch, by the time at which it is due on this machine."""
+    if loop.pipeline is None:
+        return None
+    numbers = {name: number for number, name in enumerate(names)}
+    events = []
+    spans = simulate(loop.pipeline.schedule, _costs(loop, rates)).spans
+    for (kind, stage, trip), span in spans.items():
+        for is_send in False, True:
+            if (block := numbers.get(((kind, stage), is_send))) is not None:
+                events.append((span[is_send], block, trip))
+    events.sort(key=lambda event: event[0])  # ties keep the order of what depends on what
+    order = [(block, trip) for _, block, trip in events]
+    if None not in numbers:
+        return order
+    ends = {trip: position for position, (_, trip) in enumerate(order)}
+    return [
+        turn
+        for position, (block, trip) in enumerate(order)
+        for turn in [(block, trip), (numbers[None], trip)][: 1 + (ends[trip] == position)]
+    ]
+
+
+def _costs(loop: Iterate, rates: Rates) -> Costs:
+    def seconds(action: Iterable[Instruction]) -> float:
+        amounts = (each.task.program.work for each in action if isinstance(each, Run))
+        return sum(map(rates.seconds, filter(None, amounts)))
+
+    return Costs({lane: seconds(action) for lane, action in loop.actions.items()})

@@ -1,0 +1,55 @@
+"""The passes of lowering, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from jipu.lower.calls import Lowered
+from jipu.lower.devices import DeviceMap
+from jipu.lower.donation import task_interfaces
+from jipu.lower.join import join_tasks
+from jipu.lower.liveness import write_calls
+from jipu.machines.machine import Machine
+from jipu.plan.types import Carry, Instruction, Iterate, Plan, Transfer
+
+
+def lower(
+    plan: Plan,
+    devices: DeviceMap,
+    machine: Machine,
+    donated: Collection[int],
+    *,
+    joins_loops: bool = True,
+) -> Lowered:
+    """The calls that run `plan`. They may use up the `donated` arguments."""
+    plan = without_idle_transfers(plan, devices)
+    plan = join_tasks(plan, devices, machine, joins_loops)
+    plan, calls = write_calls(plan, devices, machine, donated)
+    return Lowered(plan, devices, frozenset(donated), calls, task_interfaces(plan, devices, calls))
+
+
+def without_idle_transfers(plan: Plan, devices: DeviceMap) -> Plan:
+    """Where two placements are the same memory, a transfer's two buffers are one."""
+    same: dict[int, int] = {}
+
+    def kept(instructions: Iterable[Instruction]) -> tuple[Instruction, ...]:
+        done: list[Instruction] = []
+        for each in instructions:
+            if isinstance(each, Iterate):
+                actions = {lane: kept(action) for lane, action in each.actions.items()}
+                carries = tuple(Carry(*(same.get(slot, slot) for slot in c)) for c in each.carries)
+                done.append(replace(each, actions=actions, carries=carries))
+                continue
+            each = each._replace(inputs=tuple(same.get(slot, slot) for slot in each.inputs))
+            if isinstance(each, Transfer):
+                ends = (plan.buffers[slot].placement for slot in (*each.inputs, *each.outputs))
+                if len(set(map(devices.resolve, ends))) == 1:
+                    same[each.outputs[0]] = each.inputs[0]
+                    continue
+            done.append(each)
+        return tuple(done)
+
+    instructions = kept(plan.instructions)
+    results = tuple(same.get(slot, slot) for slot in plan.results)
+    return replace(plan, instructions=instructions, results=results)
