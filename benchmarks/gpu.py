@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,7 +19,8 @@ import numpy as np
 import jipu
 from benchmarks.gpt import GPT
 from benchmarks.workers import in_fresh_process, machine
-from jipu.plan.types import Run
+from jipu.lower import passes
+from jipu.lower.devices import DeviceMap
 
 SIZES = {  # layers, width, tokens, micro-batch size, micro-batches, vocabulary
     "small": GPT(8, 256, 128, 8, 16, 2048),
@@ -39,14 +41,29 @@ def compile_jit(model: GPT, *args: Any) -> jax.stages.Compiled:
     return jax.jit(model.scanned_step, donate_argnums=(0, 1)).lower(*args).compile()
 
 
-CONTENDERS: dict[str, Callable[..., Any]] = {"jit": compile_jit, "jipu": compile_jipu}
+def compile_apart(model: GPT, *args: Any) -> jipu.Executable:
+    """jipu, making the calls that it would make if each IPU had a device."""
+    join = passes.join_tasks
+
+    def join_apart(plan: Any, _: Any, *rest: Any) -> Any:
+        return join(plan, DeviceMap.ample(plan), *rest)
+
+    with mock.patch.object(passes, "join_tasks", join_apart):
+        return compile_jipu(model, *args)
+
+
+CONTENDERS: dict[str, Callable[..., Any]] = {
+    "jit": compile_jit,
+    "jipu": compile_jipu,
+    "apart": compile_apart,
+}
 
 
 def count_calls(step: jipu.Executable | jax.stages.Compiled) -> int:
     """How many XLA programs one step launches."""
     if isinstance(step, jax.stages.Compiled):
         return 1
-    return sum(isinstance(call.instruction, Run) for call in step._executor.linked.calls)
+    return step._executor.lowered.count_programs()
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ def summarise(saved: file.Saved) -> str:
     )
     return "\n\n".join(
         [
-            f"{saved.name}: format {saved.format}, saved by JAX {saved.jax_version} for {saved.platform}",
+            f"{saved.name}: format {saved.format}, "
+            f"saved by JAX {saved.jax_version} for {saved.platform}",
             table(("argument", "type", "IPU", ""), _argument_rows(saved)),
             table(("result", "type", "IPU"), results),
             str(saved.report),

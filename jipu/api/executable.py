@@ -20,11 +20,13 @@ from jipu.errors import refusal
 from jipu.files import path_text
 from jipu.ir.convert import struct
 from jipu.plan.types import Plan
+from jipu.report.printable import printable
 from jipu.report.report import Report
 from jipu.run.collectives import is_readable, move
 from jipu.run.executor import load_plan
 from jipu.run.processes import SpreadExecutor
 from jipu.trace.arguments import describe
+from jipu.trace.settings import current_settings
 
 
 class Executable:
@@ -45,9 +47,8 @@ class Executable:
         self._donated = frozenset(donated)
         self._report = report
         self._out_shardings = out_shardings
-        # Saving lowers the programs again, and these settings change what they lower to.
-        config: Any = jax.config
-        self._settings = config.jax_enable_x64, config.jax_threefry_partitionable
+        # Saving lowers the programs again, and JAX's settings change what they lower to.
+        self._settings = current_settings()
         load = load_plan if jax.process_count() == 1 else SpreadExecutor
         self._executor = load(plan, donated)
 
@@ -96,8 +97,7 @@ class Executable:
                 f"frozen starts with {describe(frozen[0])}, but the first argument is a pytree.",
                 "Give a tuple of the arguments themselves, such as frozen=(params,).",
             )
-        x64, partitionable = self._settings
-        with jax.enable_x64(x64), jax.threefry_partitionable(partitionable):
+        with self._settings.applied():
             leaves, rest = Binder(saved, saved.frozen_count).bind_leading(frozen, "frozen")
             leaves = [*saved.frozen, *leaves]
             if not all(map(is_readable, leaves)):
@@ -108,7 +108,7 @@ class Executable:
             file.write(path, replace(saved, frozen_count=rest.start, frozen=tuple(leaves)))
 
     def __repr__(self) -> str:
-        return f"<jipu.Executable {self._name}>"
+        return f"<jipu.Executable {printable(self._name)}>"
 
     def _as_saved(self) -> file.Saved:
         plan, signature = self._plan, self._signature

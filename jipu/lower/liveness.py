@@ -42,9 +42,7 @@ class _Liveness:
         written: list[Any] = []
         for each in instructions:
             if isinstance(each, Iterate):
-                initial, before, _, final = (
-                    zip(*each.carries, strict=True) if each.carries else [()] * 4
-                )
+                initial, before, _, final = (tuple(c[i] for c in each.carries) for i in range(4))
                 written += [Handover(initial, before), self._turns(each), Handover(before, final)]
             else:
                 written.append(each)

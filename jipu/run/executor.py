@@ -103,13 +103,13 @@ class Executor:
         return sharding_of(self.lowered.devices.resolve(self.lowered.plan.buffers[slot].placement))
 
     def _constant(self, value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
-        """A copy of an array that the function closes over, since its owner may donate it."""
         if not isinstance(value, jax.Array):
             return _place(value, sharding, aval)
         # An executor's plan keeps `value` alive, and so its id, for as long as it keeps the copy.
-        if (copied := _copies.get((id(value), sharding))) is None:
-            copied = _copies[id(value), sharding] = copy(_place(value, sharding, aval))
-        return copied
+        if (placed := _copies.get((id(value), sharding))) is None:
+            placed = value if value.sharding == sharding else put(value, sharding)
+            _copies[id(value), sharding] = placed
+        return placed
 
     def _program(self, unit: Unit) -> Function:
         return self.compiled[unit]

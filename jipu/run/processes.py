@@ -20,7 +20,7 @@ from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run
 from jipu.run import collectives
 from jipu.run.agreement import Agreement, agree
 from jipu.run.compile import Unit, compile_units, units_of
-from jipu.run.devices import copy, local_devices, struct_of
+from jipu.run.devices import local_devices, struct_of
 from jipu.run.executor import Executor, Function, Watcher
 
 _WHEREABOUTS = "where the arrays that it passes are"
@@ -65,7 +65,7 @@ class SpreadExecutor(Executor):
         return [shared[i] if i in shared else _as_result(x) for i, x in enumerate(results)]
 
     def _constant(self, value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
-        typed = copy(value) if isinstance(value, jax.Array) else np.array(value, aval.dtype)
+        typed = value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
         return collectives.place(typed, sharding)
 
     def _program(self, unit: Unit) -> Function:

@@ -66,7 +66,7 @@ class Runtime:
             self._held[position] = copy(self._held[position])
         self._dispatching = threading.Lock()
         # Thread-local settings do not reach the engine's threads by themselves.
-        self._x64 = self._program._settings[0]
+        self._x64 = jax.config.values["jax_enable_x64"]
         self._engine = Engine(depth=saved.plan.ipus + 2)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
