@@ -60,7 +60,7 @@ def _repeated_draws(loops: Sequence[Pipeline], replicas: int) -> Iterator[str]:
                 break
 
 
-def _uncut_batch(loops: Sequence[PlannedLoop], replicas: int) -> Iterator[str]:
+def _uncut_batch(loops: Sequence[Pipeline], replicas: int) -> Iterator[str]:
     for loop in loops:
         count = loop.schedule.chain.micro_batches * replicas
         read = loop.sliced.intersection(var for op in loop.ops for var in variables(op.inputs))
