@@ -55,7 +55,7 @@ def check_count(name: str, value: Any, minimum: int, maximum: int | None = None)
         )
 
 
-def printable(name: str) -> str:
+def encodable(name: str) -> str:
     """`name` with lone surrogates escaped, since no file, terminal or compiler takes them."""
     return name.encode("utf-8", "backslashreplace").decode("utf-8")
 

@@ -19,7 +19,7 @@ from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
 from jipu.api.signature import LeafType, Signature, leaf_types, split_static
-from jipu.errors import Error, OutOfMemoryError, printable, refusal
+from jipu.errors import Error, OutOfMemoryError, encodable, refusal
 from jipu.ir.ops import Loop, walk
 from jipu.options import Options
 from jipu.partition.idle import idle_arguments
@@ -308,7 +308,7 @@ def _to_default_device(leaf: Any) -> Any:
 def _name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
-    return printable(str(getattr(function, "__name__", type(function).__name__)))
+    return encodable(str(getattr(function, "__name__", type(function).__name__)))
 
 
 def _ipus_of(shardings: Sequence[Any], step: Step) -> dict[int, int]:

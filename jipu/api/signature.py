@@ -11,6 +11,7 @@ import numpy as np
 
 from jipu.errors import refusal
 from jipu.trace.arguments import describe
+from jipu.trace.batch import PASS_THE_MASK
 
 LeafType: TypeAlias = tuple[tuple[int, ...], Any, bool]  # shape, dtype, whether weakly typed
 _SUSPECT = (jax.core.Tracer, np.ma.MaskedArray)  # JAX may give these the type of a plain array
@@ -42,10 +43,7 @@ def _fault(leaf: Any, aval: Any) -> tuple[str, str] | None:
             "Make jipu.jit the outermost one, and transform the plain function.",
         )
     if isinstance(leaf, np.ma.MaskedArray):
-        return (
-            "a masked array, and JAX has no masks",
-            "Pass its .filled(0), and its .mask as another argument.",
-        )
+        return "a masked array, and JAX has no masks", PASS_THE_MASK
     if isinstance(leaf, jax.Ref) or getattr(leaf, "is_ref", False):
         return (
             "a mutable Ref, which cannot be pipelined",

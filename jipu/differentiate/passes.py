@@ -152,7 +152,7 @@ class _Sweep:
             shares = self._cotangents.pop(var, []) + ([sums.pop(var)] if var in sums else [])
             if shares and var in self._active:
                 seeds[var] = _add(shares, backward, piece.ops[-1])
-        # With no cotangent too, JAX runs a custom rule's forward pass in place of its function.
+        # Even with no cotangent, JAX runs a custom rule's forward pass in place of its function.
         moving = (op for op in piece.ops if not self._active.isdisjoint(variables(op.inputs)))
         has_rule = any(has_custom_rule(op.operation.eqn) for op in moving)
         if not seeds and not has_rule:

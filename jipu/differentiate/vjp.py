@@ -193,7 +193,8 @@ def _sink(values: list[Any]) -> Any:
 def _watched(values: dict[int, Any], reached: set[int]) -> dict[int, Any]:
     """`values`. The backward pass adds to `reached` the keys of those that get a cotangent.
 
-    Zeros in the result cannot tell: those that a custom rule returns must still go on upstream.
+    Looking for zeros in the gradients would not do: a custom rule may return real zeros, which
+    earlier stages must still receive.
     """
 
     def backward(_: None, cotangents: dict[int, Any]) -> tuple[dict[int, Any]]:

@@ -39,7 +39,7 @@ class Origin:
 
     scope: str = ""
     traceback: Any = None
-    # JAX ends a traceback where tracing began, and a function may be all jipu's up to there.
+    # The user's line that began the tracing, for a traceback that has only jipu's and JAX's frames.
     caller: str = UNKNOWN_LINE
 
     @functools.cached_property

@@ -17,7 +17,8 @@ from jipu.trace.rules import has_backward_rule
 
 
 class _Visit(NamedTuple):
-    """A micro-batch's stay in a stage. Only the user's own `jax.grad` starts a second lap."""
+    """A stage, and how often data has gone back to an earlier one: only the user's own
+    `jax.grad` makes it do so."""
 
     lap: int
     stage: Stage

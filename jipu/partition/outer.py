@@ -173,7 +173,7 @@ def _place_leftovers(
 
 
 def _few(op: Op, stages: list[Stage]) -> list[Stage]:
-    """Where a floating op is worth repeating: not if its result is smaller than its input."""
+    """The stages that get a copy of a floating op. If it shrinks its input, the result is sent."""
     shrinks = sum(var.aval.size for var in op.outputs) < max(
         (atom.aval.size for atom in op.inputs), default=0
     )

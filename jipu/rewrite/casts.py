@@ -46,7 +46,7 @@ def _cast_last(cast: Op, op: Op) -> list[Op] | None:
 
 
 def _rewired(op: Op, inputs: tuple[Atom, ...], output: Var) -> Op:
-    # A transposed cast names a sharding, which says nothing but is tied to its operand's rank.
+    # A transposed cast has an empty sharding of its old operand's rank, which may no longer fit.
     params = {**op.params, "sharding": None} if _is_cast(op) else op.params
     eqn = op.operation.eqn.replace(invars=list(inputs), outvars=[output], params=params)
     return replace(op, operation=Operation(eqn), inputs=inputs, outputs=(output,))

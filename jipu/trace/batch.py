@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jipu import compat
 from jipu.errors import refusal
 from jipu.trace.arguments import describe, is_array, spread_prefix
 
+PASS_THE_MASK = "Pass its .filled(0), and its .mask as another argument."
 _PASS_WHOLE = "pass it whole with None in in_axes"
 
 
@@ -20,6 +22,9 @@ def cut_batch(
 ) -> dict[int, Any]:
     """The leaves that are cut, by position, each with a new axis 0 that counts micro-batches."""
     leaves = jax.tree.leaves(args)
+    for name, leaf in zip(names, leaves, strict=True):
+        if isinstance(leaf, np.ma.MaskedArray):
+            raise refusal(f"{name} is a masked array, and JAX has no masks.", PASS_THE_MASK)
     on_axis = {
         i: leaves[i]
         for i, axis in enumerate(_axes(in_axes, args))

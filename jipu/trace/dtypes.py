@@ -13,6 +13,10 @@ def summand(value: jax.Array, collect: str) -> jax.Array:
     """`value`, with integers in the type that `jnp.sum` or `jnp.mean` would add them in."""
     if collect not in ("sum", "mean") or jnp.issubdtype(value.dtype, jnp.inexact):
         return value
+    if value.dtype.kind == "V":  # narrower than a byte, which `jnp.sum` does not take
+        value = value.astype(
+            "uint8" if jnp.issubdtype(value.dtype, jnp.unsignedinteger) else "int8"
+        )
     reduce = jnp.mean if collect == "mean" else jnp.sum
     return value.astype(jax.eval_shape(reduce, value).dtype)
 

@@ -63,7 +63,7 @@ class _Context:
 
     scopes: tuple[str, ...] = ()
     transforms: tuple[str, ...] = ()
-    traceback: Any = None  # of the call, inside a library's jit: its own is from its first use
+    traceback: Any = None  # the call's, inside a library's jit, whose own are from its first use
     in_loop: bool = False
     differentiating: bool = False
     rules_have_effects: bool = False
@@ -72,7 +72,8 @@ class _Context:
 
 class _Walker:
     def __init__(self, options: Options) -> None:
-        self.numbering = Numbering(options)
+        self.numbering = Numbering(options.place, options.auto_stage)
+        self._is_strict = options.strict_stages
         self.constants: dict[int, tuple[Var, Any]] = {}
         self._caller = running_line()
         self._embedder = Embedder()
@@ -83,7 +84,7 @@ class _Walker:
         inputs = _fresh(jaxpr.jaxpr.invars)
         nodes: list[Node] = []
         outputs = self._inline(jaxpr, inputs, context, nodes)
-        places = self.numbering.options.place
+        places = self.numbering.place
         return Region(inputs, restart_calls(nodes, places) if places else tuple(nodes), outputs)
 
     def _inline(
@@ -115,7 +116,8 @@ class _Walker:
         transposed = "transpose" in context.transforms
         if eqn.primitive is mark_p:
             if scopes.allows(eqn.params["mark"]) and not transposed:
-                self.numbering.enter_places(scopes.path, origin)  # which this mark is inside
+                # A place around this mark begins first, so that the mark overrides it.
+                self.numbering.enter_places(scopes.path, origin)
                 self.numbering.begin(eqn.params["mark"], origin, "jvp" in context.transforms)
             return ()
         if (called := called_jaxpr(eqn)) is not None:
@@ -149,7 +151,7 @@ class _Walker:
                     return results
                 if len(stages) > 1:
                     raise cannot_split(eqn, stages, origin)
-            if self.numbering.options.strict_stages and stage is None and not has_loop:
+            if self._is_strict and stage is None and not has_loop:
                 for region in regions:
                     check_marked(region.ops)
             stage = min(stages, default=stage)
@@ -178,7 +180,7 @@ class _Walker:
         origin: Origin,
         nodes: list[Node],
     ) -> Sequence[Atom] | None:
-        """Brings the inside of `eqn` to light, if that can be done."""
+        """Replaces a checkpoint or a scan by its contents. Returns None for anything else."""
         if eqn.primitive is primitives.remat_p:
             return self._inline(inner_code(eqn)[0], args, context, nodes)
         if eqn.primitive is not primitives.scan_p:

@@ -112,6 +112,18 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     return jax.jvp(run, ({i: primals[i] for i in moving},), (moving,))
 
 
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    """For `jax.linear_transpose`. A linear function's VJP is its transpose at any point."""
+    unknown = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def run(chosen: dict[int, Any]) -> list[Any]:
+        return _as_scan(*(chosen.get(i, x) for i, x in enumerate(operands)), **params)
+
+    _, pull_back = jax.vjp(run, {i: jnp.zeros(a.shape, a.dtype) for i, a in unknown.items()})
+    (transposed,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    return [transposed.get(i) for i in range(len(operands))]
+
+
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
     """Maps the body, so that the loop is still there to be pipelined."""
     body, sliced, wrt, collect = (params[name] for name in ("body", "sliced", "wrt", "collect"))
@@ -161,6 +173,7 @@ loop_p.def_impl(_as_scan)
 loop_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(loop_p, mlir.lower_fun(_as_scan, multiple_results=True))
 ad.primitive_jvps[loop_p] = _jvp
+ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch
 
 
@@ -183,8 +196,9 @@ def bind_loop(
         )
     settings = current_settings()
     if needs_x64(lifted):
-        settings = settings.but(jax_explicit_x64_dtypes="allow")
-    lifted, rules = record_rules(lifted) if wrt else (lifted, [])
+        settings = settings.but(jax_enable_x64=True)
+    with settings.applied():
+        lifted, rules = record_rules(lifted) if wrt else (lifted, [])
     return apply(
         *body.consts,
         *operands,

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jipu.errors import printable
+from jipu.errors import encodable
 
 _ON = "jipu.stage"
 _OFF = "jipu.remove_stages"
@@ -51,7 +51,7 @@ mark_p.def_impl(lambda *, mark: [])
 mark_p.def_abstract_eval(lambda *, mark: [])
 mlir.register_lowering(mark_p, lambda ctx, *, mark: [])
 batching.fancy_primitive_batchers[mark_p] = lambda axis, args, dims, *, mark: (announce(mark), [])
-# It has no results, yet must stay. What comes before the equation differs between versions.
+# JAX must not drop it for having no results. The equation is the last argument in every version.
 pe.dce_rules[mark_p] = lambda *args: ([], args[-1])
 
 
@@ -98,5 +98,5 @@ def read_scopes(names: tuple[str, ...]) -> Scopes:
             kept = (Mark(*fields) for fields in json.loads(name.removeprefix(_OFF)))
             scopes = dataclasses.replace(scopes, allowed=frozenset(filter(scopes.allows, kept)))
         elif name != "rematted_computation":  # `jax.checkpoint`'s, not the user's
-            scopes = dataclasses.replace(scopes, path=(*scopes.path, *printable(name).split("/")))
+            scopes = dataclasses.replace(scopes, path=(*scopes.path, *encodable(name).split("/")))
     return scopes

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from jipu.errors import refusal
 from jipu.ir.ops import Op, Origin, Stage
-from jipu.options import Options
 from jipu.trace.marks import Mark, Scopes
 
 
@@ -23,7 +22,8 @@ class Position:
 
 @dataclass
 class Numbering:
-    options: Options
+    place: Mapping[str, int]
+    auto_stage: str
     position: Position = Position()
     _stages: dict[Mark, Stage] = field(default_factory=dict)
     _stage_at: dict[tuple[str, ...], Stage | None] = field(default_factory=dict)
@@ -56,14 +56,14 @@ class Numbering:
             # The user's own backward pass goes where the forward pass of the same scope went.
             self.position = replace(self.position, sticky=None)
             return self._scoped(scopes, origin) or self._stage_at.get(scopes.path)
-        if not self.options.place:
+        if not self.place:
             return self.position.sticky or self._scoped(scopes, origin)
         self.enter_places(scopes.path, origin)
         stage = self._stage_at[scopes.path] = self.position.sticky or self._scoped(scopes, origin)
         return stage
 
     def check_places_matched(self) -> None:
-        for path in self.options.place:
+        for path in self.place:
             if all(match_end(path, seen) is None for seen in self._stage_at):
                 scopes = {"/".join(seen[:n]) for seen in self._stage_at for n in range(1, 9)} - {""}
                 nearest = difflib.get_close_matches(path, scopes, n=5, cutoff=0)
@@ -81,17 +81,17 @@ class Numbering:
 
     def enter_places(self, path: tuple[str, ...], origin: Origin) -> None:
         """Begins the mark of each `place` that `path` has just come under."""
-        ends = {name: match_end(name, path) for name in self.options.place}
+        ends = {name: match_end(name, path) for name in self.place}
         inside = tuple(name for _, name in sorted((e, n) for n, e in ends.items() if e is not None))
         for name in inside:
             if name not in self.position.inside:
-                self.begin(Mark(None, self.options.place[name], None, sticky=True), origin)
+                self.begin(Mark(None, self.place[name], None, sticky=True), origin)
         self.position = replace(self.position, inside=inside)
 
     def _number(self, mark: Mark, origin: Origin) -> Stage:
         if mark.id is not None:
             number = mark.id
-        elif self.options.auto_stage == "increment":
+        elif self.auto_stage == "increment":
             number = self.position.highest_id + 1
         elif mark.ipu is not None:
             number = mark.ipu

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jipu.errors import check_count, printable, refusal
+from jipu.errors import check_count, encodable, refusal
 from jipu.options import MOST_IPUS, MOST_STAGES
 from jipu.trace import instances, marks
 from jipu.trace.functions import WrappedFunction
@@ -93,7 +93,7 @@ def stage(
     if not isinstance(name, str | None):
         raise refusal(f"The stage's name is {name!r}.", "Give a string.")
     id, ipu = (None if number is None else int(number) for number in (id, ipu))
-    return Marker(Mark(id, ipu, name and printable(name), bool(sticky)))
+    return Marker(Mark(id, ipu, name and encodable(name), bool(sticky)))
 
 
 def remove_stages(f: _Callable) -> _Callable:

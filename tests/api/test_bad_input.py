@@ -173,3 +173,9 @@ def test_a_loop_that_jax_has_differentiated_is_not_called_missing(options):
     step = jipu.pipeline(jnp.dot, micro_batches=2, in_axes=(0, None), collect="sum")
     with pytest.raises(jipu.Error, match=r"not inside .*jax\.grad"):
         jipu.jit(jax.grad(lambda *a: step(*a).sum()), jipu.Options(**options))(ones(2, 2), ones(2))
+
+
+def test_a_masked_batch_that_the_step_closes_over():
+    batch = {"x": np.ma.masked_array(ones(2, 3))}
+    with pytest.raises(jipu.Error, match=r"batch\['x'\] is a masked array"):
+        jipu.jit(lambda w: jipu.pipeline(loss, micro_batches=2)(w, batch))(ones(3))

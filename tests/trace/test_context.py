@@ -120,6 +120,12 @@ def test_checkify_of_a_loop_that_it_cannot_see_into_is_refused():
         jipu.jit(step)(X)
 
 
+def test_a_linear_loop_can_be_transposed():
+    loop = jipu.pipeline(lambda x: jipu.stage(1)(jnp.dot)(x, W), micro_batches=2, in_axes=0)
+
+    assert_close(jipu.jit(jax.linear_transpose(loop, X))(X), (X @ W.T,))
+
+
 @pytest.fixture(params=["jax_remat3", "jax_scan3"])
 def upgrade_flag(request):
     before = getattr(jax.config, request.param)
@@ -212,6 +218,10 @@ def wide_loop(w, x):
         (
             jipu.pipeline(wide_across_stages, micro_batches=2, collect="sum"),
             jnp.square(X * W[0]).sum(),
+        ),
+        (
+            jipu.value_and_grad(wide_across_stages, micro_batches=1),
+            jax.value_and_grad(lambda w: jnp.square(X * w).sum())(W[0]),
         ),
         (wide_loop, jax.value_and_grad(lambda w: jnp.square(X * w).sum() / 2)(W[0])),
     ],

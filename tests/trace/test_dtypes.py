@@ -46,3 +46,9 @@ def test_a_scan_across_stages_keeps_weak_types(wrap):
     ys = jipu.jit(wrap(lambda x: jax.lax.scan(trip, x, length=1)[1]))(jnp.ones(2))
 
     assert_close(ys * jnp.bfloat16(1), jnp.bfloat16([0.5]))
+
+
+def test_a_sum_of_integers_narrower_than_a_byte():
+    step = jipu.pipeline(lambda x: x.astype("int4"), micro_batches=4, in_axes=0, collect="sum")
+
+    assert_close(jipu.jit(step)(jnp.full(4, 7)), jnp.int32([28]))
