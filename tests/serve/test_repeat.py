@@ -18,7 +18,8 @@ from tests.oracle import assert_close, chain, compilations, device_ids, normal, 
 def no_thread_is_left():
     before = set(threading.enumerate())
     yield
-    assert set(threading.enumerate()) <= before
+    # Python lists one of XLA's threads as "Dummy" once a callback has logged from it.
+    assert {t for t in threading.enumerate() if not t.name.startswith("Dummy")} <= before
 
 
 def double(carry, x):
@@ -265,7 +266,6 @@ def test_bad_arguments(call, message):
 
 
 @pytest.mark.parametrize("failing", [1, 3, 4])
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_callback_that_raises_leaves_the_last_good_carry(failing):
     def checked(x):
         if x == failing:
