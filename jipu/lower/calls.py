@@ -57,7 +57,7 @@ class Turns:
     inputs: tuple[int, ...]
     trips: int
     blocks: tuple[Block, ...]
-    # (block, micro-batch); None for a loop of steps, each of which takes all the blocks in turn
+    # (block, its first micro-batch); None for a loop of steps, which take all the blocks in turn
     order: Sequence[tuple[int, int]] | None
     outputs: tuple[int, ...] = ()
 

@@ -1,8 +1,8 @@
-"""Makes one task out of several, or out of a whole loop."""
+"""Makes one task out of several, out of several trips, or out of a whole loop."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jax.extend.core import Var
 
 from jipu.ir.cost import total_work
 from jipu.ir.ops import Op, Region, rewire
-from jipu.plan.types import Buffer, Iterate, Program, Run, Task
+from jipu.plan.types import Buffer, Carry, Iterate, Program, Run, Task
 
 
 class _Part(NamedTuple):
@@ -41,20 +41,23 @@ class _Sequence:
 
 @dataclass(frozen=True)
 class _Repetition:
-    """`body` again and again. Its results replace its last arguments, whose types are `carried`."""
+    """`body` again and again. Results that are not carried are stacked."""
 
-    body: _Sequence
+    body: Callable[..., Any]
     trips: int
-    carried: tuple[ShapedArray, ...]
+    carried: tuple[tuple[int, int, ShapedArray], ...]  # a result, the input it replaces, its type
+    stacked: tuple[int, ...] = ()  # the inputs that have an entry for each trip
 
     def __call__(self, *args: Any) -> list[Any]:
-        fixed = len(args) - len(self.carried)
+        def trip(state: dict[int, Any], entries: dict[int, Any]) -> Any:
+            given = state | entries
+            results = dict(enumerate(self.body(*(given.get(i, x) for i, x in enumerate(args)))))
+            return {i: with_weak_type(results.pop(o), aval) for o, i, aval in self.carried}, results
 
-        def trip(state: list[Any], _: None) -> tuple[list[Any], None]:
-            return list(map(with_weak_type, self.body(*args[:fixed], *state), self.carried)), None
-
-        first = list(map(with_weak_type, args[fixed:], self.carried))
-        return jax.lax.scan(trip, first, length=self.trips)[0]
+        first = {i: with_weak_type(args[i], aval) for _, i, aval in self.carried}
+        last, results = jax.lax.scan(trip, first, {i: args[i] for i in self.stacked}, self.trips)
+        results |= {output: last[input] for output, input, _ in self.carried}
+        return [results[position] for position in range(len(results))]
 
 
 def with_weak_type(value: Any, aval: ShapedArray) -> Any:
@@ -70,7 +73,7 @@ class Composer:
     """Tasks that it makes of the same programs, wired alike, share a program."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self._buffers = buffers
+        self.buffers = list(buffers)
         self._programs: dict[Hashable, Program] = {}
 
     def sequence(self, runs: Sequence[Run], needed: Collection[int]) -> Run:
@@ -94,9 +97,23 @@ class Composer:
         afters = tuple(carry.after for carry in loop.carries)
         guarded = ("contractions",) if is_shared else ("contractions", "elementwise")
         body = self._wired(runs, (*loop.invariants, *befores), afters, guarded)
-        function = _Repetition(body, loop.trips, tuple(self._buffers[s].aval for s in befores))
         reuse = tuple((i, len(loop.invariants) + i) for i in range(len(befores)))
+        carried = tuple((*pair, self.buffers[befores[pair[0]]].aval) for pair in reuse)
+        function = _Repetition(body, loop.trips, carried)
         return Run(self._task(runs, function, reuse, loop.trips, None), loop.inputs, loop.outputs)
+
+    def bundle(self, run: Run, size: int, own: Collection[int], carries: Sequence[Carry]) -> Run:
+        """`run` for `size` trips, with a new axis 0 on the buffers that are each trip's `own`."""
+        befores = {carry.after: carry.before for carry in carries}
+        carried = tuple(
+            (position, run.inputs.index(befores[slot]), self.buffers[slot].aval)
+            for position, slot in enumerate(run.outputs)
+            if slot in befores
+        )
+        stacked = tuple(position for position, slot in enumerate(run.inputs) if slot in own)
+        function = _Repetition(run.task.program.as_part, size, carried, stacked)
+        reuse = tuple((output, input) for output, input, _ in carried)
+        return run._replace(task=self._task([run], function, reuse, size, None))
 
     def _wired(
         self,
@@ -110,7 +127,7 @@ class Composer:
         parts = []
         for run in runs:
             task = run.task
-            held = (i for i, slot in enumerate(run.inputs) if self._buffers[slot].role != "sum")
+            held = (i for i, slot in enumerate(run.inputs) if self.buffers[slot].role != "sum")
             parts.append(
                 _Part(
                     task.program,
@@ -167,7 +184,7 @@ class Composer:
         return tuple(pairs)
 
     def _resident(self, slot: int) -> Hashable:
-        buffer = self._buffers[slot]
+        buffer = self.buffers[slot]
         is_resident = buffer.role in ("weight", "state") and buffer.name
         return (buffer.name, buffer.aval.shape, buffer.aval.dtype) if is_resident else None
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jipu.ir.cost import total_work
+from jipu.lower.bundle import bundled
 from jipu.lower.compose import Composer
 from jipu.lower.devices import DeviceMap
 from jipu.machines.machine import Machine
@@ -15,9 +16,10 @@ from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_reader
 
 
 def join_tasks(plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> Plan:
-    """With `joins_loops`, a loop that has only one device may become a single call."""
+    """With `joins_loops`, one call may also take several of a loop's trips, or all of them."""
     joiner = _Joiner(plan, devices, machine, joins_loops)
-    return replace(plan, instructions=joiner.block(plan.instructions, plan.results))
+    instructions = joiner.block(plan.instructions, plan.results)
+    return replace(plan, instructions=instructions, buffers=tuple(joiner.composer.buffers))
 
 
 class _Joiner:
@@ -25,7 +27,7 @@ class _Joiner:
         self._devices = devices
         self._machine = machine
         self._joins_loops = joins_loops
-        self._composer = Composer(plan.buffers)
+        self.composer = Composer(plan.buffers)
 
     def block(
         self, instructions: Sequence[Instruction], wanted: Iterable[int]
@@ -39,23 +41,25 @@ class _Joiner:
         needed = set(wanted)
         joined = []
         for group in reversed(groups):
-            joined.append(group[0] if len(group) == 1 else self._composer.sequence(group, needed))
+            joined.append(group[0] if len(group) == 1 else self.composer.sequence(group, needed))
             needed.update(joined[-1].inputs)
         return tuple(reversed(joined))
 
     def _loop(self, loop: Iterate) -> Iterate | Run:
         afters = [carry.after for carry in loop.carries]
         if self._joins_loops and loop.pipeline and self._is_one_call(loop):
-            return self._composer.loop(loop, _spans_ipus(_runs(loop)))
+            return self.composer.loop(loop, _spans_ipus(_runs(loop)))
         readers = action_readers(loop.actions)
         actions = {
             lane: self.block(action, [*afters, *(s for s, by in readers.items() if by != {lane})])
             for lane, action in loop.actions.items()
         }
         loop = replace(loop, actions=actions)
-        if self._joins_loops and not loop.pipeline and self._is_one_call(loop):
-            return self._composer.loop(loop, _spans_ipus(_runs(loop)))
-        return loop
+        if not self._joins_loops:
+            return loop
+        if not loop.pipeline and self._is_one_call(loop):
+            return self.composer.loop(loop, _spans_ipus(_runs(loop)))
+        return bundled(loop, self.composer, self._devices, self._machine.rates)
 
     def _is_one_call(self, loop: Iterate) -> bool:
         """IPUs that share a device cannot overlap, so they gain nothing from separate calls."""

@@ -103,7 +103,7 @@ def turn_order(
     for (kind, stage, trip), span in spans.items():
         for is_send in False, True:
             if (block := numbers.get(((kind, stage), is_send))) is not None:
-                events.append((span[is_send], block, trip))
+                events.append((span[is_send], block, trip * loop.bundle))
     events.sort(key=lambda event: event[0])  # ties keep the order of what depends on what
     order = [(block, trip) for _, block, trip in events]
     if None not in numbers:

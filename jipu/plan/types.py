@@ -136,6 +136,7 @@ class Iterate:
     actions: Mapping[Lane, tuple[Instruction, ...]]  # in an order in which one trip can run
     carries: tuple[Carry, ...]
     pipeline: Pipeline | None = None  # how trips overlap; without one, they run in turn
+    bundle: int = 1  # how many micro-batches lowering has put into each trip
 
     @functools.cached_property
     def invariants(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 # One pass of one stage, which every micro-batch goes through: an action's kind and stage.
@@ -58,6 +58,14 @@ class Schedule:
         stages = range(len(self.chain.ipus))
         backward = ((kind, stage) for stage in reversed(stages) for kind in self.kinds[1:])
         return [*(("F", stage) for stage in stages), *backward]
+
+    def first(self, micro_batches: int) -> Schedule:
+        """This schedule, for fewer micro-batches."""
+        rows = {
+            ipu: tuple(action for action in row if action.micro_batch < micro_batches)
+            for ipu, row in self.rows.items()
+        }
+        return replace(self, chain=replace(self.chain, micro_batches=micro_batches), rows=rows)
 
     def prerequisite(self, action: Action) -> Action | None:
         """The action that must end before `action` starts."""

@@ -274,10 +274,21 @@ def test_the_format_accounts_for_every_field_of_a_plan():
         types.Task: "program stage kind per_replica recomputes",
     }
     only_for_reports = {"ops", "name", "origin", "region", "sliced", "stashes", "flows"}
-    never_saved = {"calls_back", "parts"}
+    never_saved = {"calls_back", "parts", "bundle"}
     for kind, names in stored.items():
         assert {field.name for field in dataclasses.fields(kind)} <= {
             *names.split(),
             *only_for_reports,
             *never_saved,
         }
+
+
+def test_a_file_hardly_grows_with_the_micro_batches(path):
+    def size(micro_batches):
+        loss, params, batch = chain(2, batch=micro_batches)
+        step = jipu.jit(jipu.value_and_grad(loss, micro_batches=micro_batches))
+        step.compile(params, *batch).save(path)
+        assert jipu.load(path).report == step.report(params, *batch)
+        return path.stat().st_size
+
+    assert size(1024) < 1.5 * size(16)

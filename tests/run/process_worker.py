@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -142,6 +143,33 @@ def differ():
         except jipu.Error as error:
             messages[name] = str(error)
     return messages, x.is_deleted()
+
+
+def dispatch_ahead():
+    """Process 1 makes its call only once process 0's has returned, as it can if none waits."""
+    step, x = jipu.jit(model((0, 1))), batch(0)
+    *carry, _ = step(*step(*start((0, 1)), *x)[:3], *x)
+    returned = Path(sys.argv[1], "returned")
+    deadline = time.monotonic() + 20
+    while jax.process_index() and not returned.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    was_first = returned.exists()
+    *_, loss = step(*carry, *x)
+    returned.touch()
+    return was_first, float(loss)
+
+
+def part_ways():
+    """The error when the processes make different calls, both of which they have made before."""
+    x = np.ones(4, np.float32)
+    steps = [jipu.jit(f) for f in (jnp.sin, jnp.cos)]
+    for step in steps:
+        step(x)
+    steps[jax.process_index()](x)
+    try:
+        jipu.device_get(())
+    except jipu.Error as error:
+        return str(error)
 
 
 def die():

@@ -17,6 +17,7 @@ from tests.oracle import assert_close
 from tests.run import process_worker as worker
 
 CASES = "stages replicas odds_and_ends offloaded_scan initialise_in_place compiled_programs"
+CASES += " dispatch_ahead part_ways"
 
 
 def test_two_processes(tmp_path):
@@ -28,6 +29,7 @@ def test_two_processes(tmp_path):
     check_out_shardings_reach_other_processes(run)
     check_a_process_compiles_only_its_own_tasks(run)
     check_processes_that_differ_are_all_refused_before_anything_runs(run)
+    check_a_later_call_waits_for_no_process_and_is_still_compared(run)
     check_the_survivor_of_a_killed_process_ends_with_an_error(run)
 
 
@@ -111,6 +113,13 @@ def check_processes_that_differ_are_all_refused_before_anything_runs(run):
             assert f"Process 1 differs from process 0 in {difference}" in messages[name]
             assert "process_worker.py:" in messages[name]
         assert not was_donated
+
+
+def check_a_later_call_waits_for_no_process_and_is_still_compared(run):
+    (_, loss), (process_0_had_returned, same_loss) = run.seen("dispatch_ahead")
+    assert process_0_had_returned and loss == same_loss
+    for message in run.seen("part_ways"):
+        assert "Process 1 differs from process 0 in the function" in message
 
 
 def check_the_survivor_of_a_killed_process_ends_with_an_error(run):

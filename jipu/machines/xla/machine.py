@@ -37,7 +37,7 @@ CPU = Xla(
         bandwidth=10e9 * _OPS_IN_A_KERNEL,
         link_bandwidth=10e9,
         op_seconds=2e-6 / _OPS_IN_A_KERNEL,
-        call_seconds=60e-6,
+        call_seconds=150e-6,
     ),
     keeps_barriers=False,
     # XLA lets 32 programs wait on a CPU device, and blocks a thread of its pool to launch one more.

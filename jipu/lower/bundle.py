@@ -1,0 +1,84 @@
+"""Gives each call several micro-batches, where one is too little work to be worth a call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from jipu.ir.cost import size_bytes
+from jipu.lower.compose import Composer
+from jipu.lower.devices import DeviceMap
+from jipu.machines.machine import Rates
+from jipu.plan.types import Buffer, Iterate, Pipeline, Run
+
+# Bundles keep more micro-batches in flight than a report says, so they may add only this much.
+_NEGLIGIBLE_BYTES = 8 << 20
+# Fewer bundles than this for each stage would hardly overlap.
+_BUNDLES_A_STAGE = 2
+
+
+def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates) -> Iterate:
+    """`loop`, or one of fewer trips that does the same. It restacks the `composer`'s buffers."""
+    buffers, carried = composer.buffers, {slot for carry in loop.carries for slot in carry}
+    body = [each for action in loop.actions.values() for each in action]
+    own = [slot for each in body for slot in each.outputs if slot not in carried]
+    if loop.pipeline is None or not _can_bundle(loop, loop.pipeline):
+        return loop
+    in_flight = sum(size_bytes(buffers[slot].aval) for slot in own) * _depth(loop.pipeline)
+    size = _best_size(loop, 1 + _NEGLIGIBLE_BYTES // max(1, in_flight), devices, rates)
+    if size == 1:
+        return loop
+    actions = {
+        lane: tuple(
+            composer.bundle(each, size, set(own), loop.carries) if isinstance(each, Run) else each
+            for each in action
+        )
+        for lane, action in loop.actions.items()
+    }
+    for slot in own:
+        buffers[slot] = _stacked(buffers[slot], size)
+    trips = loop.trips // size
+    pipeline = replace(loop.pipeline, schedule=loop.pipeline.schedule.first(trips))
+    return Iterate(trips, actions, loop.carries, pipeline, size)
+
+
+def _can_bundle(loop: Iterate, pipeline: Pipeline) -> bool:
+    """Each action must be one call, of known cost: a callback may take any time."""
+    actions = ([each for each in a if isinstance(each, Run)] for a in loop.actions.values())
+    return pipeline.schedule.overlaps and all(
+        len(runs) == 1 and not runs[0].task.program.calls_back for runs in actions
+    )
+
+
+def _depth(pipeline: Pipeline) -> int:
+    """About how many micro-batches are in flight."""
+    schedule = pipeline.schedule
+    if not schedule.chain.training:
+        return schedule.chain.micro_batches
+    return schedule.depth(0, "F", schedule.kinds[-1])
+
+
+def _best_size(loop: Iterate, most: int, devices: DeviceMap, rates: Rates) -> int:
+    """Larger bundles spare calls, and take longer to fill the pipeline."""
+    busy: Counter[int] = Counter()
+    for run in (i for action in loop.actions.values() for i in action if isinstance(i, Run)):
+        if amount := run.task.program.work:
+            busy[devices.group_of(run.task.stage.ipu)] += rates.seconds(amount)  # type: ignore[assignment]
+    calls, stages = len(loop.actions), 1 + max((stage for _, stage in loop.actions), default=0)
+    slowest = max(busy.values(), default=0.0)
+    if rates.free_calls(slowest, devices=1) >= calls:
+        return 1
+    most = min(most, loop.trips // (_BUNDLES_A_STAGE * stages))
+
+    def seconds(size: int) -> float:
+        return (loop.trips / size + stages - 1) * (size * slowest + calls * rates.call_seconds)
+
+    return min((n for n in range(1, most + 1) if loop.trips % n == 0), key=seconds, default=1)
+
+
+def _stacked(buffer: Buffer, size: int) -> Buffer:
+    spec = buffer.placement.spec
+    placement = replace(buffer.placement, spec=((), *spec) if spec else ())
+    return replace(
+        buffer, aval=buffer.aval.update(shape=(size, *buffer.aval.shape)), placement=placement
+    )
