@@ -25,6 +25,12 @@ class Stage:
     ipu: int
     name: str = ""
     source: str = field(default="", compare=False)  # the line of its mark, if it has one
+    # Outside a loop, the IPUs that do its ops together, each on its part of a stack of layers.
+    group: tuple[int, ...] = ()
+
+    @property
+    def ipus(self) -> tuple[int, ...]:
+        return self.group or (self.ipu,)
 
     def __str__(self) -> str:
         return f"stage {self.id}" + (f" ({self.name})" if self.name else "")
