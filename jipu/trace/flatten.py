@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +23,6 @@ from jipu.ir.ops import (
     Operation,
     Origin,
     Region,
-    Result,
     Scan,
     Stage,
     free_variables,
@@ -38,12 +36,12 @@ from jipu.trace.calls import restart_calls
 from jipu.trace.constants import Embedder, snapshot, snapshot_literals
 from jipu.trace.effects import all_effects, with_effects
 from jipu.trace.leafwise import split_by_leaf
-from jipu.trace.loop_primitive import all_results, loop_p
+from jipu.trace.loop_primitive import loop_p
+from jipu.trace.loop_record import loop_record
 from jipu.trace.marks import mark_p, read_scopes
 from jipu.trace.nested import established_form, hidden_code
 from jipu.trace.numbering import Numbering, check_marked
 from jipu.trace.rules import is_custom_rule, rule_traces
-from jipu.trace.settings import Settings
 from jipu.trace.unsupported import cannot_split, check_supported
 
 
@@ -200,17 +198,15 @@ class _Walker:
     def _loop(
         self, eqn: JaxprEqn, args: tuple[Atom, ...], context: _Context, origin: Origin
     ) -> Node:
-        layout = {name: eqn.params[name] for name in ("body", "sliced", "wrt", "collect")}
-        wrt = layout["wrt"]
         inside = replace(
             context,
             in_loop=True,
-            differentiating=bool(wrt),
+            differentiating=bool(eqn.params["wrt"]),
             rules_have_effects=context.rules_have_effects or bool(eqn.params["rule_effects"]),
             checkpoint=None,
         )
         before = self.numbering.position
-        body = self.region(layout["body"], inside)
+        body = self.region(eqn.params["body"], inside)
         self.numbering.position = before  # a sticky mark ends with the loop
         outputs = _fresh(eqn.outvars)
         if context.in_loop:
@@ -218,36 +214,7 @@ class _Walker:
             if len(stages) > 1:
                 raise cannot_split(eqn, stages, origin)
             return Op(self._operation(eqn, context), args, outputs, origin, min(stages), "forward")
-
-        values = body.outputs[1:] if wrt else body.outputs
-        collected = zip(
-            [*values, *(body.inputs[i] for i in wrt)], all_results(**layout), outputs, strict=True
-        )
-        results = [
-            Result(value, how, output, is_gradient=position >= len(values))
-            for position, (value, (_, how), output) in enumerate(collected)
-        ]
-        captured = _captured(body)
-        return Loop(
-            inputs=(*args, *captured),
-            binders=(*body.inputs, *captured),
-            sliced=frozenset(
-                v for v, cut in zip(body.inputs, layout["sliced"], strict=True) if cut
-            ),
-            ops=body.ops,
-            objective=body.outputs[0] if wrt else None,
-            results=tuple(results),
-            micro_batches=eqn.params["micro_batches"],
-            origin=origin,
-            parameters=frozenset(body.inputs[i] for i in wrt),
-            context=functools.partial(_as_written, eqn.params["settings"], eqn.ctx),
-        )
-
-
-@contextlib.contextmanager
-def _as_written(settings: Settings, equation_context: Any) -> Iterator[None]:
-    with settings.applied(), equation_context.manager:
-        yield
+        return loop_record(eqn, args, outputs, body, _captured(body), origin)
 
 
 def _fresh(atoms: Sequence[Atom]) -> tuple[Var, ...]:

@@ -1,0 +1,53 @@
+"""Reads a micro-batch loop's equation into the record that the later passes work on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from jipu.ir.ops import Atom, Loop, Origin, Region, Result
+from jipu.trace.loop_primitive import all_results
+from jipu.trace.settings import Settings
+
+
+def loop_record(
+    eqn: JaxprEqn,
+    args: Sequence[Atom],
+    outputs: Sequence[Var],
+    body: Region,
+    captured: Sequence[Var],
+    origin: Origin,
+) -> Loop:
+    """`body` is the flattened body of `eqn`, and `captured` are the constants that it reads."""
+    layout = {name: eqn.params[name] for name in ("body", "sliced", "wrt", "collect")}
+    wrt = layout["wrt"]
+    values = body.outputs[1:] if wrt else body.outputs
+    collected = zip(
+        [*values, *(body.inputs[i] for i in wrt)], all_results(**layout), outputs, strict=True
+    )
+    results = [
+        Result(value, how, output, is_gradient=position >= len(values))
+        for position, (value, (_, how), output) in enumerate(collected)
+    ]
+    return Loop(
+        inputs=(*args, *captured),
+        binders=(*body.inputs, *captured),
+        sliced=frozenset(v for v, cut in zip(body.inputs, layout["sliced"], strict=True) if cut),
+        ops=body.ops,
+        objective=body.outputs[0] if wrt else None,
+        results=tuple(results),
+        micro_batches=eqn.params["micro_batches"],
+        origin=origin,
+        parameters=frozenset(body.inputs[i] for i in wrt),
+        context=functools.partial(_as_written, eqn.params["settings"], eqn.ctx),
+    )
+
+
+@contextlib.contextmanager
+def _as_written(settings: Settings, equation_context: Any) -> Iterator[None]:
+    with settings.applied(), equation_context.manager:
+        yield
