@@ -16,11 +16,13 @@ from jipu.schedule.simulate import Costs
 
 
 def encode_stage(stage: Stage) -> dict[str, Any]:
-    return {"id": int(stage.id), "ipu": int(stage.ipu), "name": stage.name}
+    entry = {"id": int(stage.id), "ipu": int(stage.ipu), "name": stage.name}
+    return entry | {"group": list(map(int, stage.group))}
 
 
 def decode_stage(entry: Mapping[str, Any], ipus: int) -> Stage:
-    return Stage(whole_number(entry["id"]), pick(range(ipus), entry["ipu"]), str(entry["name"]))
+    ipu, *group = (pick(range(ipus), each) for each in (entry["ipu"], *entry.get("group", ())))
+    return Stage(whole_number(entry["id"]), ipu, str(entry["name"]), group=tuple(group))
 
 
 def encode_pipeline(pipeline: Pipeline) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from jipu.plan.types import (
     Wait,
 )
 
-_EXCHANGES = ("sum", "gather", "scatter")
+_EXCHANGES = ("sum", "gather", "scatter", "stack", "unstack")
 
 
 def encode_plan(path: str, plan: Plan, platform: str, blobs: list[Any]) -> dict[str, Any]:
