@@ -156,3 +156,17 @@ def stored_dtype(dtype: Any) -> Any | None:
         return None
     element = dtype._rules.physical_element_aval(dtype)
     return None if element.shape else element.dtype
+
+
+def layout_of(array: Any) -> Any:
+    """What `default_layout` gives for an ordinary array. `array.format` takes ten times as long."""
+    return getattr(array, "_pjrt_layout", None) if array.sharding.is_fully_addressable else None
+
+
+def default_layout(sharding: Any, aval: Any) -> Any:
+    """The order in memory of the elements of an array that a program makes; None for keys."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) or not sharding.is_fully_addressable:
+        return None
+    device = min(sharding.device_set, key=lambda device: device.id)
+    dtype = np.dtype(bool) if aval.dtype == jax.dtypes.float0 else aval.dtype
+    return device.client.get_default_layout(dtype, sharding.shard_shape(aval.shape), device)

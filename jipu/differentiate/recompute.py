@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import Var
 
 from jipu.differentiate.pieces import is_checkpoint
+from jipu.ir.cost import has_contraction
 from jipu.ir.ops import Atom, Op, copy_op, rewire, variables
 
 
@@ -48,8 +49,31 @@ def recompute_instead(
             entries = [v for v in variables(op.inputs) if v in not_kept or v not in varying]
             ops += [copy_op(source, names, phase="recompute") for source in waiting.take(entries)]
             ops.append(rewire(op, names))
-        rewritten.append(ops)
+        rewritten.append(_weights_twice(ops, varying))
     return rewritten
+
+
+def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
+    """`block`, making again for the backward pass what it made from weights for its recomputation.
+
+    Otherwise a dequantised weight would live from one to the other, that of every layer at once.
+    """
+    again = [op for op in block if op.phase == "recompute" and not op.effects]
+    made = {var for op in block for var in op.outputs}
+    fixed: set[Var] = set()
+    for op in again:
+        if all(v in fixed or not (v in made or v in varying) for v in variables(op.inputs)):
+            fixed.update(op.outputs)
+    if not any(has_contraction(op) for op in again if fixed.isdisjoint(op.outputs)):
+        return block
+    waiting = _Waiting(op for op in again if not fixed.isdisjoint(op.outputs))
+    names: dict[Var, Atom] = {}
+    ops = []
+    for op in block:
+        if op.phase == "backward":
+            ops += [copy_op(source, names) for source in waiting.take(op.inputs)]
+        ops.append(rewire(op, names) if op.phase == "backward" else op)
+    return ops
 
 
 class _Waiting:

@@ -15,6 +15,7 @@ from typing import Any
 
 from jax.extend.core import Literal, Var
 
+from jipu.ir.cost import work
 from jipu.ir.ops import Op, Stage
 from jipu.ir.repeats import Repeat, equation_count, find_repeats
 from jipu.ir.signature import literal_key
@@ -22,6 +23,8 @@ from jipu.plan.drafts import Draft
 
 # Layers of fewer equations than this are put together: each part adds buffers to a call.
 _SMALLEST_PART = 48
+# One that touches this many bytes stays apart, so that XLA can hold one layer's values at a time.
+_LARGE_LAYER = 16 << 20
 # Sharing fewer equations than this saves less than one more program costs to compile.
 _WORTH_SHARING = 32
 
@@ -57,9 +60,10 @@ def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:
 def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]:
     """The repeat in equal runs; none if it is best left whole."""
     layer = _layer(draft, repeat)
-    layers = 1 << (math.ceil(_SMALLEST_PART / longest_pass) - 1).bit_length()
+    is_large = work(layer).bytes >= _LARGE_LAYER
+    layers = 1 if is_large else 1 << (math.ceil(_SMALLEST_PART / longest_pass) - 1).bit_length()
     count, length = repeat.count // layers, layers * repeat.period
-    if (count - 1) * layers * sum(map(equation_count, layer)) < _WORTH_SHARING:
+    if not is_large and (count - 1) * layers * sum(map(equation_count, layer)) < _WORTH_SHARING:
         return []
     starts = range(repeat.start, repeat.start + count * length, length)
     return [draft.ops[start : start + length] for start in starts]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 from jax.extend.core import Literal, Var
 
 from jipu.ir.ops import Atom, Origin, Region
@@ -65,7 +66,9 @@ class Writer:
 
     def result(self, atom: Atom) -> int:
         """The buffer in which `atom` leaves the step."""
-        return self.move(atom, replace(self._placement(atom), memory=self.label(atom).memory))
+        is_hosted = atom.aval.memory_space == jax.memory.Space.Host
+        memory = "host" if is_hosted else self.label(atom).memory
+        return self.move(atom, replace(self._placement(atom), memory=memory))
 
     def move(self, atom: Atom, placement: Placement) -> int:
         """The buffer with `atom` in `placement`, sent there if need be."""

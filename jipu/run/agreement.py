@@ -30,17 +30,17 @@ class Agreement:
 
     def __init__(self, facts: Mapping[str, Any]) -> None:
         self._names = list(facts)
-        row = np.zeros((_MOST_FACTS, hashlib.sha256().digest_size), np.uint8)
+        row = np.zeros((_MOST_FACTS, hashlib.sha512().digest_size), np.uint8)
         for number, fact in enumerate(facts.values()):
-            row[number] = np.frombuffer(hashlib.sha256(repr(fact).encode()).digest(), np.uint8)
+            row[number] = np.frombuffer(hashlib.sha512(repr(fact).encode()).digest(), np.uint8)
         self._table = stacked(row)
 
     def post(self) -> None:
         _read_answers(wait=False)
-        _unread.append((self, gather(self._table)))
+        _unread.append((self, _comparer()(self._table)))
 
-    def check(self, table: np.ndarray) -> None:
-        for name, column in zip(self._names, (table != table[0]).any(axis=-1).T, strict=False):
+    def check(self, differs: np.ndarray) -> None:
+        for name, column in zip(self._names, differs.T, strict=False):
             if column.any():
                 raise refusal(
                     f"Process {column.argmax()} differs from process 0 in {name}.",
@@ -84,6 +84,17 @@ def everywhere() -> NamedSharding:
 def _by_process() -> NamedSharding:
     devices = tuple(jax.local_devices(i)[0] for i in range(jax.process_count()))
     return NamedSharding(mesh_of(devices), PartitionSpec(REPLICA_AXIS))
+
+
+@functools.cache
+def _comparer() -> Any:
+    """On the devices: XLA runs a CPU program with no arithmetic in the caller's thread."""
+
+    def differs(table: jax.Array) -> jax.Array:
+        table = jax.lax.with_sharding_constraint(table, everywhere())
+        return (table != table[0]).any(axis=-1)
+
+    return jax.jit(differs, out_shardings=everywhere())
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jipu import compat
 from jipu.errors import refusal
-from jipu.lower.compose import with_weak_type
+from jipu.ir.convert import with_type
 from jipu.plan.types import REPLICA_AXIS
 from jipu.run.agreement import agree, everywhere, gather, stacked
 from jipu.run.devices import are_several_cpus, mesh_of, put
@@ -126,7 +126,7 @@ def broadcaster(types: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Sequence[Any
 
     def pick(tables: list[Any]) -> list[Any]:
         chosen = (_like(t, x[at]) for t, x, at in zip(types, tables, holders, strict=True))
-        return list(map(with_weak_type, chosen, types))  # type: ignore[arg-type]
+        return list(map(with_type, chosen, types))  # type: ignore[arg-type]
 
     pick_locally = jax.jit(pick)
 

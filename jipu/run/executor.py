@@ -19,6 +19,7 @@ from jipu import compat, machines
 from jipu.lower.calls import Call, Drain, Enqueue, Handover, Lowered, Turns, distinct_calls
 from jipu.lower.passes import lower
 from jipu.plan.types import Exchange, Plan, Run, Transfer
+from jipu.run import nans
 from jipu.run.compile import Unit, compile_units, unit_of, units_of
 from jipu.run.devices import copy, local_devices, put, sharding_of
 
@@ -33,7 +34,7 @@ _UNUSED, _RECEIPT = -2, -1
 def load_plan(plan: Plan, donated: Collection[int]) -> Executor:
     """Compiles `plan` for the devices that there are. It may use up the `donated` arguments."""
     lowered = lower(plan, local_devices(plan), machines.local(), donated)
-    return Executor(lowered, compile_units(units_of(lowered)))
+    return _Checked(plan, lowered)
 
 
 @dataclass(slots=True)
@@ -68,6 +69,9 @@ class Executor:
             for slot, buffer in enumerate(plan.arguments)
             if slot in used
         ]
+        self._layouts = {
+            slot: compat.default_layout(at, aval) for slot, at, aval in self._arguments
+        }
         self._slots: list[Any] = [None] * (len(plan.buffers) + 2)
         for slot, value in plan.constants.items():
             self._slots[slot] = self._constant(value, self.sharding(slot), plan.buffers[slot].aval)
@@ -78,7 +82,9 @@ class Executor:
         for slot, sharding, aval in self._arguments:
             leaf = leaves[slot]
             is_there = isinstance(leaf, jax.Array) and leaf.sharding == sharding
-            slots[slot] = leaf if is_there else _place(leaf, sharding, aval)
+            slots[slot] = leaf = leaf if is_there else _place(leaf, sharding, aval)
+            if compat.layout_of(leaf) != self._layouts[slot]:
+                slots[slot] = copy(leaf)  # its programs were compiled for the default
         if self.lowered.donated and len(set(map(id, leaves))) < len(leaves):
             uses = Counter(map(id, leaves))
             for slot in self.lowered.donated:
@@ -149,6 +155,28 @@ class Executor:
             case Drain():
                 return _Bound(functools.partial(_drain, instruction), None, (), call)
         return _Bound(_wait, inputs, (), call)
+
+
+class _Checked(Executor):
+    """An executor that heeds `jax_debug_nans`. It then donates nothing, so as to run again."""
+
+    def __init__(self, plan: Plan, lowered: Lowered) -> None:
+        super().__init__(lowered, compile_units(units_of(lowered)))
+        self._plan = plan
+
+    def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
+        if not (alarms := nans.wanted_alarms()):
+            return super().__call__(leaves, watcher)
+        with nans.alarms_off():
+            results = super().__call__(self.spared(leaves), watcher)
+            if (word := nans.invalid(alarms, results)) is None:
+                return results
+            apart = lower(self._plan, self.lowered.devices, machines.local(), (), joins_loops=False)
+            accuse = functools.partial(
+                nans.accuse, [word], apart.plan, order=lambda run: unit_of(run, apart).input_order
+            )
+            Executor(apart, compile_units(units_of(apart)))(leaves, accuse)
+        raise FloatingPointError(f"invalid value ({word}) encountered in a result of the step")
 
 
 def _make(calls: Sequence[_Bound], progress: _Progress, micro_batch: int | None) -> None:

@@ -13,11 +13,12 @@ from jax.core import ShapedArray
 from jax.sharding import Sharding
 
 from jipu import compat, machines
+from jipu.errors import refusal
 from jipu.ir.convert import struct
 from jipu.lower.devices import DeviceMap
 from jipu.lower.passes import lower
 from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run
-from jipu.run import collectives
+from jipu.run import collectives, nans
 from jipu.run.agreement import Agreement, agree
 from jipu.run.compile import Unit, compile_units, units_of
 from jipu.run.devices import local_devices, struct_of
@@ -47,6 +48,11 @@ class SpreadExecutor(Executor):
 
     @collectives.watching_peers()
     def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
+        if nans.wanted_alarms():
+            raise refusal(
+                "jax_debug_nans and jax_debug_infs cannot look into other processes.",
+                "Run the step in one process, where IPUs share the devices that there are.",
+            )
         # One process may have gone on to another step, so they compare notes at every call.
         travelling = collectives.travellers(leaves, self._wanted)
         if self._routine_call is None:

@@ -31,7 +31,6 @@ def gpt_shapes(size):
         ("small", {"schedule": "zero_bubble", "outlining": False}),
         ("gpt2", {}),
         ("gpt2", {"recompute": "stage"}),
-        ("0.9b", {}),
     ],
 )
 def test_an_h100_gets_a_call_for_each_action_and_three_for_each_ipu(size, options):

@@ -74,7 +74,7 @@ def test_a_deeper_model_has_no_more_programs_and_no_more_code():
     assert large < 1.3 * small
 
 
-@pytest.mark.parametrize(("width", "rows", "depth"), [(1024, 512, 8), (4, 4, 512)])
+@pytest.mark.parametrize(("width", "rows", "depth"), [(1024, 512, 8), (128, 256, 32)])
 def test_nor_is_more_compiled_once_its_layers_are_worth_calls(width, rows, depth):
     assert compiled_ops(2 * depth, width, rows) < 1.3 * compiled_ops(depth, width, rows)
 

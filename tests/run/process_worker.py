@@ -147,16 +147,16 @@ def differ():
 
 def dispatch_ahead():
     """Process 1 makes its call only once process 0's has returned, as it can if none waits."""
-    step, x = jipu.jit(model((0, 1))), batch(0)
-    *carry, _ = step(*step(*start((0, 1)), *x)[:3], *x)
+    step = jipu.jit(jnp.sin)
+    x = step(step(np.ones(4, np.float32)))
     returned = Path(sys.argv[1], "returned")
     deadline = time.monotonic() + 20
     while jax.process_index() and not returned.exists() and time.monotonic() < deadline:
         time.sleep(0.01)
     was_first = returned.exists()
-    *_, loss = step(*carry, *x)
+    x = step(x)
     returned.touch()
-    return was_first, float(loss)
+    return was_first, jipu.device_get(x).tolist()
 
 
 def part_ways():

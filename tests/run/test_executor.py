@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import jipu
 from jipu.lower.calls import Drain, Enqueue
@@ -171,3 +172,21 @@ def test_all_shapes_share_one_copy_of_an_array_that_the_step_closes_over():
 
     assert [step(jnp.ones((rows, 7))) for rows in (1, 2, 3)] == [77, 154, 231]
     assert sum(array.shape == table.shape for array in jax.live_arrays()) == 2
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_an_argument_may_have_any_layout(stage):
+    x = jnp.arange(6.0).reshape(2, 3)
+    by_column = jax.device_put(x, Format(Layout((1, 0)), x.sharding))
+
+    assert_close(jipu.jit(jipu.stage(stage)(jnp.sin))(by_column), jnp.sin(x))
+
+
+def test_a_result_that_is_put_in_host_memory_comes_back_there():
+    def function(x):
+        return jax.device_put(jipu.stage(1)(jnp.sin)(x), jax.memory.Space.Host)
+
+    result = jipu.jit(function)(x := jnp.arange(4.0))
+
+    assert (result.sharding.memory_kind, device_ids(result)) == ("pinned_host", [1])
+    assert_close(result, jnp.sin(x))

@@ -116,8 +116,8 @@ def check_processes_that_differ_are_all_refused_before_anything_runs(run):
 
 
 def check_a_later_call_waits_for_no_process_and_is_still_compared(run):
-    (_, loss), (process_0_had_returned, same_loss) = run.seen("dispatch_ahead")
-    assert process_0_had_returned and loss == same_loss
+    (_, values), (process_0_had_returned, same_values) = run.seen("dispatch_ahead")
+    assert process_0_had_returned and values == same_values
     for message in run.seen("part_ways"):
         assert "Process 1 differs from process 0 in the function" in message
 
