@@ -16,7 +16,7 @@ from jipu.serve.runtime import Runtime
 from jipu.targets import Target
 from jipu.trace.checkpoint import recomputation_checkpoint
 from jipu.trace.micro_batches import pipeline, value_and_grad
-from jipu.trace.stage import remove_stages, stage
+from jipu.trace.stage import remove_stages, stage, stages
 
 __all__ = [
     "Error",
@@ -37,6 +37,7 @@ __all__ = [
     "remove_stages",
     "repeat",
     "stage",
+    "stages",
     "targets",
     "value_and_grad",
 ]

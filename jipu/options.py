@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jipu.errors import check_choice, check_count, refusal
@@ -20,6 +21,7 @@ PATTERNS = ("expand_cast", "slice_cast", "in_place")
 MOST_MICRO_BATCHES = 1 << 20
 MOST_IPUS = 1 << 12  # in one replica
 MOST_STAGES = 1 << 20
+MOST_PARTS = 1 << 12  # of one scan
 MOST_REPLICAS = 1 << 16
 
 
@@ -46,7 +48,8 @@ class Options:
         strict_stages: Whether an op of the model outside every mark, after the first mark, is an
             error.
         place: Sticky marks for code that cannot be edited: from a `jax.named_scope` path, such as
-            "Net/Block_4", to an IPU.
+            "Net/Block_4", to an IPU; or for a scope with a scan over layers, to a list of IPUs, as
+            in `jipu.stages`.
         target: The chip whose limits hold, such as `jipu.targets.MK2`. With None there are no
             limits, and the report predicts bytes per device.
         auto_round_ipus: With a target, whether to reserve the next power of two of IPUs rather
@@ -69,7 +72,7 @@ class Options:
     )
     auto_stage: str = "same_as_ipu"
     strict_stages: bool = False
-    place: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    place: Mapping[str, int | Sequence[int]] = dataclasses.field(default_factory=dict, hash=False)
     target: Target | None = None
     auto_round_ipus: bool = False
     outlining: bool = True
@@ -87,7 +90,7 @@ class Options:
             check_count("auto_partition", self.auto_partition, minimum=1, maximum=MOST_IPUS)
             object.__setattr__(self, "auto_partition", int(self.auto_partition))
         _check_recompute(self.recompute)
-        _check_place(self.place)
+        object.__setattr__(self, "place", _checked_place(self.place))
         if not isinstance(self.target, Target | None):
             raise refusal(f"target is {self.target!r}.", "Give a chip, such as jipu.targets.MK2.")
         object.__setattr__(self, "patterns", _checked_patterns(self.patterns))
@@ -152,8 +155,28 @@ def _check_recompute(recompute: Any) -> None:
             check_choice("recompute", mode, RECOMPUTE_MODES)
 
 
-def _check_place(place: Any) -> None:
+def _checked_place(place: Any) -> dict[str, int | Sequence[int]]:
     if not isinstance(place, Mapping) or not all(isinstance(path, str) for path in place):
         raise refusal(f"place is {place!r}.", 'Map scope paths to IPUs: {"Net/Block_4": 1}.')
+    checked: dict[str, int | Sequence[int]] = {}
     for path, ipu in place.items():
-        check_count(f"place[{path!r}]", ipu, minimum=0, maximum=MOST_IPUS - 1)
+        if isinstance(ipu, list | tuple | range) or getattr(ipu, "ndim", 0):
+            checked[path] = list(checked_numbers(f"place[{path!r}]", ipu, MOST_IPUS))
+        else:
+            check_count(f"place[{path!r}]", ipu, minimum=0, maximum=MOST_IPUS - 1)
+            checked[path] = int(ipu)
+    return checked
+
+
+def checked_numbers(name: str, values: Any, limit: int) -> tuple[int, ...]:
+    """The stage ids or IPUs for the parts of a scan, each below `limit`."""
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping | set)
+    found = list(itertools.islice(values, MOST_PARTS + 1)) if is_list else []
+    if not 0 < len(found) <= MOST_PARTS:
+        raise refusal(
+            f"{name} is {values!r:.80}.",
+            f"Give a list of 1 to {MOST_PARTS:,} numbers, such as range(4).",
+        )
+    for value in found:
+        check_count(f"An entry of {name}", value, minimum=0, maximum=limit - 1)
+    return tuple(map(int, found))

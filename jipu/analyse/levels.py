@@ -30,7 +30,7 @@ class Levels:
         extra: Callable[[Task], int],
         frees_arguments: bool,
     ) -> None:
-        """`sizes` has each buffer's bytes, and `extra` gives what a task adds while it runs."""
+        """`sizes` has each buffer's bytes on one device, and `extra` gives what a task adds while it runs."""
         self._lowered = lowered
         self._sizes = sizes
         self._extra = extra
@@ -71,7 +71,7 @@ class Levels:
 
     def _during(self, call: Call) -> Counter[int]:
         if isinstance(run := call.instruction, Run):
-            return Counter({run.task.stage.ipu: self._extra(run.task)})
+            return Counter(dict.fromkeys(run.task.stage.ipus, self._extra(run.task)))
         return self._by_ipu(_allocated(call))
 
     def _freed(self, call: Call) -> list[int]:
@@ -87,12 +87,15 @@ class Levels:
     def _by_ipu(self, slots: Sequence[int]) -> Counter[int]:
         totals: Counter[int] = Counter()
         for slot in slots:
-            totals[self._lowered.plan.buffers[slot].ipu] += self._sizes[slot]
+            for ipu in self._lowered.plan.buffers[slot].placement.ipus:
+                totals[ipu] += self._sizes[slot]
         return totals
 
 
 def _allocated(call: Call) -> Sequence[int]:
     outputs = call.instruction.outputs
+    if isinstance(call.instruction, Exchange) and call.instruction.is_view:
+        return ()
     if isinstance(call.instruction, Run | Transfer | Exchange):
         return outputs
     return [slot for position, slot in enumerate(outputs) if position not in call.spare]

@@ -7,6 +7,7 @@ Each distinct program is analysed once, and the result is replayed over the lowe
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from jipu.lower.passes import lower
 from jipu.machines.flat import Flat, flat_form, origin_of
 from jipu.machines.memory import Scratch, tile_bytes
 from jipu.options import Options
-from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task
+from jipu.plan.types import REPLICA_AXIS, STAGE_AXIS, Buffer, Exchange, Plan, Program, Run, Task
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
 
 _CURVE_POINTS = 200
@@ -59,14 +60,20 @@ class MemoryModel:
         self.tasks = list(self._lowered.interfaces)
         regions = {task.program: task.region for task in self.tasks}
         self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
+        cuts = (each for each in self._plan.walk() if isinstance(each, Exchange))
+        shards = {slot for each in cuts if each.how == "unstack" for slot in each.outputs}
         task_peak = functools.cache(machine.task_peak)
         self._peaks = {
-            task: task_peak(self.flats[task.program], interface, task.stage.ipu, plan.replicas)
+            task: task_peak(
+                self.flats[task.program], interface, task.stage.ipu, self._parts_of(task)
+            )
             for task, interface in self._lowered.interfaces.items()
         }
         self._footprints = [
-            machine.footprint(self._size(buffer) if buffer.placement.memory == "device" else 0)
-            for buffer in self._plan.buffers
+            machine.footprint(
+                self._size(b) if b.placement.memory == "device" and slot not in shards else 0
+            )
+            for slot, b in enumerate(self._plan.buffers)
         ]
         sizes = [footprint.bytes for footprint in self._footprints]
         self._levels = Levels(
@@ -100,7 +107,7 @@ class MemoryModel:
             offloaded=sum(
                 self._size(b)
                 for b in self._plan.arguments
-                if b.placement.memory == "host" and b.ipu == ipu
+                if b.placement.memory == "host" and ipu in b.placement.ipus
             ),
             peak=max(curve, key=lambda point: point.bytes),
             peak_source=origin.source if origin else "",
@@ -115,7 +122,14 @@ class MemoryModel:
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
     def _size(self, buffer: Buffer) -> int:
-        return size_bytes(buffer.aval) // (self._plan.replicas if buffer.placement.spec else 1)
+        """Its bytes on one device."""
+        sizes = {STAGE_AXIS: len(buffer.placement.ipus), REPLICA_AXIS: self._plan.replicas}
+        parts = math.prod(sizes[name] for names in buffer.placement.spec for name in names)
+        return size_bytes(buffer.aval) // parts
+
+    def _parts_of(self, task: Task) -> int:
+        """Into how many parts its split values are cut."""
+        return len(task.stage.group) or self._plan.replicas
 
     def _highest(self, ipu: int) -> Moment:
         return max(self._levels.curves[ipu], key=lambda moment: moment.bytes)
@@ -129,13 +143,15 @@ class MemoryModel:
             copies.subtract(set(run.outputs) - {run.outputs[i] for i in peak.made})
             copies.subtract(run.inputs[i] for i in peak.freed)
             blocks += peak.blocks
-        return sorted(s for s in copies.elements() if self._plan.buffers[s].ipu == ipu), blocks
+        return sorted(
+            s for s in copies.elements() if ipu in self._plan.buffers[s].placement.ipus
+        ), blocks
 
     def _code(self, ipu: int) -> Iterator[Scratch]:
         plan = self._plan
-        programs = dict.fromkeys(task.program for task in self.tasks if task.stage.ipu == ipu)
+        programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
         ends = (*plan.arguments, *(plan.buffers[slot] for slot in plan.results))
-        streamed = sum(self._size(buffer) for buffer in ends if buffer.ipu == ipu)
+        streamed = sum(self._size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
         for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
             yield Scratch(part, "code", name)
 
@@ -194,7 +210,9 @@ def _label(moment: Moment) -> str:
     if moment.call is None:
         return "start"
     if isinstance(exchange := moment.call.instruction, Exchange):
-        return f"{exchange.how} over replicas"
+        return (
+            "exchange of shards" if exchange.how == "reshard" else f"{exchange.how} over replicas"
+        )
     return "transfer"
 
 

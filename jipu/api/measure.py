@@ -28,7 +28,7 @@ def measure_step(executor: Executor, leaves: Sequence[Any]) -> MeasuredStep:
     rows: list[list[MeasuredTask]] = [[] for _ in range(plan.ipus)]
     for timing in timings:
         run = timing.instruction
-        for ipu in ipus_of(run.task) if isinstance(run, Run) else [plan.ipu_of(run)]:
+        for ipu in ipus_of(run.task) if isinstance(run, Run) else plan.ipus_of(run):
             row, task = rows[ipu], _task(timing, ipu)
             # One pass of a stage may be several calls.
             if row and replace(row[-1], start=row[-1].end, end=task.end) == task:
@@ -43,5 +43,5 @@ def _task(timing: Timing, ipu: int) -> MeasuredTask:
     run, micro_batch, start, end = timing
     if not isinstance(run, Run):
         return MeasuredTask("exchange", None, None, start, end)
-    stage = next(part.stage for part in run.task.parts or (run.task,) if part.stage.ipu == ipu)
+    stage = next(part.stage for part in run.task.parts or (run.task,) if ipu in part.stage.ipus)
     return MeasuredTask(run.task.kind, stage.id, micro_batch, start, end)

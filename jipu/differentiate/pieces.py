@@ -22,6 +22,8 @@ from jipu.trace.checkpoint import CHECKPOINT_NAME
 
 # Layers of at least this many equations become pieces, so that equal ones are traced once.
 _SMALLEST_LAYER = 24
+# The policy of an op that does its own recomputation, and needs no checkpoint around it.
+AS_WRITTEN = "none"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +41,13 @@ def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[
         if isinstance(owner, Op):
             pieces.append(Piece(run, None))
         elif owner is not None:
-            pieces.append(Piece(run, _policy(owner.policy or "stage")))
+            pieces.append(Piece(run, policy_for(owner.policy or "stage")))
         elif mode == "stage":
-            pieces += [Piece(part, _policy(mode)) for part in _between_checkpoints(run)]
+            pieces += [Piece(part, policy_for(mode)) for part in _between_checkpoints(run)]
         elif mode in ("none", "elementwise"):
-            pieces += _layers(run, None if mode == "none" else _policy(mode))
+            pieces += _layers(run, policy_for(mode))
         else:
-            pieces.append(Piece(run, _policy(mode)))
+            pieces.append(Piece(run, policy_for(mode)))
     if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1], mode):
         pieces[-1] = replace(pieces[-1], policy=None)
     return pieces
@@ -56,7 +58,10 @@ def is_checkpoint(primitive: Primitive, params: Mapping[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _policy(mode: Recompute) -> Callable[..., Any]:
+def policy_for(mode: Recompute) -> Callable[..., Any] | None:
+    if mode == "none":
+        return None
+
     def keeps(primitive: Primitive, *avals: Any, **params: Any) -> Any:
         if is_checkpoint(primitive, params):
             answer = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 
 from jipu.ir.cost import size_bytes
@@ -60,10 +61,10 @@ def _depth(pipeline: Pipeline) -> int:
 
 def _best_size(loop: Iterate, most: int, devices: DeviceMap, rates: Rates) -> int:
     """Larger bundles spare calls, and take longer to fill the pipeline."""
-    busy: Counter[int] = Counter()
+    busy: Counter[Hashable] = Counter()
     for run in (i for action in loop.actions.values() for i in action if isinstance(i, Run)):
         if amount := run.task.program.work:
-            busy[devices.group_of(run.task.stage.ipu)] += rates.seconds(amount)  # type: ignore[assignment]
+            busy[devices.groups_of(run.task.stage.ipus)] += rates.seconds(amount)  # type: ignore[assignment]
     calls, stages = len(loop.actions), 1 + max((stage for _, stage in loop.actions), default=0)
     slowest = max(busy.values(), default=0.0)
     if rates.free_calls(slowest, devices=1) >= calls:

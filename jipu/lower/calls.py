@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from jipu.lower.devices import DeviceMap
 from jipu.machines.memory import Interface
@@ -82,7 +82,14 @@ class Lowered:
 
     def count_programs(self) -> int:
         """How many times a step starts a program."""
-        return sum(isinstance(call.instruction, Run | Exchange) for call, _ in self.dispatched())
+        return sum(is_program(call.instruction) for call, _ in self.dispatched())
+
+
+def is_program(instruction: object) -> TypeGuard[Run | Exchange]:
+    """Whether XLA runs it."""
+    return isinstance(instruction, Run) or (
+        isinstance(instruction, Exchange) and not instruction.is_view
+    )
 
 
 def distinct_calls(calls: Iterable[Call]) -> Iterator[Call]:

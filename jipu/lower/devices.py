@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jipu.plan.types import Placement, Plan
+from jipu.plan.resting import trimmed
+from jipu.plan.types import REPLICA_AXIS, STAGE_AXIS, Placement, Plan, Spec
 
 
 class Location(NamedTuple):
     """A `Placement` on real devices. Arrays in equal ones need no transfer."""
 
     devices: tuple[Any, ...]
-    spec: tuple[tuple[str, ...], ...]  # with the axis that `Placement.varies` adds
+    mesh: tuple[tuple[str, int], ...]  # the names and sizes of its axes that have several devices
+    spec: Spec  # with the axis that `Placement.varies` adds
     memory: str
 
 
@@ -43,15 +45,19 @@ class DeviceMap:
         """How many sets of devices there are that work side by side."""
         return min(self.ipus, len(self.devices) // self.width)
 
-    def group_of(self, ipu: int) -> int:
-        return ipu % self.groups
-
-    def devices_of(self, ipu: int) -> tuple[Any, ...]:
-        start = self.group_of(ipu) * self.width
-        return self.devices[start : start + self.width]
+    def groups_of(self, ipus: Sequence[int]) -> tuple[int, ...]:
+        """The set of devices of each IPU. If any share one, all go to the first's."""
+        groups = tuple(ipu % self.groups for ipu in ipus)
+        return groups if len(set(groups)) == len(groups) else groups[:1]
 
     def resolve(self, placement: Placement) -> Location:
-        devices = self.devices_of(placement.ipus[0])
+        groups, width = self.groups_of(placement.ipus), self.width
+        devices = tuple(d for group in groups for d in self.devices[group * width :][:width])
+        mesh = {name: n for name, n in ((STAGE_AXIS, len(groups)), (REPLICA_AXIS, width)) if n > 1}
         spec = (placement.varies, *placement.spec) if placement.varies else placement.spec
+        spec = trimmed([tuple(name for name in names if name in mesh) for names in spec])
         memory = placement.memory if self.has_host_memory else "device"
-        return Location(devices, spec if len(devices) > 1 else (), memory)
+        return Location(devices, tuple(mesh.items()), spec, memory)
+
+    def devices_of(self, *ipus: int) -> tuple[Any, ...]:
+        return self.resolve(Placement(ipus)).devices

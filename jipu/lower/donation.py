@@ -16,7 +16,7 @@ def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> di
     spare: dict[Hashable, frozenset[int]] = {}
     for call in distinct_calls(calls):
         if isinstance(run := call.instruction, Run):
-            key: Hashable = run.task.program, devices.group_of(run.task.stage.ipu)
+            key: Hashable = run.task.program, devices.groups_of(run.task.stage.ipus)
             runs.setdefault(run.task, (run, key))
             spare[key] = spare.get(key, call.spare) & call.spare
 

@@ -14,6 +14,8 @@ from jipu.lower.devices import DeviceMap
 from jipu.machines.machine import Machine
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_readers
 
+_LOOP_CALLS_FOR_ONE = 8
+
 
 def join_tasks(plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> Plan:
     """With `joins_loops`, one call may also take several of a loop's trips, or all of them."""
@@ -28,6 +30,10 @@ class _Joiner:
         self._machine = machine
         self._joins_loops = joins_loops
         self.composer = Composer(plan.buffers)
+        # Beside long loops, the rest of a step can afford more calls than its own work would pay for.
+        loops = [each for each in plan.walk() if isinstance(each, Iterate) and each.pipeline]
+        free = sum(loop.trips * self._free_calls(_runs(loop)) for loop in loops)
+        self._beside_loops = free / devices.groups / _LOOP_CALLS_FOR_ONE
 
     def block(
         self, instructions: Sequence[Instruction], wanted: Iterable[int]
@@ -77,11 +83,12 @@ class _Joiner:
         """Equal for instructions that one program can hold; None for one that must stand alone."""
         if not isinstance(instruction, Run) or instruction.task.program.work is None:
             return None
-        return self._devices.group_of(instruction.task.stage.ipu), instruction.task.per_replica
+        return self._devices.groups_of(instruction.task.stage.ipus), instruction.task.per_replica
 
     def _cut(self, runs: list[Run]) -> list[list[Run]]:
         """As many calls as are free, since like layers in like calls are compiled only once."""
-        most = 1 if _spans_ipus(runs) else self._free_calls(runs)
+        is_outer = runs[0].task.kind == "outer"
+        most = 1 if _spans_ipus(runs) else self._free_calls(runs) + is_outer * self._beside_loops
         repeats = [list(like) for _, like in itertools.groupby(runs, lambda run: run.task.program)]
         calls, layers = [runs], 1
         while 2 * layers <= max(map(len, repeats)):
@@ -129,4 +136,4 @@ def _spans_ipus(runs: Iterable[Run]) -> bool:
 
 def ipus_of(task: Task) -> set[int]:
     """The IPUs whose work `task` does."""
-    return {part.stage.ipu for part in task.parts or (task,)}
+    return {ipu for part in task.parts or (task,) for ipu in part.stage.ipus}

@@ -11,7 +11,7 @@ from jipu.lower.calls import Block, Call, Handover, Turns
 from jipu.lower.devices import DeviceMap
 from jipu.lower.order import Pacer, split_blocks, turn_order
 from jipu.machines.machine import Machine
-from jipu.plan.types import Iterate, Plan, action_readers
+from jipu.plan.types import Exchange, Iterate, Plan, action_readers
 
 
 def write_calls(
@@ -27,13 +27,19 @@ def write_calls(
     plan = replace(plan, buffers=buffers, results=tuple(owned))
     pacer = Pacer(plan, devices, machine)
     borrowed = {*range(plan.argument_count), *plan.constants}.difference(donated)
+    cuts = (each for each in plan.walk() if isinstance(each, Exchange) and each.how == "unstack")
+    bases = {shard: each.inputs[0] for each in cuts for shard in each.outputs}
     instructions = [*pacer.guarded(plan.instructions), *pacer.finish(), leaving]
-    return plan, _Liveness(borrowed, pacer, machine).calls(instructions, set(owned))
+    return plan, _Liveness(borrowed, bases, pacer, machine).calls(instructions, set(owned))
 
 
 class _Liveness:
-    def __init__(self, borrowed: set[int], pacer: Pacer, machine: Machine) -> None:
-        self._borrowed = borrowed
+    def __init__(
+        self, borrowed: set[int], bases: dict[int, int], pacer: Pacer, machine: Machine
+    ) -> None:
+        """`bases` has the array that each shard is a view of. To read the one is to read the other."""
+        self._borrowed = borrowed.union(bases)
+        self._bases = bases
         self._pacer = pacer
         self._machine = machine
 
@@ -49,7 +55,7 @@ class _Liveness:
         return tuple(reversed([self._call(each, needed) for each in reversed(written)]))
 
     def _call(self, instruction: Any, needed: set[int]) -> Call:
-        inputs = instruction.inputs
+        inputs = self._with_bases(instruction.inputs)
         unused = tuple(slot for slot in instruction.outputs if slot not in needed)
         needed.difference_update(instruction.outputs)
         dying = Counter(slot for slot in inputs if slot not in needed)
@@ -58,13 +64,19 @@ class _Liveness:
         spare = frozenset(
             first[slot]
             for slot, reads in dying.items()
-            if slot not in self._borrowed and (reads == 1 or isinstance(instruction, Handover))
+            if slot not in self._borrowed
+            and slot not in inputs[len(instruction.inputs) :]
+            and (reads == 1 or isinstance(instruction, Handover))
         )
         return Call(instruction, spare, tuple(dying), unused)
 
+    def _with_bases(self, slots: Sequence[int]) -> tuple[int, ...]:
+        bases = dict.fromkeys(self._bases[slot] for slot in slots if slot in self._bases)
+        return (*slots, *bases)
+
     def _turns(self, loop: Iterate) -> Turns:
         befores = tuple(carry.before for carry in loop.carries)
-        shared = {*loop.invariants, *befores}
+        shared = {*self._with_bases(loop.invariants), *befores}
         parts = split_blocks(loop, self._pacer)
         if leftovers := _leftovers(loop, shared):
             parts[None] = [Handover(leftovers)]  # only to let go of them

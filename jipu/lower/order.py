@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jipu.ir.cost import size_bytes
-from jipu.lower.calls import Drain, Enqueue, Handover
+from jipu.lower.calls import Drain, Enqueue, Handover, is_program
 from jipu.lower.devices import DeviceMap
 from jipu.machines.machine import Machine, Rates
-from jipu.plan.types import Exchange, Instruction, Iterate, Plan, Run, Transfer
+from jipu.plan.types import Instruction, Iterate, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, simulate
 
@@ -33,16 +33,23 @@ class Pacer:
     def __init__(self, plan: Plan, devices: DeviceMap, machine: Machine) -> None:
         self._plan = plan
         self._devices = devices
-        self._longest = machine.longest_queue if devices.width > 1 else None
+        widest = max(
+            (len(devices.resolve(p).devices) for p in {b.placement for b in plan.buffers}),
+            default=1,
+        )
+        self._longest = machine.longest_queue if widest > 1 else None
 
     def guarded(self, instructions: Iterable[Instruction]) -> list[Any]:
         """`instructions`, never queueing more programs than the machine allows."""
         done: list[Any] = []
         for each in instructions:
             done.append(each)
-            if self._longest and isinstance(each, Run | Exchange):
-                queue = "programs", self._devices.group_of(self._plan.ipu_of(each))
-                done += [Enqueue(queue), Drain(queue, self._longest)]
+            if self._longest and is_program(each):
+                for group in self._devices.groups_of(self._plan.ipus_of(each)):
+                    done += [
+                        Enqueue(("programs", group)),
+                        Drain(("programs", group), self._longest),
+                    ]
         return done
 
     def finish(self) -> list[Drain]:
@@ -60,7 +67,7 @@ class Pacer:
         if schedule.overlaps and sum(size_bytes(buffer.aval) for buffer in made) < _WORTH_PACING:
             return {}
         queues = {
-            lane: ("actions", self._devices.group_of(schedule.chain.ipus[lane[1]]))
+            lane: ("actions", self._devices.groups_of([schedule.chain.ipus[lane[1]]]))
             for lane in loop.actions
         }
         waits = {

@@ -10,8 +10,9 @@ from jipu.lower.devices import DeviceMap
 from jipu.lower.donation import task_interfaces
 from jipu.lower.join import join_tasks
 from jipu.lower.liveness import write_calls
+from jipu.lower.stacks import fold_stacks
 from jipu.machines.machine import Machine
-from jipu.plan.types import Carry, Instruction, Iterate, Plan, Transfer
+from jipu.plan.types import Carry, Exchange, Instruction, Iterate, Plan, Transfer
 
 
 def lower(
@@ -23,7 +24,7 @@ def lower(
     joins_loops: bool = True,
 ) -> Lowered:
     """The calls that run `plan`. They may use up the `donated` arguments."""
-    plan = without_idle_transfers(plan, devices)
+    plan = without_idle_transfers(fold_stacks(plan, devices), devices)
     plan = join_tasks(plan, devices, machine, joins_loops)
     plan, calls = write_calls(plan, devices, machine, donated)
     return Lowered(plan, devices, frozenset(donated), calls, task_interfaces(plan, devices, calls))
@@ -32,6 +33,9 @@ def lower(
 def without_idle_transfers(plan: Plan, devices: DeviceMap) -> Plan:
     """Where two placements are the same memory, a transfer's two buffers are one."""
     same: dict[int, int] = {}
+
+    def is_idle(*slots: int) -> bool:
+        return len({devices.resolve(plan.buffers[slot].placement) for slot in slots}) == 1
 
     def kept(instructions: Iterable[Instruction]) -> tuple[Instruction, ...]:
         done: list[Instruction] = []
@@ -42,11 +46,12 @@ def without_idle_transfers(plan: Plan, devices: DeviceMap) -> Plan:
                 done.append(replace(each, actions=actions, carries=carries))
                 continue
             each = each._replace(inputs=tuple(same.get(slot, slot) for slot in each.inputs))
-            if isinstance(each, Transfer):
-                ends = (plan.buffers[slot].placement for slot in (*each.inputs, *each.outputs))
-                if len(set(map(devices.resolve, ends))) == 1:
-                    same[each.outputs[0]] = each.inputs[0]
+            if isinstance(each, Transfer) or (isinstance(each, Exchange) and each.how == "reshard"):
+                pairs = dict(zip(each.outputs, each.inputs, strict=True))
+                same.update(pair for pair in pairs.items() if is_idle(*pair))
+                if not (pairs := {new: old for new, old in pairs.items() if new not in same}):
                     continue
+                each = each._replace(inputs=tuple(pairs.values()), outputs=tuple(pairs))
             done.append(each)
         return tuple(done)
 

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jipu import compat
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Origin
-from jipu.ir.primitives import ELEMENTWISE, VIEWS
+from jipu.ir.primitives import COPIES, ELEMENTWISE, VIEWS
 from jipu.machines.flat import Flat, FlatOp
 
 
@@ -52,11 +52,11 @@ class TaskPeak(NamedTuple):
 
 
 def value_sizes(flat: Flat, interface: Interface, replicas: int) -> list[int]:
-    """The bytes of each value. What is computed elementwise from a split value is split too."""
+    """The bytes of each value. What is computed or copied from a split value is split too."""
     sizes = [size_bytes(aval) for aval in flat.avals]
     if split := set(interface.split_inputs):
         for node in flat.nodes:
-            is_local = node.name in ELEMENTWISE or node.name in VIEWS
+            is_local = node.name in ELEMENTWISE | VIEWS | COPIES
             if is_local and not split.isdisjoint(node.inputs):
                 split.update(node.outputs)
         split.difference_update(flat.outputs)

@@ -64,6 +64,9 @@ def partition_outer(
             for var, anchor in operands:
                 if var in inputs and anchor.pull is _Pull.WEIGHT:
                     anchors.setdefault(var, anchor)
+        elif node.stage is not None and node.stage.group:  # it deals out a stack of layers
+            for var in inputs.intersection(variables(node.inputs)):
+                anchors.setdefault(var, _Anchor(_Pull.WEIGHT, node.stage))
         nodes.append(node)
 
     pinned = {var: anchors[var].stage for var in region.inputs if var in anchors}
@@ -142,7 +145,9 @@ def _choose(op: Op, anchors: Mapping[Var, _Anchor], may_float: bool = True) -> _
     held = [(var.aval.size, anchors[var]) for var in variables(op.inputs) if var in anchors]
     size, (pull, stage) = max(held, default=(0, _Anchor(_Pull.ACTIVATION, FIRST_STAGE)))
     if op.stage is not None:
-        return _Anchor(_Pull.GRADIENT if op.transposed else _Pull.ACTIVATION, op.stage)
+        return _Anchor(
+            _Pull.GRADIENT if op.transposed or op.stage.group else _Pull.ACTIVATION, op.stage
+        )
     if not held:
         return None
     if may_float and size <= 1 and any(a.aval.size > 1 for a in (*op.inputs, *op.outputs)):
@@ -184,7 +189,7 @@ def _is_tree_wide_cond(op: Op, anchors: Mapping[Var, _Anchor]) -> bool:
     """Whether `op` is a `cond` over arrays of several IPUs whose branches may both be run."""
     if op.primitive is not primitives.cond_p or op.stage is not None or op.effects:
         return False
-    ipus = {anchors[var].stage.ipu for var in variables(op.inputs[1:]) if var in anchors}
+    ipus = {anchors[var].stage.ipus for var in variables(op.inputs[1:]) if var in anchors}
     return len(ipus) > 1 and bool(_possible_branches(op)) and not holds(op, *_UNSAFE)
 
 

@@ -10,20 +10,25 @@ from typing import Any
 from jax.extend.core import Var
 
 from jipu.differentiate.passes import differentiate
+from jipu.differentiate.scans import prepare_scans
 from jipu.differentiate.vjp import Differentiator
 from jipu.ir.ops import Loop, Op, Region, Scan, Stage, variables, walk
+from jipu.ir.stacks import is_stacking
 from jipu.options import Options
 from jipu.partition.checks import check_ipus, check_options, check_strict, unify_stages
 from jipu.partition.outer import partition_outer
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
+from jipu.partition.stacks import split_stacks
 from jipu.plan.drafts import Programs
 from jipu.plan.iterate import write_loop
 from jipu.plan.loop import DraftedLoop, draft_loop
 from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import pack
-from jipu.plan.types import REPLICA_AXIS, Carry, Iterate, Plan
+from jipu.plan.resting import Resting
+from jipu.plan.scan_sums import sum_inside_scans
+from jipu.plan.types import Carry, Iterate, Plan
 from jipu.plan.writer import Label, Writer
 from jipu.rewrite.patterns import rewrite
 from jipu.schedule.auto import Scheduler, auto_schedule
@@ -44,7 +49,7 @@ def build_plan(
     """
     if options.strict_stages:
         check_strict(step.region)
-    region = prune(replace(step.region, ops=unify_stages(step.region.ops)))
+    region = split_stacks(prune(replace(step.region, ops=unify_stages(step.region.ops))))
     wanted = [
         (region.outputs[position], Stage(ipu, ipu))
         for position, ipu in (result_ipus or {}).items()
@@ -57,13 +62,15 @@ def build_plan(
         *homes.values(),
         *(n.stage for n in walk(region.ops) if isinstance(n, Op) and n.stage),
     ]
-    ipus = 1 + max((stage.ipu for stage in stages), default=0)
+    ipus = 1 + max((ipu for stage in stages for ipu in stage.ipus), default=0)
     check_ipus(ipus, options)
     labels = _labels(replace(step, region=region), options)
-    builder = _Builder(options, homes, step.constants, labels, vjp or Differentiator(), scheduler)
-    writer = builder.writer
+    constants = dict(step.constants)
+    programs = Programs(share=options.outlining, in_place="in_place" in options.patterns)
+    writer = Writer(programs, constants, labels, Resting(region, options.replicas))
+    builder = _Builder(options, homes, constants, writer, vjp or Differentiator(), scheduler)
     for var in step.arguments:
-        writer.declare(var, writer.resting_place(var, homes[var].ipu))
+        writer.declare(var, writer.resting_place(var, homes[var].ipus))
     builder.write(region)
     results = tuple(map(writer.result, region.outputs))
     return Plan(
@@ -83,13 +90,10 @@ def _labels(step: Step, options: Options) -> dict[Var, Label]:
     roles, successors = argument_roles(step)
     labels = {}
     for var, name in zip(step.arguments, step.names, strict=True):
-        label = Label(roles[var], name)
-        if label.role == "state" and options.shard_optimizer_state and options.replicas > 1:
-            axes = (i for i, size in enumerate(var.aval.shape) if size % options.replicas == 0)
-            label = replace(label, spec=next(((*[()] * i, (REPLICA_AXIS,)) for i in axes), ()))
-        if label.role == "state" and options.offload_optimizer_state:
-            label = replace(label, memory="host")
-        labels[var] = label
+        is_state = roles[var] == "state"
+        is_split = is_state and options.shard_optimizer_state and options.replicas > 1
+        memory = "host" if is_state and options.offload_optimizer_state else "device"
+        labels[var] = Label(roles[var], name, is_split, memory)
     for position, argument in successors.items():
         label = labels[step.arguments[argument]]
         if isinstance(result := step.region.outputs[position], Var) and label.role != "input":
@@ -102,29 +106,29 @@ class _Builder:
         self,
         options: Options,
         homes: Mapping[Var, Stage],
-        constants: Mapping[Var, Any],
-        labels: Mapping[Var, Label],
+        constants: dict[Var, Any],
+        writer: Writer,
         vjp: Differentiator,
         scheduler: Scheduler,
     ) -> None:
         self._options = options
         self._homes = homes
-        self._constants = dict(constants)
+        self._constants = constants
         self._vjp = vjp
         self._scheduler = scheduler
-        programs = Programs(share=options.outlining, in_place="in_place" in options.patterns)
-        self.writer = Writer(programs, self._constants, labels)
+        self.writer = writer
         self.ops: list[Op] = []
 
     def write(self, region: Region) -> None:
         nodes: list[Op | DraftedLoop | Scan] = []
         for node in region.ops:
             if isinstance(node, Loop):
+                node = prepare_scans(node, self._options)
                 passes = differentiate(node, self._options, self._vjp)
                 loop = draft_loop(
                     node, passes, self._homes, self._options, self._constants, self._scheduler
                 )
-                nodes += [*loop.before, loop, *loop.after]
+                nodes += [*loop.before, sum_inside_scans(loop), *loop.after]
             else:
                 nodes.append(node)
         last_read = {var: i for i, node in enumerate(nodes) for var in variables(node.inputs)}
@@ -150,7 +154,7 @@ class _Builder:
         if self._options.outlining:
             drafts = outline(drafts, self._constants)
         self.writer.run_once(pack(drafts, keep), keep)
-        self.ops += ops
+        self.ops += (op for op in ops if not is_stacking(op))
 
     def _write_scan(self, scan: Scan) -> None:
         writer, body = self.writer, scan.body
@@ -159,7 +163,7 @@ class _Builder:
         for binder, atom in zip(body.inputs, scan.inputs, strict=True):
             if isinstance(atom, Var) and atom in writer.labels:
                 writer.labels[binder] = writer.labels[atom]
-            places[binder] = writer.resting_place(binder, self._homes[binder].ipu)
+            places[binder] = writer.resting_place(binder, self._homes[binder].ipus)
             operands[binder] = writer.move(atom, places[binder])
         for binder, atom in zip(carried, body.outputs, strict=True):
             if isinstance(atom, Var) and binder in writer.labels:

@@ -9,14 +9,18 @@ from typing import Any
 from jax.extend.core import Var
 
 from jipu.ir.ops import Op, Region, free_variables, readers, variables
+from jipu.ir.stacks import is_stacking
 from jipu.plan.drafts import Draft
 
 
 def outer_drafts(ops: Sequence[Op], outlining: bool) -> list[Draft]:
     drafts = []
-    for group in _rounds(ops, lambda op: op.stage and op.stage.ipu):
+    for group in _rounds(ops, lambda op: (op.stage and op.stage.ipus, is_stacking(op))):
         stage = min(op.stage for op in group if op.stage)
-        drafts.append(Draft(stage, "outer", tuple(_leaf_by_leaf(group) if outlining else group)))
+        ordered = _leaf_by_leaf(group) if outlining and not stage.group else group
+        drafts.append(
+            Draft(stage, "stacking" if is_stacking(group[0]) else "outer", tuple(ordered))
+        )
     return drafts
 
 

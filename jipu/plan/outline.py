@@ -31,7 +31,8 @@ _WORTH_SHARING = 32
 
 def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
     """`drafts` in parts. Literals that differ between like parts go into `constants`."""
-    repeats = [find_repeats(draft.ops, smallest=2) for draft in drafts]
+    # Stacked layers are already traced once.
+    repeats = [[] if draft.stage.group else find_repeats(draft.ops, smallest=2) for draft in drafts]
     # A stage's passes over the same layers are cut alike, or their stashes would be packed in
     # several ways, each with a program of its own. The first layer may have no backward twin.
     longest: dict[tuple[Stage, int], int] = defaultdict(int)

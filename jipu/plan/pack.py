@@ -40,6 +40,8 @@ def pack(drafts: Sequence[Draft], keep: Collection[Var]) -> list[Draft]:
     packing: dict[int, list[Op]] = defaultdict(list)
     unpacking: dict[int, dict[Var, list[Op]]] = defaultdict(dict)
     for (maker, users, _), members in groups.items():
+        if any(drafts[position].stage.group for position in (maker, *users)):
+            continue  # they may be split over the IPUs
         crosses = any(drafts[user].stage.ipu != drafts[maker].stage.ipu for user in users)
         if len(members) >= (2 if crosses else 4):
             values = [var for var, _ in members]

@@ -19,7 +19,10 @@ from jipu.ir.ops import Op, Origin, Region, Stage
 from jipu.schedule.actions import Lane, Schedule
 from jipu.schedule.simulate import Costs, Timeline, simulate
 
-REPLICA_AXIS = "replica"
+# The axes of the mesh that a placement's devices form.
+STAGE_AXIS, REPLICA_AXIS = "stage", "replica"
+# For each of an array's first axes, the mesh axes that split it. Along the others it is copied.
+Spec: TypeAlias = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,15 @@ class Placement:
     """Where an array lies."""
 
     ipus: tuple[int, ...]  # the devices of these, in all replicas
-    # For each of the array's first axes, the mesh axes that split it. Others hold copies.
-    spec: tuple[tuple[str, ...], ...] = ()
+    spec: Spec = ()
     # The mesh axes along which each member has a value of its own, stacked on a new axis 0.
     varies: tuple[str, ...] = ()
     memory: str = "device"  # or "host", from where only a transfer reads
+
+    @property
+    def stage_axis(self) -> int | None:
+        """The array's axis that its IPUs split."""
+        return next((axis for axis, names in enumerate(self.spec) if STAGE_AXIS in names), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +108,21 @@ class Transfer(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """Moves data between the replicas of one IPU."""
+    """Moves data among the devices of a placement.
 
-    # "sum" adds up their values; "gather" stacks them on a new axis 0; "scatter" undoes that.
+    Between replicas, "sum" adds up their values, "gather" stacks them on a new axis 0, and
+    "scatter" undoes that. "reshard" changes a spec. "unstack" gives each IPU's shard of an array,
+    and "stack" makes an array of such shards.
+    """
+
     how: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+    @property
+    def is_view(self) -> bool:
+        """Whether its outputs are the very memory of its inputs."""
+        return self.how in ("stack", "unstack")
 
 
 class Wait(NamedTuple):
@@ -204,10 +220,11 @@ class Plan:
     def arguments(self) -> tuple[Buffer, ...]:
         return self.buffers[: self.argument_count]
 
-    def ipu_of(self, instruction: Run | Exchange) -> int:
+    def ipus_of(self, instruction: Run | Exchange) -> tuple[int, ...]:
+        """Whose devices run it."""
         if isinstance(instruction, Run):
-            return instruction.task.stage.ipu
-        return self.buffers[instruction.outputs[0]].ipu
+            return instruction.task.stage.ipus
+        return self.buffers[instruction.outputs[0]].placement.ipus
 
     def walk(self) -> Iterator[Instruction]:
         return nested(self.instructions)

@@ -6,14 +6,28 @@ import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import Literal, Var
 
-from jipu.ir.ops import Atom, Origin, Region
+from jipu.ir.ops import Atom, Op, Origin, Region
+from jipu.ir.stacks import unstack_p
 from jipu.plan.drafts import Draft, Programs, interfaces
-from jipu.plan.types import REPLICA_AXIS, Buffer, Instruction, Placement, Run, Transfer
+from jipu.plan.resting import Resting
+from jipu.plan.types import (
+    REPLICA_AXIS,
+    STAGE_AXIS,
+    Buffer,
+    Exchange,
+    Instruction,
+    Placement,
+    Run,
+    Spec,
+    Transfer,
+)
+
+Ipus: TypeAlias = int | tuple[int, ...]  # one IPU, or those of a stack
 
 
 @dataclass(frozen=True)
@@ -22,13 +36,17 @@ class Label:
 
     role: str = "activation"
     name: str = ""
-    spec: tuple[tuple[str, ...], ...] = ()
+    over_replicas: bool = False  # whether each holds only a part
     memory: str = "device"
 
 
 class Writer:
     def __init__(
-        self, programs: Programs, constants: Mapping[Var, Any], labels: Mapping[Var, Label]
+        self,
+        programs: Programs,
+        constants: Mapping[Var, Any],
+        labels: Mapping[Var, Label],
+        resting: Resting,
     ) -> None:
         self.buffers: list[Buffer] = []
         self.instructions: list[Instruction] = []
@@ -37,6 +55,7 @@ class Writer:
         self.slots: dict[Var, int] = {}
         self.stashed: set[tuple[Var, int]] = set()  # each with the IPU that it waits on
         self._programs = programs
+        self._resting = resting
         self._values = constants
         self._copies: dict[tuple[int, Placement], int] = {}
         self._constant_slots: dict[tuple[Any, Placement], int] = {}
@@ -44,12 +63,13 @@ class Writer:
     def label(self, atom: Atom | None) -> Label:
         return self.labels.get(atom, Label()) if isinstance(atom, Var) else Label()
 
-    def resting_place(self, var: Var, ipu: int) -> Placement:
-        label = self.label(var)
-        return Placement((ipu,), label.spec, memory=label.memory)
+    def resting_place(self, atom: Atom, ipus: Ipus) -> Placement:
+        return replace(self.working_place(atom, ipus), memory=self.label(atom).memory)
 
-    def working_place(self, var: Var, ipu: int, per_replica: bool = False) -> Placement:
-        return Placement((ipu,), self.label(var).spec, (REPLICA_AXIS,) * per_replica)
+    def working_place(self, atom: Atom, ipus: Ipus, per_replica: bool = False) -> Placement:
+        ipus = ipus if isinstance(ipus, tuple) else (ipus,)
+        spec = self._resting.spec(atom.aval.shape, ipus, self.label(atom).over_replicas)
+        return Placement(ipus, spec, (REPLICA_AXIS,) * per_replica)
 
     def declare(self, var: Var, placement: Placement, origin: Origin | None = None) -> int:
         """A new buffer for `var`, which the caller's instruction fills."""
@@ -59,10 +79,12 @@ class Writer:
         )
         return self.slots[var]
 
-    def locate(self, atom: Atom, ipu: int) -> int:
-        """The buffer from which a task on `ipu` reads `atom`."""
-        own = self._placement(atom)
-        return self.move(atom, replace(own, ipus=(ipu,), memory="device"))
+    def locate(self, atom: Atom, ipus: Ipus) -> int:
+        """The buffer from which a task on `ipus` reads `atom`."""
+        own, wanted = self._placement(atom), self.working_place(atom, ipus)
+        if own.ipus == wanted.ipus or len(own.ipus) == len(wanted.ipus) == 1:
+            wanted = replace(own, ipus=wanted.ipus, memory="device")
+        return self.move(atom, wanted)
 
     def result(self, atom: Atom) -> int:
         """The buffer in which `atom` leaves the step."""
@@ -81,8 +103,10 @@ class Writer:
             return slot
         if (own.ipus, own.spec) != (placement.ipus, placement.spec):
             # JAX changes an array's devices only within device memory.
-            for stop in own, placement:
-                slot = self._transfer(atom, slot, replace(stop, memory="device"))
+            slot = self._transfer(atom, slot, replace(own, memory="device"))
+            if own.ipus != placement.ipus:
+                slot = self._send(atom, slot, placement.ipus)
+            (slot,) = self._reshard([slot], [placement.spec])
         return self._transfer(atom, slot, placement)
 
     @contextlib.contextmanager
@@ -103,8 +127,11 @@ class Writer:
         self, drafts: Sequence[Draft], keep: Collection[Var], per_replica: bool = False
     ) -> None:
         pairs = zip(drafts, interfaces(drafts, keep), strict=True)
-        for ipu, group in itertools.groupby(pairs, lambda pair: pair[0].stage.ipu):
+        for (ipu, kind), group in itertools.groupby(pairs, lambda p: (p[0].stage.ipus, p[0].kind)):
             stretch = list(group)
+            if kind == "stacking":
+                self._stacking([op for draft, _ in stretch for op in draft.ops], ipu)
+                continue
             # A transfer between two tasks would keep them from being joined.
             for var in (var for _, region in stretch for var in region.inputs):
                 if var in self.slots and self._placement(var).memory == "device":
@@ -116,7 +143,7 @@ class Writer:
         self, draft: Draft, region: Region, per_replica: bool, carried: Mapping[Var, Var] = {}
     ) -> None:
         """`carried` maps a result to the input that it replaces on the next trip."""
-        ipu = draft.stage.ipu
+        ipu = draft.stage.ipus
         origins = {var: op.origin for op in region.ops for var in op.outputs}
         inputs = tuple([self.locate(var, ipu) for var in region.inputs])
         outputs = tuple(
@@ -128,6 +155,64 @@ class Writer:
         for var in region.outputs:
             if self.label(var).memory != "device":  # it leaves the device as soon as it can
                 self.result(var)
+
+    def _stacking(self, ops: Sequence[Op], ipus: tuple[int, ...]) -> None:
+        """Views of stacks, with one exchange for all that do not rest split by their layers."""
+        dealt = [op for op in ops if op.primitive is unstack_p]
+        stacks = [self.locate(op.inputs[0], ipus) for op in dealt]
+        for op, slot in zip(
+            dealt, self._reshard(stacks, list(map(_by_layers, dealt))), strict=True
+        ):
+            label = self.label(op.inputs[0])
+            self.labels.update(dict.fromkeys(op.outputs, Label(label.role, label.name)))
+            shards = map(self.declare, op.outputs, (Placement((ipu,)) for ipu in ipus))
+            self.instructions.append(Exchange("unstack", (slot,), tuple(shards)))
+
+        collected = [op for op in ops if op.primitive is not unstack_p]
+        outputs, stacks = [op.outputs[0] for op in collected], []
+        for op in collected:
+            parts = tuple(map(self.move, op.inputs, (Placement((ipu,)) for ipu in ipus)))
+            self.labels.setdefault(op.outputs[0], self.label(op.inputs[0]))
+            stacks.append(self.declare(op.outputs[0], Placement(ipus, _by_layers(op)), op.origin))
+            self.instructions.append(Exchange("stack", parts, (stacks[-1],)))
+        specs = [self.working_place(var, ipus).spec for var in outputs]
+        self.slots.update(zip(outputs, self._reshard(stacks, specs), strict=True))
+
+    def _send(self, var: Var, slot: int, ipus: tuple[int, ...]) -> int:
+        """To or from several IPUs, a value goes whole, and from one IPU to another."""
+        own = self.buffers[slot].placement
+        if len(own.ipus) == len(ipus) == 1:
+            return self._transfer(var, slot, replace(own, ipus=ipus))
+        (slot,) = self._reshard([slot], [()])
+        if len(own.ipus) > 1 and (slot, Placement(own.ipus[:1])) not in self._copies:
+            shards = tuple(self._copy(slot, Placement((ipu,))) for ipu in own.ipus)
+            self.instructions.append(Exchange("unstack", (slot,), shards))
+        first = self._copies.get((slot, Placement(own.ipus[:1])), slot)
+        parts = tuple(
+            self._copies.get((slot, place)) or self._transfer(var, first, place)
+            for place in (Placement((ipu,)) for ipu in ipus)
+        )
+        if len(ipus) > 1 and (slot, Placement(ipus)) not in self._copies:
+            self.instructions.append(Exchange("stack", parts, (self._copy(slot, Placement(ipus)),)))
+        return self._copies[slot, Placement(ipus)] if len(ipus) > 1 else parts[0]
+
+    def _reshard(self, slots: Sequence[int], specs: Sequence[Spec]) -> list[int]:
+        places = (self.buffers[slot].placement for slot in slots)
+        wanted = [
+            (s, replace(p, spec=spec)) for s, p, spec in zip(slots, places, specs, strict=True)
+        ]
+        self._copies.update(((s, p), s) for s, p in wanted if self.buffers[s].placement == p)
+        if new := [key for key in dict.fromkeys(wanted) if key not in self._copies]:
+            targets = tuple(itertools.starmap(self._copy, new))
+            self.instructions.append(Exchange("reshard", tuple(slot for slot, _ in new), targets))
+        return [self._copies[key] for key in wanted]
+
+    def _copy(self, slot: int, placement: Placement) -> int:
+        """A new buffer for the value of `slot`, which the caller's instruction fills."""
+        self._copies[slot, placement] = self._allocate(
+            replace(self.buffers[slot], placement=placement)
+        )
+        return self._copies[slot, placement]
 
     def _placement(self, atom: Atom) -> Placement:
         is_held = isinstance(atom, Var) and atom in self.slots
@@ -154,3 +239,7 @@ class Writer:
     def _allocate(self, buffer: Buffer) -> int:
         self.buffers.append(buffer)
         return len(self.buffers) - 1
+
+
+def _by_layers(stacking: Op) -> Spec:
+    return (*[()] * stacking.params["axis"], (STAGE_AXIS,))

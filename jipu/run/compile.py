@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from tqdm import TqdmWarning
 
-from jipu.lower.calls import Lowered, distinct_calls
+from jipu.lower.calls import Lowered, distinct_calls, is_program
 from jipu.lower.devices import Location
-from jipu.plan.types import REPLICA_AXIS, Exchange, Program, Run
+from jipu.plan.types import REPLICA_AXIS, Exchange, Placement, Program, Run
 from jipu.run.devices import core_count, mesh_of, sharding_of, struct_of
 
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
@@ -29,6 +29,7 @@ _EXCHANGES = {
     # The array is the same, and XLA moves its parts to where the result's sharding says.
     "gather": _SAME,
     "scatter": _SAME,
+    "reshard": _SAME,
 }
 
 
@@ -46,13 +47,17 @@ class Unit:
     """
 
     program: Program
-    devices: tuple[Any, ...]
+    location: Location  # of a value that all its devices hold
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     outputs: tuple[jax.ShapeDtypeStruct, ...]
     reuse: tuple[tuple[int, int], ...] = ()
     # For a program that each replica runs: how many there are, and the inputs that differ by one.
     replicas: int = 1
     per_replica: tuple[int, ...] = ()
+
+    @property
+    def devices(self) -> tuple[Any, ...]:
+        return self.location.devices
 
     @property
     def input_order(self) -> list[int]:
@@ -69,13 +74,13 @@ def unit_of(instruction: Run | Exchange, lowered: Lowered) -> Unit:
         tuple(struct_of(buffers[slot], devices) for slot in slots)
         for slots in (instruction.inputs, instruction.outputs)
     )
+    own = devices.resolve(Placement(lowered.plan.ipus_of(instruction)))
     if isinstance(instruction, Exchange):
-        own = devices.devices_of(buffers[instruction.outputs[0]].ipu)
         return Unit(_EXCHANGES[instruction.how], own, inputs, outputs)
     task = instruction.task
     return Unit(
         task.program,
-        devices.devices_of(task.stage.ipu),
+        own,
         inputs,
         outputs,
         lowered.interfaces[task].reuse,
@@ -86,7 +91,7 @@ def unit_of(instruction: Run | Exchange, lowered: Lowered) -> Unit:
 
 def units_of(lowered: Lowered) -> Iterator[Unit]:
     for call in distinct_calls(lowered.calls):
-        if isinstance(call.instruction, Run | Exchange):
+        if is_program(call.instruction):
             yield unit_of(call.instruction, lowered)
 
 
@@ -115,7 +120,7 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
 
     reordered.__name__ = f"jipu_{unit.program.name}"
     shardings = [unit.outputs[position].sharding for position in output_order]
-    shardings.append(sharding_of(Location(unit.devices, (), "device")))
+    shardings.append(sharding_of(unit.location))
     # XLA rejects shardings on a `cond` around a callback. On one device, results follow the inputs.
     follows = unit.program.calls_back and len(unit.devices) == 1 and len(unit.inputs) > 0
     jitted = jax.jit(

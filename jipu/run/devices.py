@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -73,14 +73,34 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
 
 def copy(array: Any) -> jax.Array:
     """A buffer of its own. Copied within host memory, it would get a layout that cannot move."""
+    if isinstance(array, jax.Array) and not array.sharding.addressable_devices:
+        return array  # it is another process's
     if not isinstance(array, jax.Array) or array.sharding.memory_kind != _HOST_MEMORY:
         return _copy(array)
-    if not array.sharding.addressable_devices:  # it is another process's
-        return array
     return put(_copy(put(array, array.sharding.with_memory_kind("device"))), array.sharding)
 
 
 _copy = jax.jit(lambda array: array.copy())
+
+
+def views(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array]:
+    """Arrays of these `types` and shardings, which are made of the very shards of `arrays`."""
+    shards = {}
+    for array in arrays:
+        if isinstance(sharding := array.sharding, NamedSharding):
+            shards.update({shard.device: shard.data for shard in array.addressable_shards})
+        else:
+            shards.update(dict.fromkeys(sharding.addressable_devices, array))
+
+    def view(like: Any) -> jax.Array:
+        own = [shards[device] for device in like.sharding.addressable_devices]
+        if own and not isinstance(like.sharding, NamedSharding):
+            return own[0]
+        return jax.make_array_from_single_device_arrays(
+            like.shape, like.sharding, own, dtype=like.dtype
+        )
+
+    return list(map(view, types))
 
 
 def mesh_of(devices: tuple[Any, ...]) -> Mesh:
@@ -89,9 +109,11 @@ def mesh_of(devices: tuple[Any, ...]) -> Mesh:
 
 @functools.cache
 def sharding_of(location: Location) -> Sharding:
-    devices, spec, memory = location
+    devices, axes, spec, memory = location
     if len(devices) == 1:
         sharding = compat.single_device_sharding(devices[0])
     else:
-        sharding = NamedSharding(mesh_of(devices), PartitionSpec(*(axes or None for axes in spec)))
+        names, sizes = zip(*axes, strict=True)
+        mesh = Mesh(np.array(devices).reshape(sizes), names)
+        sharding = NamedSharding(mesh, PartitionSpec(*(each or None for each in spec)))
     return sharding.with_memory_kind(_HOST_MEMORY) if memory == "host" else sharding

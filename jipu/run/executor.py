@@ -21,7 +21,7 @@ from jipu.lower.passes import lower
 from jipu.plan.types import Exchange, Plan, Run, Transfer
 from jipu.run import nans
 from jipu.run.compile import Unit, compile_units, unit_of, units_of
-from jipu.run.devices import copy, local_devices, put, sharding_of
+from jipu.run.devices import copy, local_devices, put, sharding_of, struct_of, views
 
 Function: TypeAlias = Callable[..., Sequence[Any]]
 # Makes a call in the executor's place, given its micro-batch, its function and its arguments.
@@ -134,6 +134,11 @@ class Executor:
         inputs, unused = instruction.inputs, set(call.unused)
         outputs = tuple(_UNUSED if slot in unused else slot for slot in instruction.outputs)
         match instruction:
+            case Exchange() if instruction.is_view:
+                plan, devices = self.lowered.plan, self.lowered.devices
+                types = [struct_of(plan.buffers[slot], devices) for slot in instruction.outputs]
+                copied = set(range(len(inputs))) - call.spare if instruction.how == "stack" else ()
+                return _Bound(functools.partial(_regroup, types, copied), inputs, outputs, call)
             case Run() | Exchange():
                 unit = unit_of(instruction, self.lowered)
                 inputs = tuple(inputs[position] for position in unit.input_order)
@@ -217,6 +222,11 @@ def _hand_over(copied: Sequence[int], count: int, *values: Any) -> Sequence[Any]
     for position in copied:
         owned[position] = copy(owned[position])
     return owned
+
+
+def _regroup(types: Sequence[Any], copied: Collection[int], *arrays: Any) -> list[Any]:
+    """A stack owns its memory, so a shard that something else holds too is copied into it."""
+    return views([copy(x) if i in copied else x for i, x in enumerate(arrays)], types)
 
 
 def _enqueue(instruction: Enqueue, progress: _Progress) -> None:

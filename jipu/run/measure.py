@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jipu.lower.calls import Call, Lowered
+from jipu.lower.calls import Call, Lowered, is_program
 from jipu.plan.types import Exchange, Run, Transfer
 from jipu.run.executor import Executor, Function
 
@@ -48,7 +48,7 @@ def time_step(executor: Executor, leaves: Sequence[Any]) -> tuple[list[Timing], 
 class _Entry(NamedTuple):
     instruction: Run | Exchange
     micro_batch: int | None
-    group: int  # of devices
+    groups: tuple[int, ...]  # of devices
     dispatched: float
     after: list[int]  # the entries that made its inputs
     ended: Future[float]
@@ -67,11 +67,11 @@ class _Log:
         instruction, after = call.instruction, self._makers_of(args)
         dispatched = time.perf_counter()
         outputs = function(*args)
-        if isinstance(instruction, Run | Exchange):
-            group = self._lowered.devices.group_of(self._lowered.plan.ipu_of(instruction))
-            ended = self._watchers[group].submit(_time_when_ready, outputs[-1])
+        if is_program(instruction):
+            groups = self._lowered.devices.groups_of(self._lowered.plan.ipus_of(instruction))
+            ended = self._watchers[groups[0]].submit(_time_when_ready, outputs[-1])
             self._note(outputs, len(self._entries))
-            self._entries.append(_Entry(instruction, part, group, dispatched, after, ended))
+            self._entries.append(_Entry(instruction, part, groups, dispatched, after, ended))
         elif isinstance(instruction, Transfer) and after:
             self._note(outputs, after[0])
         return outputs
@@ -81,9 +81,10 @@ class _Log:
         free_at: dict[int, float] = defaultdict(float)
         for entry in self._entries:
             arrivals = (timings[maker].end for maker in entry.after)
-            start = max(entry.dispatched - began, free_at[entry.group], *arrivals)
+            start = max(entry.dispatched - began, *(free_at[g] for g in entry.groups), *arrivals)
             # Another thread may have been slower to see the end of what came before.
-            end = free_at[entry.group] = max(start, entry.ended.result() - began)
+            end = max(start, entry.ended.result() - began)
+            free_at.update(dict.fromkeys(entry.groups, end))
             timings.append(Timing(entry.instruction, entry.micro_batch, start, end))
         return timings
 

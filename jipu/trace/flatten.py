@@ -11,7 +11,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
-from jipu.errors import running_line
+from jipu.errors import refusal, running_line
 from jipu.ir.convert import called_jaxpr, is_library_call, struct
 from jipu.ir.ops import (
     FIRST_STAGE,
@@ -35,6 +35,7 @@ from jipu.trace import scans
 from jipu.trace.calls import restart_calls
 from jipu.trace.constants import Embedder, snapshot, snapshot_literals
 from jipu.trace.effects import all_effects, with_effects
+from jipu.trace.layers import Block, cut_scan, scans_operands
 from jipu.trace.leafwise import split_by_leaf
 from jipu.trace.loop_primitive import loop_p
 from jipu.trace.loop_record import loop_record
@@ -49,7 +50,7 @@ def flatten_jaxpr(jaxpr: Jaxpr, options: Options) -> tuple[Region, dict[Var, Any
     """The closed `jaxpr` as a region, and the values of the constants that end its inputs."""
     walker = _Walker(options)
     region = walker.region(jaxpr, _Context())
-    walker.numbering.check_places_matched()
+    walker.numbering.check_all_used()
     read = set(free_variables(region.ops, region.outputs))
     constants = {var: snapshot(value) for var, value in walker.constants.values() if var in read}
     return replace(region, inputs=(*region.inputs, *constants)), constants
@@ -66,6 +67,7 @@ class _Context:
     differentiating: bool = False
     rules_have_effects: bool = False
     checkpoint: Checkpoint | None = None
+    in_layer: bool = False  # of a scan that is cut
 
 
 class _Walker:
@@ -131,12 +133,33 @@ class _Walker:
                 return self._inline(inner_code(eqn)[0], args, context, nodes)
             if not context.differentiating:
                 return self._inline(inner_code(eqn)[0], args, context, nodes)
+        return self._staged(eqn, args, context, origin, nodes)
 
+    def _staged(
+        self,
+        eqn: JaxprEqn,
+        args: tuple[Atom, ...],
+        context: _Context,
+        origin: Origin,
+        nodes: list[Node],
+    ) -> Sequence[Atom]:
+        """An equation that does work: one op, or several if it spans stages."""
+        scopes, transposed = read_scopes(context.scopes), "transpose" in context.transforms
         check_supported(eqn, origin)
         stage = self.numbering.stage_of(scopes, origin, transposed)
         if leaves := split_by_leaf(eqn, is_marked=stage is not None):
             pairs = zip(leaves, args, strict=True)
             return [self._equation(leaf, (arg,), context, nodes)[0] for leaf, arg in pairs]
+        if not context.in_layer and (block := self.numbering.block_of(scopes)):
+            if scans_operands(eqn) and (parts := block.parts_of(eqn, origin, transposed)):
+                self._check_layer(eqn, block, stage, context)
+                scan = self._op(eqn, args, context, origin, stage)
+                nodes += cut_scan(scan, parts)
+                if not transposed:
+                    self.numbering.leave_scan(block, scopes)
+                return scan.outputs
+            if self._is_strict:
+                stage = stage or block.stages[-1 if block.scan else 0]
         if bodies := inner_code(eqn) or hidden_code(eqn):
             before = self.numbering.position
             regions = [self.region(body, context) for body in bodies]
@@ -156,12 +179,37 @@ class _Walker:
             # Outside the loops nothing is differentiated later, so a rule over a tree can go.
             if is_custom_rule(eqn) and len(eqn.outvars) > 1 and not (stage or context.in_loop):
                 return self._inline(bodies[0], args, context, nodes)
+        nodes.append(self._op(eqn, args, context, origin, stage))
+        return nodes[-1].outputs
+
+    def _op(
+        self,
+        eqn: JaxprEqn,
+        args: tuple[Atom, ...],
+        context: _Context,
+        origin: Origin,
+        stage: Stage | None,
+    ) -> Op:
         phase = "forward" if context.in_loop else "outer"
         operation, outputs = self._operation(eqn, context), _fresh(eqn.outvars)
-        nodes.append(
-            Op(operation, args, outputs, origin, stage, phase, transposed, context.checkpoint)
-        )
-        return outputs
+        transposed = "transpose" in context.transforms
+        return Op(operation, args, outputs, origin, stage, phase, transposed, context.checkpoint)
+
+    def _check_layer(
+        self, scan: JaxprEqn, block: Block, own: Stage | None, context: _Context
+    ) -> None:
+        """Refuses the body of a scan that is to be cut if it has stages of its own."""
+        before = self.numbering.position
+        body = self.region(inner_code(scan)[0], replace(context, in_layer=True))
+        self.numbering.position = before
+        for node in body.ops:
+            if not isinstance(node, Op) or node.stage not in (own, None):
+                thing = f"is marked for {node.stage}" if isinstance(node, Op) else "holds a loop"
+                raise refusal(
+                    f"{block.label} cuts a scan whose body {thing}.",
+                    "Put it around the scan over layers, with no other mark inside that scan.",
+                    node.origin.source,
+                )
 
     def _operation(self, eqn: JaxprEqn, context: _Context) -> Operation:
         if (key := (id(eqn), context.rules_have_effects)) not in self._operations:

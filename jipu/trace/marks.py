@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ _entries = itertools.count(1)
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """The arguments of one `jipu.stage(...)`."""
+    """The arguments of one `jipu.stage(...)` or `jipu.stages(...)`."""
 
     id: int | None
     ipu: int | None
@@ -36,13 +36,30 @@ class Mark:
     sticky: bool
     on_instance: bool = False  # so that `switched_off` can tell it from a `with` block's
     entry: int = 0  # tells apart equal marks with no id, for the user's own backward pass
+    parts: tuple[tuple[int | None, int], ...] = ()  # of `jipu.stages`: each one's id and IPU
 
     def __repr__(self) -> str:
+        if self.parts:
+            ids, ipus = (spelled([part[i] for part in self.parts]) for i in range(2))
+            return f"stages({ids})" if ids == ipus else f"stages({ids}, ipus={ipus})"
         words = [] if self.id is None else [str(self.id)]
         words += [] if self.ipu is None else [f"ipu={self.ipu}"]
         words += [] if self.name is None else [f"name={self.name!r}"]
         words += ["sticky=True"] if self.sticky else []
         return f"stage({', '.join(words)})"
+
+
+def spelled(numbers: Sequence[int | None]) -> str:
+    """Python for a list, such as "[0] * 7 + [1] * 8"."""
+    runs = [(number, len(list(run))) for number, run in itertools.groupby(numbers)]
+    if 2 * len(runs) > len(numbers):
+        return repr(list(numbers))
+    return " + ".join(f"[{number}]" + f" * {count}" * (count > 1) for number, count in runs)
+
+
+def _decoded(fields: list[Any]) -> Mark:
+    mark = Mark(*fields)
+    return dataclasses.replace(mark, parts=tuple((id, ipu) for id, ipu in mark.parts))
 
 
 mark_p = Primitive("jipu_mark")
@@ -92,10 +109,10 @@ def read_scopes(names: tuple[str, ...]) -> Scopes:
     scopes = Scopes((), None, None)
     for name in names:
         if name.startswith(_ON + "["):
-            if scopes.allows(mark := Mark(*json.loads(name.removeprefix(_ON)))):
+            if scopes.allows(mark := _decoded(json.loads(name.removeprefix(_ON)))):
                 scopes = dataclasses.replace(scopes, innermost=mark)
         elif name.startswith(_OFF + "["):
-            kept = (Mark(*fields) for fields in json.loads(name.removeprefix(_OFF)))
+            kept = map(_decoded, json.loads(name.removeprefix(_OFF)))
             scopes = dataclasses.replace(scopes, allowed=frozenset(filter(scopes.allows, kept)))
         elif name != "rematted_computation":  # `jax.checkpoint`'s, not the user's
             scopes = dataclasses.replace(scopes, path=(*scopes.path, *encodable(name).split("/")))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from jipu.errors import refusal
 from jipu.ir.ops import Op, Origin, Stage
+from jipu.trace.layers import Block
 from jipu.trace.marks import Mark, Scopes
 
 
@@ -22,14 +24,19 @@ class Position:
 
 @dataclass
 class Numbering:
-    place: Mapping[str, int]
+    place: Mapping[str, int | Sequence[int]]
     auto_stage: str
     position: Position = Position()
     _stages: dict[Mark, Stage] = field(default_factory=dict)
     _stage_at: dict[tuple[str, ...], Stage | None] = field(default_factory=dict)
+    _blocks: dict[Mark | str, Block] = field(default_factory=dict)  # the latest run of each
 
     def begin(self, mark: Mark, origin: Origin, differentiated: bool = False) -> None:
         """Notes that `mark` starts here."""
+        if mark.parts:
+            self._begin_block(mark, f"jipu.{mark}", mark.parts, origin)
+            self.position = replace(self.position, sticky=None)
+            return
         if mark.sticky and differentiated:
             raise refusal(
                 f"The sticky mark {mark} is under jax.grad, whose backward pass it cannot follow.",
@@ -62,7 +69,24 @@ class Numbering:
         stage = self._stage_at[scopes.path] = self.position.sticky or self._scoped(scopes, origin)
         return stage
 
-    def check_places_matched(self) -> None:
+    def block_of(self, scopes: Scopes) -> Block | None:
+        """The `jipu.stages`, or the place with a list, that the next op is under."""
+        if scopes.innermost in self._blocks:
+            return self._blocks[scopes.innermost]
+        ends = {name: match_end(name, scopes.path) for name in self.place}
+        _, name = max(
+            ((end, name) for name, end in ends.items() if end is not None), default=(0, "")
+        )
+        return self._blocks.get(name)
+
+    def leave_scan(self, block: Block, scopes: Scopes) -> None:
+        """A place is sticky, so what follows its scan stays in the last stage."""
+        if scopes.innermost not in self._blocks:
+            self.position = replace(self.position, sticky=block.stages[-1])
+
+    def check_all_used(self) -> None:
+        for block in self._blocks.values():
+            block.check_used()
         for path in self.place:
             if all(match_end(path, seen) is None for seen in self._stage_at):
                 scopes = {"/".join(seen[:n]) for seen in self._stage_at for n in range(1, 9)} - {""}
@@ -75,18 +99,38 @@ class Numbering:
                 )
 
     def _scoped(self, scopes: Scopes, origin: Origin) -> Stage | None:
-        if (mark := scopes.innermost) is not None and mark not in self._stages:
+        if (mark := scopes.innermost) is None or mark.parts:
+            return None
+        if mark not in self._stages:
             self._stages[mark] = self._number(mark, origin)
-        return None if mark is None else self._stages[mark]
+        return self._stages[mark]
 
     def enter_places(self, path: tuple[str, ...], origin: Origin) -> None:
         """Begins the mark of each `place` that `path` has just come under."""
         ends = {name: match_end(name, path) for name in self.place}
         inside = tuple(name for _, name in sorted((e, n) for n, e in ends.items() if e is not None))
         for name in inside:
-            if name not in self.position.inside:
-                self.begin(Mark(None, self.place[name], None, sticky=True), origin)
+            if name in self.position.inside:
+                continue
+            if isinstance(ipus := self.place[name], Sequence):
+                self._begin_block(name, f"place[{name!r}]", [(None, ipu) for ipu in ipus], origin)
+            else:
+                self.begin(Mark(None, ipus, None, sticky=True), origin)
         self.position = replace(self.position, inside=inside)
+
+    def _begin_block(
+        self, key: Mark | str, label: str, parts: Sequence[tuple[int | None, int]], origin: Origin
+    ) -> None:
+        if key in self._blocks:
+            self._blocks[key].check_used()
+        stages: list[Stage] = []
+        for (id, ipu), run in itertools.groupby(parts):
+            stage = self._number(Mark(id, ipu, None, sticky=False), origin)
+            self.position = replace(
+                self.position, highest_id=max(self.position.highest_id, stage.id)
+            )
+            stages += [stage for _ in run]
+        self._blocks[key] = Block(label, stages, origin)
 
     def _number(self, mark: Mark, origin: Origin) -> Stage:
         if mark.id is not None:

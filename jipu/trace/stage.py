@@ -6,13 +6,13 @@ import contextlib
 import dataclasses
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import jax
 
 from jipu.errors import check_count, encodable, refusal
-from jipu.options import MOST_IPUS, MOST_STAGES
+from jipu.options import MOST_IPUS, MOST_STAGES, checked_numbers
 from jipu.trace import instances, marks
 from jipu.trace.functions import WrappedFunction
 from jipu.trace.marks import Mark
@@ -32,7 +32,7 @@ _open_blocks = _OpenBlocks()
 
 @dataclasses.dataclass(frozen=True)
 class Marker:
-    """What `jipu.stage` returns."""
+    """What `jipu.stage` and `jipu.stages` return."""
 
     mark: Mark
 
@@ -58,6 +58,8 @@ class Marker:
 
     def begin(self) -> None:
         """Marks everything from here until the next mark."""
+        if self.mark.parts:
+            raise refusal(f"{self} has no end.", "Use it as a `with` block or a decorator.")
         marks.announce(dataclasses.replace(self.mark, sticky=True))
 
     def __repr__(self) -> str:
@@ -94,6 +96,38 @@ def stage(
         raise refusal(f"The stage's name is {name!r}.", "Give a string.")
     id, ipu = (None if number is None else int(number) for number in (id, ipu))
     return Marker(Mark(id, ipu, name and encodable(name), bool(sticky)))
+
+
+def stages(ids: Iterable[int], *, ipus: Iterable[int] | None = None) -> Marker:
+    """Cuts a scan over stacked layers into stages: a `with` block or a decorator around the scan.
+
+    The trips are cut, in the order that they run, into `len(ids)` equal parts. Each IPU then holds
+    only its layers' weights, gradient sums and optimizer state. Outside `jipu.jit` it does nothing.
+
+    Args:
+        ids: The stage of each part, as in `range(4)`, or for an uneven cut `[0] * 3 + [1] * 5`.
+        ipus: The IPU of each part; by default its id.
+
+    Example:
+        >>> def model(layers, h):
+        ...     with jipu.stages(range(2)):
+        ...         return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, layers)[0]
+        >>> step = jipu.jit(jipu.pipeline(model, micro_batches=4))
+        >>> [stage.ipu for stage in step.report(jnp.ones((6, 3, 3)), jnp.ones((8, 3))).stages]
+        [0, 1]
+    """
+    numbers = checked_numbers("ids", ids, MOST_IPUS if ipus is None else MOST_STAGES)
+    homes = numbers if ipus is None else checked_numbers("ipus", ipus, MOST_IPUS)
+    if len(homes) != len(numbers):
+        raise refusal(
+            f"jipu.stages has {len(numbers)} ids and {len(homes)} ipus.", "Give an IPU for each id."
+        )
+    if list(numbers) != sorted(numbers):
+        raise refusal(
+            f"The ids of jipu.stages are {marks.spelled(numbers)}, but they must not fall.",
+            "To return to an IPU, give a higher id: stages(range(4), ipus=[0, 1, 0, 1]).",
+        )
+    return Marker(Mark(None, None, None, False, parts=tuple(zip(numbers, homes, strict=True))))
 
 
 def remove_stages(f: _Callable) -> _Callable:

@@ -100,7 +100,7 @@ def test_little_work_is_queued_on_a_mesh_of_cpus_and_none_is_left():
     queued, longest = Counter(), 0
     for call, _ in lowered.dispatched():
         if isinstance(each := call.instruction, Run | Exchange):
-            queued[lowered.plan.ipu_of(each)] += 1
+            queued[lowered.plan.ipus_of(each)[0]] += 1
             longest = max(longest, *queued.values())
         elif isinstance(each, Drain):
             queued[each.queue[1]] = min(each.most, queued[each.queue[1]])
