@@ -30,7 +30,7 @@ class Levels:
         extra: Callable[[Task], int],
         frees_arguments: bool,
     ) -> None:
-        """`sizes` has each buffer's bytes on one device, and `extra` gives what a task adds while it runs."""
+        """`sizes` has each buffer's bytes on a device; `extra`, what a task adds as it runs."""
         self._lowered = lowered
         self._sizes = sizes
         self._extra = extra

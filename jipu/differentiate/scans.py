@@ -122,7 +122,7 @@ def _rewritten(
     types: tuple[Any, ...],
     mode: Recompute | None,
 ) -> tuple[Region, bool] | None:
-    """The new scan, and whether it does all of its own recomputation; None if it needs no change."""
+    """The new scan, and whether it does all its own recomputation; None if it needs no change."""
     params = scan.eqn.params
     first = sum(compat.scan_layout(params))
     constants = compat.scan_layout(params)[0]

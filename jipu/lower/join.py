@@ -30,7 +30,7 @@ class _Joiner:
         self._machine = machine
         self._joins_loops = joins_loops
         self.composer = Composer(plan.buffers)
-        # Beside long loops, the rest of a step can afford more calls than its own work would pay for.
+        # Beside long loops, the rest of a step can afford more calls than its work pays for.
         loops = [each for each in plan.walk() if isinstance(each, Iterate) and each.pipeline]
         free = sum(loop.trips * self._free_calls(_runs(loop)) for loop in loops)
         self._beside_loops = free / devices.groups / _LOOP_CALLS_FOR_ONE

@@ -37,7 +37,7 @@ class _Liveness:
     def __init__(
         self, borrowed: set[int], bases: dict[int, int], pacer: Pacer, machine: Machine
     ) -> None:
-        """`bases` has the array that each shard is a view of. To read the one is to read the other."""
+        """`bases` has the array that each shard is a view of, and which lives as long."""
         self._borrowed = borrowed.union(bases)
         self._bases = bases
         self._pacer = pacer

@@ -6,7 +6,7 @@ This comes before differentiation, or each slice's gradient would be padded to t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from jax.extend.core import Var, primitives
 from jipu.ir.convert import emit, identity_op
 from jipu.ir.ops import (
     FIRST_STAGE,
+    Atom,
     Loop,
     Node,
     Op,
@@ -212,24 +213,26 @@ def _with_helpers(found: Mapping[Var, Cuts], ipus: Sequence[int]) -> dict[Var, C
     return helped
 
 
-def _from_pieces(op: Op, slicer: Slicer, piece: Any, stage_of: Mapping[Var, Stage]) -> list[Op]:
+def _from_pieces(
+    op: Op, slicer: Slicer, piece: Callable[[Slice], Var | None], stage_of: Mapping[Var, Stage]
+) -> list[Op]:
     """Ops that make the results of `op`, which slices, from the pieces of stacks."""
     ops: list[Op] = []
+
+    def source(part: Slice) -> Atom:
+        if (known := piece(part)) is not None:
+            return known
+        slicing, value = slice_ops(part, origin=op.origin, **fields)
+        ops.extend(slicing)
+        return value
+
     for output, part in slices_taken(op):
         fields: dict[str, Any] = {"stage": op.stage and stage_of.get(output), "phase": op.phase}
-
-        def source(part: Slice, fields: Mapping[str, Any] = fields) -> Any:
-            slicing, value = (
-                ([], piece(part)) if piece(part) else slice_ops(part, origin=op.origin, **fields)
-            )
-            ops.extend(slicing)
-            return value
-
         value = slicer.make(part, source, ops, **fields)
         shaping, (value,) = emit(
             _shaped, (value,), (output.aval.shape,), origin=op.origin, **fields
         )
-        ops += [*shaping, identity_op(value, output, origin=op.origin, **fields)]
+        ops.extend([*shaping, identity_op(value, output, origin=op.origin, **fields)])
     return ops
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -166,17 +166,21 @@ class Partitioner:
         return found.trial.overflow, penalty * found.trial.seconds, sum(found.layout.recomputes)
 
     def _try(self, slots: Slots, layout: Layout, options: Options) -> Partition:
-        spans = zip(slots.stages, layout.cuts, layout.cuts[1:], strict=False)
-        stages = [stage for stage, start, stop in spans for _ in range(start, stop)]
-        loops = {self.main.loop: marked(self.main, stages)}
+        stages = segment_stages(slots.stages, layout)
+        loops = {self.main.written: marked(self.main, stages)}
         for other, matches in self._others.items():
-            loops[other.loop] = marked(other, [stages[k] for k in matches])
+            loops[other.written] = marked(other, [stages[k] for k in matches])
         step = replace(self._step, region=with_loops(self._step.region, loops))
         pairs = zip(slots.stages, layout.recomputes, strict=True)
         if more := {stage.id: "stage" for stage, recomputes in pairs if recomputes}:
             given = options.recompute if isinstance(options.recompute, Mapping) else {}
             options = replace(options, recompute={**given, **more})
         return Partition(self._bench.trial(step, options), slots.stages, layout)
+
+
+def segment_stages(stages: Sequence[Stage], layout: Layout) -> list[Stage]:
+    spans = zip(stages, layout.cuts, layout.cuts[1:], strict=False)
+    return [stage for stage, start, stop in spans for _ in range(start, stop)]
 
 
 def _weight(loop: Loop, rates: Rates) -> tuple[bool, float]:

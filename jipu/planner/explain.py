@@ -9,10 +9,12 @@ from typing import Any
 from jipu import compat
 from jipu.errors import is_users_file
 from jipu.ir.ops import Op
-from jipu.planner.cuts import Partition
+from jipu.planner.cuts import Partition, segment_stages
+from jipu.planner.layers import scan_record
+from jipu.planner.marks import op_stages
 from jipu.planner.segments import Segments, shared_length
 from jipu.planner.trials import Trial
-from jipu.report.choices import ChoiceRecord, CutRecord
+from jipu.report.choices import ChoiceRecord, CutRecord, ScanRecord
 from jipu.schedule.auto import depths
 
 
@@ -33,10 +35,22 @@ def cut_records(segments: Segments, partition: Partition) -> tuple[CutRecord, ..
     for stage, cut in zip(partition.stages[1:], partition.layout.cuts[1:], strict=False):
         position = segments.starts[cut]
         op = segments.ops[position]
+        if any(op in layers[1:] for layers in segments.layers.values()):
+            continue  # `scan_records` has it
         source, visit = _line(segments.ops, position)
         words = op.origin.scope, source, visit, op.primitive.name
         records.append(CutRecord(stage.id, stage.ipu, *words, segments.splits_layer[cut]))
     return tuple(records)
+
+
+def scan_records(segments: Segments, partition: Partition) -> tuple[ScanRecord, ...]:
+    """The scans that are cut."""
+    stages = op_stages(segments, segment_stages(partition.stages, partition.layout))
+    return tuple(
+        scan_record(scan, layers, stages)
+        for scan, layers in segments.layers.items()
+        if stages[layers[0]] != stages[layers[-1]]
+    )
 
 
 def place_for(segments: Segments, partition: Partition) -> dict[str, int]:

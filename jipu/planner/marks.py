@@ -22,6 +22,7 @@ from jipu.ir.ops import (
     variables,
     walk,
 )
+from jipu.planner.layers import in_stages
 from jipu.planner.segments import Segments
 
 
@@ -56,7 +57,7 @@ def find_slots(segments: Segments, ipus: int) -> Slots:
             f"auto_partition is {ipus}, but the model has only {segments.count - 1} place(s) to "
             "cut: one between each matmul, convolution or table look-up and the next.",
             f"Use auto_partition={segments.count} or fewer, and replicas for the other IPUs. A "
-            "lax.scan counts as one op, so write layers that are to be cut as a Python loop.",
+            "scan over stacked weights is cut between its trips; any other loop is one op.",
             segments.ops[0].origin.source if segments.ops else None,
         )
     earliest, latest = [0], [segments.count]
@@ -103,7 +104,19 @@ def counterparts(region: Region, main: Segments, other: Segments) -> list[int]:
 
 
 def marked(segments: Segments, stages: Sequence[Stage]) -> Loop:
-    """The loop with a stage for each segment. The user's marks stay, and bound their neighbours."""
+    """The loop as it was written, with a stage for each segment."""
+    chosen, loop = op_stages(segments, stages), segments.written or segments.loop
+    ops = []
+    for op in loop.ops:
+        if op in segments.layers:
+            ops += in_stages(op, segments.layers[op], chosen)
+        else:
+            ops.append(replace(op, stage=chosen[op]) if op in chosen else op)
+    return replace(loop, ops=tuple(ops))
+
+
+def op_stages(segments: Segments, stages: Sequence[Stage]) -> dict[Op, Stage]:
+    """The stage of each op, given each segment's. Marks stay, and bound their neighbours."""
     chosen = [stage for k, stage in enumerate(stages) for _ in segments[k]]
     for order, bound in ((range(len(chosen)), max), (reversed(range(len(chosen))), min)):
         mark = None
@@ -111,11 +124,10 @@ def marked(segments: Segments, stages: Sequence[Stage]) -> Loop:
             own = segments.ops[position].stage
             mark = own or mark
             chosen[position] = own or bound(chosen[position], mark or chosen[position])
-    new = {op: replace(op, stage=s) for op, s in zip(segments.ops, chosen, strict=True)}
-    return replace(segments.loop, ops=tuple(new.get(op, op) for op in segments.loop.ops))
+    return dict(zip(segments.ops, chosen, strict=True))
 
 
-def with_loops(region: Region, loops: Mapping[Loop, Loop]) -> Region:
+def with_loops(region: Region, loops: Mapping[Loop | None, Loop]) -> Region:
     def swapped(node: Node) -> Node:
         if isinstance(node, Scan):
             return replace(node, body=with_loops(node.body, loops))

@@ -12,7 +12,7 @@ from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
 from jipu.planner.cuts import Partitioner
-from jipu.planner.explain import cut_records, place_for, schedule_choice
+from jipu.planner.explain import cut_records, place_for, scan_records, schedule_choice
 from jipu.planner.trials import Bench, best_schedule
 from jipu.report.choices import ChoiceRecord
 from jipu.report.text import counted
@@ -52,6 +52,7 @@ def decide(
         chosen = replace(
             schedule_choice(trial, is_auto),
             cuts=cut_records(partitioner.main, partition),
+            scans=scan_records(partitioner.main, partition),
             place=place_for(partitioner.main, partition),
             recomputed=tuple(stage.id for stage, recomputes in stages if recomputes),
         )

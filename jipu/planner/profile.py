@@ -13,6 +13,7 @@ from jax.extend.core import Var
 from jipu import machines
 from jipu.differentiate.passes import differentiate
 from jipu.differentiate.pieces import is_checkpoint
+from jipu.differentiate.scans import prepare_scans
 from jipu.differentiate.vjp import Differentiator, is_float
 from jipu.ir.convert import identity_op
 from jipu.ir.cost import size_bytes, total_bytes
@@ -122,7 +123,8 @@ def _passes(
     # The last stage recomputes less than the others, so it gets nothing but the loss.
     end = identity_op(loop.objective, origin=loop.origin, stage=Stage(1, 1), phase="forward")
     ops = (*(replace(op, stage=FIRST_STAGE) for op in loop.ops), end)
-    passes = differentiate(replace(loop, ops=ops, objective=end.outputs[0]), Options(), vjp)
+    whole = replace(loop, ops=ops, objective=end.outputs[0])
+    passes = differentiate(prepare_scans(whole, Options()), Options(), vjp)
     segment_of = {op.origin: k for k in reversed(range(len(own))) for op in own[k]}
     forward: list[list[Op]] = [[] for _ in own]
     backward: list[list[Op]] = [[] for _ in own]

@@ -10,7 +10,7 @@ import functools
 import itertools
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
 from jipu.ir.repeats import crossing_bytes, equation_count, find_repeats
 from jipu.partition.loop import partition_loop
 from jipu.planner.calls import split_calls, twins
+from jipu.planner.layers import Layers, layer_by_layer
 
 # A repeat of fewer equations than this is too little code to be worth keeping whole.
 _SMALLEST_LAYER = 24
@@ -35,6 +36,9 @@ class Segments:
     ops: tuple[Op, ...]  # those that depend on the batch or on a mark; the others follow them
     starts: tuple[int, ...]  # for each cut, its position in `ops`
     splits_layer: tuple[bool, ...]  # for each cut
+    # Where `loop` has scans in their layers: the loop as it was written, and those layers.
+    written: Loop | None = None
+    layers: Layers = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -64,13 +68,15 @@ class Segments:
         return next((op.stage for op in self[segment] if op.stage), None)
 
 
-def find_segments(loop: Loop) -> Segments:
+def find_segments(written: Loop) -> Segments:
+    loop, layers = layer_by_layer(written)
     ops = _model(loop)
     computed = {var for op in ops for var in op.outputs}
     heavy = {op for op in ops if _is_heavy(op, computed, loop)}
     first, later = (ops, []) if any(op.stage for op in ops) else split_calls(ops, heavy)
     segments = _divide(loop, tuple(first), heavy)
-    return _with_calls(segments, later, heavy, computed) if later else segments
+    segments = _with_calls(segments, later, heavy, computed) if later else segments
+    return replace(segments, written=written, layers=layers)
 
 
 def _with_calls(

@@ -31,6 +31,17 @@ class CutRecord:
 
 
 @dataclass(frozen=True)
+class ScanRecord:
+    """A scan over layers that is cut."""
+
+    source: str
+    mark: str  # what makes the same cuts, such as "jipu.stages([0, 1, 2, 3])"
+
+    def __str__(self) -> str:
+        return printable(f"Around the scan at {os.path.basename(self.source)}: with {self.mark}:")
+
+
+@dataclass(frozen=True)
 class ChoiceRecord:
     """The outcome of `auto_partition` and of `schedule="auto"`. `str` gives a line for each."""
 
@@ -42,6 +53,7 @@ class ChoiceRecord:
     depths: tuple[int, ...] = ()  # under "auto": the most micro-batches in flight, by stage
     splits_backward: bool = False
     modelled_seconds: float = 0.0  # what was minimised: the loops, and copies of tied weights
+    scans: tuple[ScanRecord, ...] = ()
 
     @property
     def options(self) -> str:
@@ -55,7 +67,7 @@ class ChoiceRecord:
 
     @property
     def sentences(self) -> list[str]:
-        lines = [str(cut) for cut in self.cuts]
+        lines = [str(each) for each in (*self.scans, *self.cuts)]
         lines += [f"Stage {stage} recomputes its forward pass, to fit" for stage in self.recomputed]
         if self.schedule:
             depths = f", with {', '.join(map(str, self.depths))} in flight" if self.depths else ""

@@ -22,7 +22,15 @@ from jipu.errors import refusal
 from jipu.ir.convert import with_type
 from jipu.plan.types import REPLICA_AXIS
 from jipu.run.agreement import agree, everywhere, gather, stacked
-from jipu.run.devices import are_several_cpus, mesh_of, put
+from jipu.run.devices import (
+    are_several_cpus,
+    assemble,
+    data_type,
+    key_data,
+    like_keys,
+    mesh_of,
+    put,
+)
 
 _made_together: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
@@ -108,7 +116,7 @@ def place(value: Any, sharding: Any) -> Any:
     """Puts this process's share of a value that it can read on `sharding`."""
     if isinstance(value, jax.Array) and value.sharding == sharding:
         return value
-    data = _data(value)
+    data = key_data(value)
     if not (isinstance(data, jax.Array) and data.is_fully_addressable):
         # A copy, since a device may adopt host memory, which its owner could go on to change.
         data = np.array(data, jax.typeof(data).dtype)
@@ -116,23 +124,23 @@ def place(value: Any, sharding: Any) -> Any:
     for device, index in sharding.addressable_devices_indices_map(data.shape).items():
         home = compat.single_device_sharding(device).with_memory_kind(sharding.memory_kind)
         shards.append(put(data if sharding.is_fully_replicated else data[index], home))
-    return made_together(_like(value, _assemble(data, sharding, shards)))
+    return made_together(like_keys(value, assemble(data, sharding, shards)))
 
 
 def broadcaster(types: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Sequence[Any]], list[Any]]:
     """A function that gives each process its own copy of such arrays, and waits for nothing."""
     holders = [min(d.process_index for d in each.sharding.device_set) for each in types]
-    blanks = [stacked(np.zeros(data.shape, data.dtype)) for data in map(_data_struct, types)]
+    blanks = [stacked(np.zeros(data.shape, data.dtype)) for data in map(data_type, types)]
 
     def pick(tables: list[Any]) -> list[Any]:
-        chosen = (_like(t, x[at]) for t, x, at in zip(types, tables, holders, strict=True))
+        chosen = (like_keys(t, x[at]) for t, x, at in zip(types, tables, holders, strict=True))
         return list(map(with_type, chosen, types))  # type: ignore[arg-type]
 
     pick_locally = jax.jit(pick)
 
     def broadcast(arrays: Sequence[Any]) -> list[Any]:
         tables = [
-            stacked(_data(array).addressable_data(0)) if holder == jax.process_index() else blank
+            stacked(key_data(array).addressable_data(0)) if holder == jax.process_index() else blank
             for array, holder, blank in zip(arrays, holders, blanks, strict=True)
         ]
         return pick_locally([table.addressable_data(0) for table in gather(tables)])
@@ -142,13 +150,15 @@ def broadcaster(types: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Sequence[Any
 
 def absent(struct: jax.ShapeDtypeStruct) -> jax.Array:
     """Stands for an array on devices that this process does not hold."""
-    return _like(struct, _assemble(_data_struct(struct), struct.sharding, []))
+    return like_keys(struct, assemble(data_type(struct), struct.sharding, []))
 
 
 def rebuilt(array: jax.Array) -> jax.Array:
     """A new, strongly typed array of the same shards."""
-    data = _data(array)
-    return _like(array, _assemble(data, data.sharding, [s.data for s in data.addressable_shards]))
+    data = key_data(array)
+    return like_keys(
+        array, assemble(data, data.sharding, [s.data for s in data.addressable_shards])
+    )
 
 
 def is_readable(value: Any) -> bool:
@@ -165,7 +175,7 @@ def sender(
 
     Only the processes that hold one of these devices call it.
     """
-    data = _data_struct(result)
+    data = data_type(result)
     shape = result.sharding.shard_shape(data.shape)
     receivers = [device for device in targets if device.process_index == jax.process_index()]
     pairs = [(i, len(sources) + i) for i in range(len(sources))]
@@ -184,14 +194,14 @@ def sender(
     must_wait = are_several_cpus(both.sharding.addressable_devices)
 
     def send(value: jax.Array) -> jax.Array:
-        shards = [part.data.reshape(rows) for part in _data(value).addressable_shards]
+        shards = [part.data.reshape(rows) for part in key_data(value).addressable_shards]
         shards += [jnp.zeros(rows, data.dtype, device=device) for device in receivers]
-        arrived = compiled(_assemble(both, both.sharding, shards))
+        arrived = compiled(assemble(both, both.sharding, shards))
         if must_wait:
             arrived.block_until_ready()
         parts = (part for part in arrived.addressable_shards if part.device in receivers)
         shards = [part.data.reshape(shape) for part in parts]
-        return _like(result, _assemble(data, result.sharding, shards))
+        return like_keys(result, assemble(data, result.sharding, shards))
 
     return send
 
@@ -201,7 +211,7 @@ def share(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     if not arrays:
         return []
     hosts = []
-    for data in map(_data, arrays):
+    for data in map(key_data, arrays):
         hosts.append(np.zeros(data.shape, data.dtype))
         for shard in data.addressable_shards:
             if shard.replica_id == 0:
@@ -210,7 +220,7 @@ def share(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     total = _add_up(np.concatenate([host.reshape(-1).view(np.uint8) for host in hosts]))
     parts = np.split(total, np.cumsum([host.nbytes for host in hosts[:-1]]))
     return [
-        _like(array, jnp.asarray(part.view(host.dtype).reshape(host.shape)))
+        like_keys(array, jnp.asarray(part.view(host.dtype).reshape(host.shape)))
         for array, host, part in zip(arrays, hosts, parts, strict=True)
     ]
 
@@ -252,24 +262,3 @@ def _add_up(array: np.ndarray) -> np.ndarray:
 @functools.cache
 def _adder() -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda table: table.sum(0, table.dtype), out_shardings=everywhere())
-
-
-def _assemble(like: Any, sharding: Any, shards: list[jax.Array]) -> jax.Array:
-    return jax.make_array_from_single_device_arrays(like.shape, sharding, shards, dtype=like.dtype)
-
-
-def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and compat.is_key(value)
-
-
-def _data(value: Any) -> Any:
-    return jax.random.key_data(value) if _is_key(value) else value
-
-
-def _data_struct(struct: jax.ShapeDtypeStruct) -> Any:
-    return jax.eval_shape(_data, jax.ShapeDtypeStruct(struct.shape, struct.dtype))
-
-
-def _like(value: Any, data: jax.Array) -> jax.Array:
-    """Undoes `_data`."""
-    return jax.random.wrap_key_data(data, dtype=value.dtype) if _is_key(value) else data

@@ -76,7 +76,9 @@ def copy(array: Any) -> jax.Array:
     if isinstance(array, jax.Array) and not array.sharding.addressable_devices:
         return array  # it is another process's
     if not isinstance(array, jax.Array) or array.sharding.memory_kind != _HOST_MEMORY:
-        return _copy(array)
+        # `jax.jit` would move an array that is not committed to the default device.
+        is_loose = isinstance(array, jax.Array) and not array.committed
+        return _copy(jax.device_put(array, array.sharding) if is_loose else array)
     return put(_copy(put(array, array.sharding.with_memory_kind("device"))), array.sharding)
 
 
@@ -86,7 +88,7 @@ _copy = jax.jit(lambda array: array.copy())
 def views(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array]:
     """Arrays of these `types` and shardings, which are made of the very shards of `arrays`."""
     shards = {}
-    for array in arrays:
+    for array in map(key_data, arrays):
         if isinstance(sharding := array.sharding, NamedSharding):
             shards.update({shard.device: shard.data for shard in array.addressable_shards})
         else:
@@ -95,10 +97,8 @@ def views(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array]:
     def view(like: Any) -> jax.Array:
         own = [shards[device] for device in like.sharding.addressable_devices]
         if own and not isinstance(like.sharding, NamedSharding):
-            return own[0]
-        return jax.make_array_from_single_device_arrays(
-            like.shape, like.sharding, own, dtype=like.dtype
-        )
+            return like_keys(like, own[0])
+        return like_keys(like, assemble(data_type(like), like.sharding, own))
 
     return list(map(view, types))
 
@@ -117,3 +117,26 @@ def sharding_of(location: Location) -> Sharding:
         mesh = Mesh(np.array(devices).reshape(sizes), names)
         sharding = NamedSharding(mesh, PartitionSpec(*(each or None for each in spec)))
     return sharding.with_memory_kind(_HOST_MEMORY) if memory == "host" else sharding
+
+
+def assemble(like: Any, sharding: Any, shards: list[jax.Array]) -> jax.Array:
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, shards, dtype=like.dtype)
+
+
+def _is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and compat.is_key(value)
+
+
+def key_data(value: Any) -> Any:
+    return jax.random.key_data(value) if _is_key(value) else value
+
+
+def data_type(struct: jax.ShapeDtypeStruct) -> Any:
+    if not _is_key(struct):
+        return struct
+    return jax.eval_shape(key_data, jax.ShapeDtypeStruct(struct.shape, struct.dtype))
+
+
+def like_keys(value: Any, data: jax.Array) -> jax.Array:
+    """Undoes `key_data`."""
+    return jax.random.wrap_key_data(data, dtype=value.dtype) if _is_key(value) else data

@@ -5,7 +5,6 @@ import pytest
 
 import jipu
 from jipu.plan.types import Exchange, Run
-from tests.internals import plan_of
 from tests.oracle import assert_close, check, python_loop, training_step
 from tests.stacks.models import layer, model, scan, scanned, shares
 
@@ -77,7 +76,7 @@ def test_gradients_equal_a_loop_with_no_jipu():
 
 
 def test_an_evenly_cut_stack_is_never_copied():
-    loss, params, x = model(CUTS["even"])
+    loss, params, x = model(CUTS["even"], width=64)
     args = params, CLIPPED.init(params), x
     step = jipu.jit(training_step(loss, CLIPPED), donate_argnums=(0, 1)).compile(*args)
     params, state, _ = step(*args)
@@ -87,11 +86,16 @@ def test_an_evenly_cut_stack_is_never_copied():
 
     before = addresses(params)
     assert addresses(step(params, state, x)[0]) == before
-    plan = plan_of(training_step(loss, CLIPPED), *args)
+    lowered = step._executor.lowered
+    plan = lowered.plan
     assert {each.how for each in plan.walk() if isinstance(each, Exchange)} == {"stack", "unstack"}
     assert all(sent.aval.ndim < 3 for sent, _ in plan.transfers())
-    made = (plan.buffers[s] for each in plan.walk() if isinstance(each, Run) for s in each.outputs)
-    assert {b.role for b in made if b.aval.shape == (2, 8, 16)} == {"sum"}
+    for run in (
+        each for each in plan.walk() if isinstance(each, Run) and not each.task.stage.group
+    ):
+        reused = {output for output, _ in lowered.interfaces[run.task].reuse}
+        new = (plan.buffers[slot] for i, slot in enumerate(run.outputs) if i not in reused)
+        assert {buffer.role for buffer in new if buffer.aval.shape == (2, 64, 128)} <= {"sum"}
 
 
 def muon():

@@ -1,0 +1,64 @@
+"""Lets the planner cut inside a scan over layers: it sees one short scan for each layer."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.ir.cost import has_contraction
+from jipu.ir.ops import Loop, Op, Stage, dependents, variables
+from jipu.partition.stacks import with_pieces
+from jipu.report.choices import ScanRecord
+from jipu.trace.layers import cut_scan, scans_operands
+from jipu.trace.marks import Mark
+
+# A longer scan is cut only between runs of trips, so that planning stays quick.
+_MOST_PARTS = 128
+
+# For each scan, those that stand for its layers, in the order that they run.
+Layers = Mapping[Op, Sequence[Op]]
+
+
+def layer_by_layer(loop: Loop) -> tuple[Loop, Layers]:
+    """For estimates: `loop`, with each unmarked scan over stacked weights in its layers."""
+    batch = dependents(loop.ops, loop.sliced)
+    parts = {op: cut_scan(op, _singly(op)) for op in loop.ops if _is_over_layers(op, batch)}
+    if not parts:
+        return loop, {}
+    layers = {
+        scan: [op for op in ops if op.primitive is primitives.scan_p] for scan, ops in parts.items()
+    }
+    loop = replace(loop, ops=tuple(new for op in loop.ops for new in parts.get(op, [op])))
+    return with_pieces(loop, [layer for own in layers.values() for layer in own]), layers
+
+
+def in_stages(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> list[Op]:
+    """`scan`, cut where the stage of its `layers` changes."""
+    runs = itertools.groupby(layers, stages.__getitem__)
+    return cut_scan(scan, [(sum(op.params["length"] for op in run), stage) for stage, run in runs])
+
+
+def scan_record(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> ScanRecord:
+    trips = [stages[layer] for layer in layers for _ in range(layer.params["length"])]
+    lengths = [len(list(run)) for _, run in itertools.groupby(trips)]
+    parts = tuple((stage.id, stage.ipu) for stage in trips[:: math.gcd(*lengths)])
+    return ScanRecord(scan.origin.source, f"jipu.{Mark(None, None, None, False, parts=parts)}")
+
+
+def _is_over_layers(op: Op, batch: set[Var]) -> bool:
+    if op.stage is not None or not scans_operands(op.operation.eqn) or op.params["length"] < 2:
+        return False
+    stacks = variables(op.inputs[sum(compat.scan_layout(op.params)) :])
+    has_weights = any(var not in batch and var.aval.ndim > 2 for var in stacks)
+    return has_weights and has_contraction(op) and not batch.isdisjoint(op.outputs)
+
+
+def _singly(scan: Op) -> list[tuple[int, Stage | None]]:
+    length = scan.params["length"]
+    trips = -(-length // _MOST_PARTS)
+    return [(min(trips, length - start), None) for start in range(0, length, trips)]
