@@ -1,12 +1,15 @@
-"""Check the Llama against Hugging Face's implementation.
+"""Check the pipelined Llama against Hugging Face's implementation and against `jax.jit`.
 
-Not part of the tests: it downloads a model, and needs torch and transformers besides the `llama`
-extra.
+Not part of the tests: it downloads a model, takes minutes, and needs torch and transformers besides
+the `llama` extra.
 """
 
 import argparse
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +18,10 @@ from transformers import LlamaForCausalLM
 
 import jipu
 from examples import checks, llama, llama_checkpoint, pretrained, training
+from examples.finetune_llama import load_model, make_optimizer
 
+STAGES = 4
+STEPS = 4
 CONTEXT = 64
 MICRO_BATCHES = 4  # of one window each
 TOLERANCE = 1e-3
@@ -29,14 +35,38 @@ def logit_error(folder: Path, model: llama.Llama, tokens: np.ndarray) -> float:
     return float(np.abs(np.asarray(ours) - theirs).max())
 
 
-def outcomes(folder: Path) -> Iterator[tuple[bool, str]]:
-    model = llama_checkpoint.load(folder, llama_checkpoint.read_config(folder))
-    tokens = pretrained.tokenize(pretrained.load_tokenizer(folder), training.read_text(None))
-    _, held_out = training.split(tokens, CONTEXT)
-    windows = training.held_out_windows(held_out, 1, CONTEXT, MICRO_BATCHES)
+def fine_tune(
+    jit: Callable[..., Any], model: llama.Llama, tokens: np.ndarray
+) -> tuple[llama.Llama, np.ndarray]:
+    """The model after `STEPS` steps, and each step's loss."""
+    optimizer = make_optimizer(STEPS)
+    step = jit(partial(llama.train_step, optimizer, MICRO_BATCHES), donate_argnums=(0,))
+    batches = training.random_batches(tokens, MICRO_BATCHES, CONTEXT)
+    model = jax.tree.map(jax.numpy.array, model)  # a copy to donate
+    state, losses = (model, optimizer.init(model)), []
+    for _ in range(STEPS):
+        state, loss = step(state, next(batches))
+        losses.append(float(loss))
+    return state[0], np.array(losses)
 
-    error = logit_error(folder, model, windows[:, 0, :-1])
+
+def outcomes(folder: Path) -> Iterator[tuple[bool, str]]:
+    model = load_model(folder, STAGES, CONTEXT)
+    tokens = pretrained.tokenize(pretrained.load_tokenizer(folder), training.read_text(None))
+    seen, held_out = training.split(tokens, CONTEXT)
+    windows = training.held_out_windows(held_out, 1, CONTEXT, MICRO_BATCHES)[:, 0]
+
+    error = logit_error(folder, model, windows[:, :-1])
     yield error < TOLERANCE, f"logits differ from transformers' by at most {error:.1e}"
+
+    expected = fine_tune(jax.jit, model, seen)[1]
+    tuned, losses = fine_tune(jipu.jit, model, seen)
+    error = np.abs(losses - expected).max()
+    yield error < TOLERANCE, f"{STEPS} steps' losses differ from jax.jit's by at most {error:.1e}"
+
+    evaluate = jipu.jit(llama.evaluate)
+    before, after = (math.exp(evaluate(each, windows)) for each in (model, tuned))
+    yield after < before, f"held-out perplexity goes from {before:.1f} to {after:.1f}"
 
 
 def main() -> None:
@@ -46,6 +76,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    jipu.configure(devices=4)
+    jipu.configure(devices=STAGES)
     jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round the operands
     main()

@@ -1,6 +1,8 @@
 """A Llama in Flax NNX, whose layers are stacked and run by a scan.
 
 A module is a pytree of its weights, so the steps take the model itself as their parameters.
+jipu appears in three places: `Llama.__call__` marks the stages, `train_step` takes gradients over
+micro-batches, and `evaluate` runs that loop without gradients.
 """
 
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+
+import jipu
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,12 @@ class Config:
     head_width: int
     rope_base: float = 10_000.0
     norm_epsilon: float = 1e-5
+    stages: int = 1
+
+    @property
+    def stage_of_each_layer(self) -> list[int]:
+        """As even as can be: 30 layers make 4 stages of 8, 7, 8 and 7."""
+        return [index * self.stages // self.layers for index in range(self.layers)]
 
 
 class Llama(nnx.Module):
@@ -37,16 +47,43 @@ class Llama(nnx.Module):
 
     def __call__(self, tokens: Array) -> Array:
         """The logits of the token after each of `[batch, time]` tokens."""
-        positions = jnp.arange(tokens.shape[1])[None]
-        h = self.embedding(tokens)
-        h, _ = jax.lax.scan(lambda h, layer: (layer(h, positions), None), h, self.layers)
-        return self.embedding.attend(self.norm(h))
+        with jipu.stage(0):
+            positions = jnp.arange(tokens.shape[1])[None]
+            h = self.embedding(tokens)
+        with jipu.stages(self.config.stage_of_each_layer):
+            h, _ = jax.lax.scan(lambda h, layer: (layer(h, positions), None), h, self.layers)
+        # The first stage uses the embedding too: jipu sums both gradients and updates it once.
+        with jipu.stage(self.config.stages - 1):
+            return self.embedding.attend(self.norm(h))
 
 
 def loss(model: Llama, windows: Array) -> Array:
     """Nats per token for predicting each token of `[batch, time + 1]` from those before it."""
     logits = model(windows[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+
+
+# The steps.
+
+State = tuple[Llama, optax.OptState]
+
+
+def train_step(
+    optimizer: optax.GradientTransformation,
+    micro_batches: int,
+    state: State,
+    batch: tuple[Array, Array],
+) -> tuple[State, Array]:
+    """One update from a batch `(windows, key)`. A Llama has no dropout, so it needs no key."""
+    model, opt_state = state
+    value, grads = jipu.value_and_grad(loss, micro_batches=micro_batches)(model, batch[0])
+    updates, opt_state = optimizer.update(grads, opt_state, model)
+    return (optax.apply_updates(model, updates), opt_state), value
+
+
+def evaluate(model: Llama, windows: Array) -> Array:
+    """The loss on `[micro_batches, time + 1]` windows."""
+    return jipu.pipeline(loss, micro_batches=len(windows), collect="mean")(model, windows)
 
 
 # The layers.
