@@ -27,7 +27,12 @@ Layers = Mapping[Op, Sequence[Op]]
 def layer_by_layer(loop: Loop) -> tuple[Loop, Layers]:
     """For estimates: `loop`, with each unmarked scan over stacked weights in its layers."""
     batch = dependents(loop.ops, loop.sliced)
-    parts = {op: cut_scan(op, _singly(op)) for op in loop.ops if _is_over_layers(op, batch)}
+    parts = {
+        # The profile tells ops apart by their origins.
+        scan: [replace(op, origin=replace(op.origin)) for op in cut_scan(scan, _singly(scan))]
+        for scan in loop.ops
+        if _is_over_layers(scan, batch)
+    }
     if not parts:
         return loop, {}
     layers = {
