@@ -160,7 +160,7 @@ def _checked_place(place: Any) -> dict[str, int | Sequence[int]]:
         raise refusal(f"place is {place!r}.", 'Map scope paths to IPUs: {"Net/Block_4": 1}.')
     checked: dict[str, int | Sequence[int]] = {}
     for path, ipu in place.items():
-        if isinstance(ipu, list | tuple | range) or getattr(ipu, "ndim", 0):
+        if isinstance(ipu, list | tuple | range) or getattr(ipu, "ndim", 0) > 0:
             checked[path] = list(checked_numbers(f"place[{path!r}]", ipu, MOST_IPUS))
         else:
             check_count(f"place[{path!r}]", ipu, minimum=0, maximum=MOST_IPUS - 1)

@@ -8,6 +8,7 @@ from jipu.analyse import placement
 from jipu.analyse.kernels import kernel_records
 from jipu.analyse.memory import MemoryModel
 from jipu.analyse.notes import notes
+from jipu.analyse.stacks import stack_notes
 from jipu.options import Options
 from jipu.plan.types import Pipeline, Plan
 from jipu.report.report import Report
@@ -30,7 +31,7 @@ def describe(
         flows=tuple(placement.flow_records(main)) if main else (),
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
         schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
-        notes=tuple(notes(plan, loops, options, device_count)),
+        notes=(*notes(plan, loops, options, device_count), *stack_notes(plan)),
         target=options.target,
         memory=tuple(map(model.record, range(ipus // plan.replicas))),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),

@@ -20,6 +20,7 @@ from jipu.ir.cost import size_bytes
 from jipu.ir.primitives import KNOWN
 from jipu.lower.calls import distinct_calls
 from jipu.lower.devices import DeviceMap
+from jipu.lower.liveness import shard_bases
 from jipu.lower.passes import lower
 from jipu.machines.flat import Flat, flat_form, origin_of
 from jipu.machines.memory import Scratch, tile_bytes
@@ -60,8 +61,7 @@ class MemoryModel:
         self.tasks = list(self._lowered.interfaces)
         regions = {task.program: task.region for task in self.tasks}
         self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
-        cuts = (each for each in self._plan.walk() if isinstance(each, Exchange))
-        shards = {slot for each in cuts if each.how == "unstack" for slot in each.outputs}
+        shards = shard_bases(self._plan)
         task_peak = functools.cache(machine.task_peak)
         self._peaks = {
             task: task_peak(

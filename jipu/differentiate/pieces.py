@@ -15,7 +15,7 @@ from jax.extend.core import Primitive, primitives
 from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.cost import is_contraction
-from jipu.ir.ops import Op, nested_eqns
+from jipu.ir.ops import Op
 from jipu.ir.repeats import find_repeats
 from jipu.options import Recompute
 from jipu.trace.checkpoint import CHECKPOINT_NAME
@@ -48,7 +48,7 @@ def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[
             pieces += _layers(run, policy_for(mode))
         else:
             pieces.append(Piece(run, policy_for(mode)))
-    if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1], mode):
+    if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1]):
         pieces[-1] = replace(pieces[-1], policy=None)
     return pieces
 
@@ -110,10 +110,6 @@ def _layers(ops: tuple[Op, ...], policy: Callable[..., Any] | None) -> list[Piec
     return [piece for piece in (*pieces, Piece(ops[done:], policy)) if piece.ops]
 
 
-def _recomputing_saves_memory(final: Piece, mode: Recompute) -> bool:
+def _recomputing_saves_memory(final: Piece) -> bool:
     """Whether to recompute the model's final piece, whose backward pass follows at once."""
-    if final.is_layer or final.ops[0].checkpoint is not None:
-        return True
-    scans = [op.operation.eqn for op in final.ops if op.primitive is primitives.scan_p]
-    inside = (eqn for scan in scans for eqn in nested_eqns(scan))
-    return any(mode != "stage" or is_checkpoint(eqn.primitive, eqn.params) for eqn in inside)
+    return final.is_layer or final.ops[0].checkpoint is not None

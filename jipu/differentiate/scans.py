@@ -1,28 +1,32 @@
 """Moves recomputation inside a scan over layers, where it can work one layer at a time.
 
-A policy around a scan would override the user's own `jax.checkpoint` in it. And what is made from
-weights alone, such as a cast, would be kept for every layer of every micro-batch.
+A policy around a scan would override the user's own `jax.checkpoint` in it, and recompute all the
+layers before any backward pass. And what is made from weights alone, such as a cast, would be held
+for all of them at once.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
+from jax.extend import core
 from jax.extend.core import Primitive, Var, primitives
 
 from jipu import compat
-from jipu.differentiate.pieces import AS_WRITTEN, policy_for
-from jipu.ir.convert import as_function, from_jaxpr, struct
+from jipu.differentiate.pieces import AS_WRITTEN, is_checkpoint, policy_for
+from jipu.ir.convert import as_function, from_jaxpr, identity_op, struct
 from jipu.ir.ops import (
     Atom,
     Checkpoint,
     Loop,
     Op,
+    Operation,
     Region,
     copy_op,
     dependents,
@@ -30,7 +34,6 @@ from jipu.ir.ops import (
     holds,
     needed,
     nested_eqns,
-    rename,
     substitute,
 )
 from jipu.ir.primitives import VIEWS
@@ -60,28 +63,39 @@ def prepare_scans(loop: Loop, options: Options) -> Loop:
     return replace(loop, ops=tuple(needed(ops, loop.roots)))
 
 
+@dataclass(frozen=True)
+class _Layered:
+    """A scan, and the code that makes its entries. Stages with equal ones are traced once.
+
+    Its operands are the scan's constants and carry, then stacks, then what else that code reads.
+    """
+
+    scan: Operation
+    feeding: Region = field(compare=False)
+    key: Hashable  # of `feeding`
+    types: tuple[ShapedArray, ...]
+    is_fixed: tuple[bool, ...]  # whether each operand is the same for all micro-batches and trips
+    stacks: range  # their positions
+
+
 def _prepared(scan: Op, mode: Recompute | None, fixed: set[Var], makers: dict[Var, Op]) -> list[Op]:
     constants, carried = compat.scan_layout(scan.params)
-    feeding, stacks = _one_layer(scan.inputs[constants + carried :], makers)
-    extras = feeding.inputs[len(stacks) :]
-    operands = (*scan.inputs[: constants + carried], *stacks, *extras)
+    first = constants + carried
+    feeding, stacks = _one_layer(scan.inputs[first:], makers)
+    operands = (*scan.inputs[:first], *stacks, *feeding.inputs[len(stacks) :])
     is_fixed = [not isinstance(x, Var) or x in fixed for x in operands]
-    is_fixed[constants : constants + carried] = [False] * carried
-    types = tuple(atom.aval for atom in operands)
-    made = _rewritten(scan.operation, _Keyed(feeding), len(stacks), tuple(is_fixed), types, mode)
-    if made is None:
+    is_fixed[constants:first] = [False] * carried
+    types, positions = tuple(x.aval for x in operands), range(first, first + len(stacks))
+    layered = _Layered(scan.operation, feeding, feeding.key, types, tuple(is_fixed), positions)
+    if (made := _rewritten(layered, mode)) is None:
         return [scan]
     region, stands_alone = made
     names: dict[Var, Atom] = dict(zip(region.inputs, operands, strict=True))
     fields: dict[str, Any] = {"origin": scan.origin, "stage": scan.stage, "phase": scan.phase}
-    checkpoint = Checkpoint(AS_WRITTEN) if stands_alone else scan.checkpoint
-    ops = [copy_op(op, names, checkpoint=checkpoint, **fields) for op in region.ops]
-    results = dict(zip(substitute(region.outputs, names), scan.outputs, strict=True))
-    return (
-        [rename(op, results) for op in ops]
-        if len(results) == len(scan.outputs) == len(ops[-1].outputs)
-        else [scan]
-    )
+    fields["checkpoint"] = Checkpoint(AS_WRITTEN) if stands_alone else scan.checkpoint
+    ops = [copy_op(op, names, **fields) for op in region.ops]
+    results = zip(substitute(region.outputs, names), scan.outputs, strict=True)
+    return [*ops, *(identity_op(value, output, **fields) for value, output in results)]
 
 
 def _one_layer(xs: Sequence[Atom], makers: dict[Var, Op]) -> tuple[Region, list[Var]]:
@@ -100,71 +114,57 @@ def _one_layer(xs: Sequence[Atom], makers: dict[Var, Op]) -> tuple[Region, list[
     return Region((*entries.values(), *extras), tuple(ops), tuple(outputs)), list(entries)
 
 
-class _Keyed:
-    """A region that is equal to any that computes the same."""
-
-    def __init__(self, region: Region) -> None:
-        self.region = region
-
-    def __hash__(self) -> int:
-        return hash(self.region.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self.region.key == other.region.key
-
-
 @functools.lru_cache(maxsize=64)
-def _rewritten(
-    scan: Any,
-    feeding: _Keyed,
-    stacks: int,
-    is_fixed: tuple[bool, ...],
-    types: tuple[Any, ...],
-    mode: Recompute | None,
-) -> tuple[Region, bool] | None:
+def _rewritten(layered: _Layered, mode: Recompute | None) -> tuple[Region, bool] | None:
     """The new scan, and whether it does all its own recomputation; None if it needs no change."""
-    params = scan.eqn.params
-    first = sum(compat.scan_layout(params))
-    constants = compat.scan_layout(params)[0]
-
-    def layer(*args: Any) -> Any:
-        entries = [x[None] for x in args[first : first + stacks]]
-        xs = as_function(feeding.region)(*entries, *args[first + stacks :])
-        return jax.extend.core.jaxpr_as_fun(params["jaxpr"])(*args[:first], *(x[0] for x in xs))
-
-    structs = [struct(aval) for aval in types]
-    entries = [
-        x.update(shape=x.shape[1:]) if first <= i < first + stacks else x
-        for i, x in enumerate(structs)
-    ]
-    body = from_jaxpr(jax.make_jaxpr(layer)(*entries))
-    varying = dependents(body.ops, (v for v, f in zip(body.inputs, is_fixed, strict=True) if not f))
-    of_weights = [op for op in body.ops if varying.isdisjoint(op.outputs)]
-    layered = dependents(of_weights, body.inputs[first : first + stacks])
+    body, stacks = _body(layered), layered.stacks
+    pairs = zip(body.inputs, layered.is_fixed, strict=True)
+    varying = dependents(body.ops, (var for var, is_fixed in pairs if not is_fixed))
+    of_weights = [op for op in body.ops if op.outputs and varying.isdisjoint(op.outputs)]
+    own = dependents(of_weights, body.inputs[stacks.start : stacks.stop])
     makes_weights = any(
-        op.primitive.name not in VIEWS and not layered.isdisjoint(op.outputs) for op in of_weights
+        op.primitive.name not in VIEWS and op.outputs[0] in own for op in of_weights
     )
-    has_own = any(holds(op, _REMAT) for op in body.ops)
-    is_guarded = mode is not None and (makes_weights or has_own)
-    if not is_guarded and all(op.primitive.name in VIEWS for op in feeding.region.ops):
+    # "stage" keeps not even a layer's input, which takes a checkpoint around the whole scan.
+    stands_alone = mode is not None and (mode != "stage" or any(map(_has_checkpoint, body.ops)))
+    inner = mode if mode and stands_alone else "none"
+    is_guarded = mode is not None and (inner != "none" or makes_weights)
+    if not is_guarded and all(op.primitive.name in VIEWS for op in layered.feeding.ops):
         return None
-    # "stage" keeps no layer's input either, which takes a checkpoint around the scan.
-    stands_alone = is_guarded and (has_own or mode != "stage")
-    inner = mode if stands_alone else "none"
-    run = _in_segments(body, of_weights, inner) if is_guarded and inner else _function(body)
+    run = _in_segments(body, of_weights, inner) if is_guarded else _function(body)
+    params = layered.scan.eqn.params
+    constants, _ = compat.scan_layout(params)
 
     def scanned(*args: Any) -> list[Any]:
         def trip(carry: Any, xs: Any) -> Any:
-            results = run(*args[:constants], *carry, *xs, *args[first + stacks :])
+            results = run(*args[:constants], *carry, *xs, *args[stacks.stop :])
             return results[: len(carry)], results[len(carry) :]
 
         settings = {name: params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = jax.lax.scan(
-            trip, list(args[constants:first]), args[first : first + stacks], **settings
-        )
+        first, xs = list(args[constants : stacks.start]), args[stacks.start : stacks.stop]
+        carry, ys = jax.lax.scan(trip, first, xs, **settings)
         return [*carry, *ys]
 
-    return from_jaxpr(jax.make_jaxpr(scanned)(*structs)), stands_alone
+    return from_jaxpr(jax.make_jaxpr(scanned)(*map(struct, layered.types))), stands_alone
+
+
+def _body(layered: _Layered) -> Region:
+    """One trip, from an entry of each stack."""
+    start, stop = layered.stacks.start, layered.stacks.stop
+
+    def trip(*args: Any) -> Any:
+        xs = as_function(layered.feeding)(*(x[None] for x in args[start:stop]), *args[stop:])
+        body = core.jaxpr_as_fun(layered.scan.eqn.params["jaxpr"])
+        return body(*args[:start], *(x.squeeze(0) for x in xs))
+
+    types = list(map(struct, layered.types))
+    types[start:stop] = [stack.update(shape=stack.shape[1:]) for stack in types[start:stop]]
+    return from_jaxpr(jax.make_jaxpr(trip)(*types))
+
+
+def _has_checkpoint(op: Op) -> bool:
+    eqns = nested_eqns(op.operation.eqn)
+    return holds(op, _REMAT) or any(is_checkpoint(eqn.primitive, eqn.params) for eqn in eqns)
 
 
 def _in_segments(body: Region, of_weights: Sequence[Op], mode: Recompute) -> Callable[..., Any]:

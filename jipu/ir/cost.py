@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jipu import compat
-from jipu.ir.ops import Atom, Op, inner_code, nested_eqns
+from jipu.ir.ops import Atom, Op, Operation, inner_code, nested_eqns
 from jipu.ir.primitives import CONTRACTIONS, FUSED_CONTRACTIONS, VIEWS
 
 
@@ -46,7 +47,17 @@ class Work(NamedTuple):
 
 
 def work(ops: Iterable[Op]) -> Work:
-    return total_work(_eqn_work(op.operation.eqn) for op in ops)
+    return total_work(_operation_work(op.operation) for op in ops)
+
+
+def _operation_work(operation: Operation) -> Work:
+    """Copies of an op share their operation, and the planner asks about each many times."""
+    if operation not in _known:
+        _known[operation] = _eqn_work(operation.eqn)
+    return _known[operation]
+
+
+_known: weakref.WeakKeyDictionary[Operation, Work] = weakref.WeakKeyDictionary()
 
 
 def total_work(works: Iterable[Work], times: int = 1) -> Work:

@@ -73,7 +73,7 @@ class Cuts:
     @functools.cached_property
     def offsets(self) -> dict[int, int]:
         """Where each piece begins, by its start, once each IPU's are together and padded alike."""
-        offsets = {}
+        offsets: dict[int, int] = {}
         for number, own in enumerate(self.held):
             ends = itertools.accumulate((b - a for a, b, _ in own), initial=number * self.longest)
             offsets.update(zip((start for start, *_ in own), ends, strict=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -27,10 +28,30 @@ def write_calls(
     plan = replace(plan, buffers=buffers, results=tuple(owned))
     pacer = Pacer(plan, devices, machine)
     borrowed = {*range(plan.argument_count), *plan.constants}.difference(donated)
-    cuts = (each for each in plan.walk() if isinstance(each, Exchange) and each.how == "unstack")
-    bases = {shard: each.inputs[0] for each in cuts for shard in each.outputs}
     instructions = [*pacer.guarded(plan.instructions), *pacer.finish(), leaving]
-    return plan, _Liveness(borrowed, bases, pacer, machine).calls(instructions, set(owned))
+    return plan, _Liveness(borrowed, shard_bases(plan), pacer, machine).calls(
+        instructions, set(owned)
+    )
+
+
+def shard_bases(plan: Plan) -> dict[int, int]:
+    """For each shard that is a view of an array with other uses, that array.
+
+    The shards of one that was made only to be cut simply take its memory over.
+    """
+    instructions = list(plan.walk())
+    reads = Counter([*plan.results, *(slot for each in instructions for slot in each.inputs)])
+    reads.update(
+        c.after for each in instructions if isinstance(each, Iterate) for c in each.carries
+    )
+    made = {slot for each in instructions for slot in each.outputs}
+    return {
+        shard: base
+        for each in instructions
+        if isinstance(each, Exchange) and each.how == "unstack"
+        for base, shard in itertools.product(each.inputs, each.outputs)
+        if base not in made or reads[base] > 1
+    }
 
 
 class _Liveness:

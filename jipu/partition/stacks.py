@@ -201,7 +201,7 @@ def _with_helpers(found: Mapping[Var, Cuts], ipus: Sequence[int]) -> dict[Var, C
     alike = defaultdict(list)
     for var, cuts in found.items():
         alike[cuts].append(var)
-    helped = {}
+    helped: dict[Var, Cuts] = {}
     for cuts, stacks in alike.items():
         spare = tuple(ipu for ipu in ipus if ipu not in cuts.group.group)
         choices = [replace(cuts, others=spare[:count]) for count in range(len(spare) + 1)]

@@ -137,8 +137,8 @@ class Executor:
             case Exchange() if instruction.is_view:
                 plan, devices = self.lowered.plan, self.lowered.devices
                 types = [struct_of(plan.buffers[slot], devices) for slot in instruction.outputs]
-                copied = set(range(len(inputs))) - call.spare if instruction.how == "stack" else ()
-                return _Bound(functools.partial(_regroup, types, copied), inputs, outputs, call)
+                shared = set(range(len(inputs))) - call.spare if instruction.how == "stack" else ()
+                return _Bound(functools.partial(_regroup, types, shared), inputs, outputs, call)
             case Run() | Exchange():
                 unit = unit_of(instruction, self.lowered)
                 inputs = tuple(inputs[position] for position in unit.input_order)

@@ -100,9 +100,8 @@ def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
         inputs = (*fixed, *carry, *entries)
         ops.append(replace(scan, operation=operation, inputs=inputs, outputs=outputs, stage=stage))
         carry, stacks[start] = outputs[:carried], outputs[carried:]
-    for output, *pieces in zip(
-        scan.outputs[carried:], *map(stacks.get, sorted(stacks)), strict=True
-    ):  # type: ignore[arg-type]
+    for number, output in enumerate(scan.outputs[carried:]):
+        pieces = [stacks[start][number] for start in sorted(stacks)]
         joining, (joined,) = emit(_join, pieces, (output.aval,), **_like(scan, stage))
         ops += [rename(op, {joined: output}) for op in joining]
     return ops

@@ -16,7 +16,8 @@ import numpy as np
 import optax
 
 import jipu
-from tests.oracle import compilations, normal
+from tests.oracle import compilations, normal, training_step
+from tests.stacks import models
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.01))
 # The IPU of each stage, and the options. The suite runs the first two; "both" wants 2 devices each.
@@ -107,6 +108,18 @@ def offloaded_scan(jit=None):
 
     step = jit(steps) if jit else jipu.jit(steps, jipu.Options(offload_optimizer_state=True))
     return jipu.device_get(step(*start(ipus))[:2])
+
+
+def stacked(jit=jipu.jit):
+    """An even and an uneven cut of a stack that lies on both processes."""
+    results = []
+    for ids in ([0, 1], [0, 0, 0, 1]):
+        loss, params, x = models.model(models.scanned(ids), layers=4)
+        step, state = jit(training_step(loss, OPTIMIZER, 2)), (params, OPTIMIZER.init(params))
+        for _ in range(2):
+            *state, _ = step(*state, x)
+        results.append(jipu.device_get(state[0]))
+    return results
 
 
 def initialise_in_place():

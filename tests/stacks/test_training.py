@@ -64,7 +64,9 @@ def test_each_device_holds_its_share_of_a_stack_and_of_its_state(cut):
     adam = got[1][1][0]
     for leaf in jax.tree.leaves([tree["layers"] for tree in (got[0], adam.mu, adam.nu)]):
         assert shares(leaf) == QUARTERS
-    assert not any("Copied" in note for note in step.report(*got, x).notes)
+    notes = step.report(*got, x).notes
+    is_uneven = cut in ("uneven", "interleaved")
+    assert ["exchanged" in note for note in notes] == [True] * is_uneven
 
 
 def test_gradients_equal_a_loop_with_no_jipu():
