@@ -1,5 +1,8 @@
 """Pipeline parallelism for plain JAX, in the programming model of the IPU."""
 
+import importlib as _importlib
+import types as _types
+
 from jipu import targets
 from jipu.api.executable import Executable
 from jipu.api.jit import jit
@@ -15,7 +18,7 @@ from jipu.serve.repeat import repeat
 from jipu.serve.runtime import Runtime
 from jipu.targets import Target
 from jipu.trace.checkpoint import recomputation_checkpoint
-from jipu.trace.micro_batches import pipeline, value_and_grad
+from jipu.trace.micro_batches import grad, pipeline, value_and_grad
 from jipu.trace.stage import remove_stages, stage, stages
 
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "Target",
     "configure",
     "device_get",
+    "grad",
     "jit",
     "load",
     "pipeline",
@@ -41,3 +45,10 @@ __all__ = [
     "targets",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    # Each of these imports its framework, so it waits until it is used.
+    if name in ("equinox", "nnx"):
+        return _importlib.import_module(f"jipu.{name}")
+    raise AttributeError(f"module 'jipu' has no attribute {name!r}")

@@ -6,8 +6,7 @@ import contextvars
 import functools
 import logging
 import threading
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
@@ -18,14 +17,23 @@ from jipu.analyse.advice import out_of_memory_message
 from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api.executable import Executable
-from jipu.api.signature import LeafType, Signature, leaf_types, split_static
+from jipu.api.selection import Selection, select, split_static
+from jipu.api.signature import LeafType, Signature, leaf_types
+from jipu.api.staged import LEFT_OUT_OF_JIT, Lowered, Staged, decorator_or_call
 from jipu.errors import Error, OutOfMemoryError, encodable, refusal
+from jipu.ir.convert import struct
 from jipu.ir.ops import Loop, walk
 from jipu.options import Options
 from jipu.partition.idle import idle_arguments
 from jipu.planner.planner import Decision, decide
 from jipu.report.report import Report
-from jipu.trace.arguments import argument_names, leaf_names, merge_static, spread_prefix
+from jipu.trace.arguments import (
+    argument_names,
+    leaf_names,
+    merge_static,
+    refuse_keywords,
+    spread_prefix,
+)
 from jipu.trace.naming import reduce_by_name
 from jipu.trace.settings import Settings
 from jipu.trace.step import Step, trace
@@ -44,35 +52,42 @@ def jit(  # type: ignore[misc]
     f: Any = None,
     options: Options | None = None,
     *,
-    donate_argnums: int | Sequence[int] = (),
-    static_argnums: int | Sequence[int] = (),
+    donate_argnums: int | Sequence[int] | None = (),
+    donate_argnames: str | Iterable[str] | None = (),
+    static_argnums: int | Sequence[int] | None = (),
+    static_argnames: str | Iterable[str] | None = (),
     out_shardings: Any = None,
+    **left_out: Any,
 ) -> Any:
     """Like `jax.jit`, but each marked stage runs on its own device and micro-batches overlap.
 
     It is also a decorator, with or without arguments. The result compiles once for each set of
     argument types, and accepts arguments from any device.
 
+    >>> def f(x):
+    ...     with jipu.stage(1):
+    ...         return x + 1
+    >>> jipu.jit(f)(jnp.ones(2)).devices() == {jax.devices()[1]}
+    True
+
     Args:
         f: A pure function of pytrees.
         options: How to lay it out; see `Options`.
         donate_argnums: Positional arguments whose memory the results may take over.
+        donate_argnames: The same by name. As in `jax.jit`, either alone implies the other.
         static_argnums: Positional arguments that are hashable Python values, fixed at compile time.
+        static_argnames: The same by name.
         out_shardings: A pytree prefix of shardings for the results. By default each stays on the
             devices of the stage that made it.
     """
-    if isinstance(f, Options) and options is None:
-        f, options = None, f
-    if not isinstance(options, Options | None):
-        raise refusal(f"options is {options!r}.", "Give a jipu.Options(...).")
-    donated, static = _positions("donate", donate_argnums), _positions("static", static_argnums)
+    refuse_keywords("jipu.jit", left_out, LEFT_OUT_OF_JIT)
 
-    def decorate(function: Callable[..., Any]) -> Jitted:
-        if not callable(function):
-            raise refusal(f"jipu.jit was given {function!r}.", "Give it a function.")
-        return Jitted(function, options or Options(), donated, static, out_shardings)
+    def make(function: Callable[..., Any], options: Options) -> Jitted:
+        donated = select("donate", function, donate_argnums, donate_argnames)
+        static = select("static", function, static_argnums, static_argnames)
+        return Jitted(function, options, donated, static, out_shardings)
 
-    return decorate if f is None else decorate(f)
+    return decorator_or_call(f, options, make)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,15 +143,15 @@ class _Traced:
     plans: dict[tuple[int, ...], _Planned]  # by the IPUs that those arguments are on
 
 
-class Jitted:
+class Jitted(Staged):
     """What `jipu.jit` returns."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         options: Options,
-        donated: tuple[int, ...],
-        static: tuple[int, ...],
+        donated: Selection,
+        static: Selection,
         out_shardings: Any,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -176,8 +191,19 @@ class Jitted:
         """Compiles for these arguments' types. It takes arrays or `jax.ShapeDtypeStruct`s."""
         return self._compiled(self._look_up(args, kwargs)[0])
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """The step, planned for these arguments' types. It has `.compile()` and `.report`."""
+        planned, _ = self._look_up(args, kwargs)
+        return Lowered(lambda: self._compiled(planned), lambda: planned.report)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The results as `jax.ShapeDtypeStruct`s. Nothing is planned or compiled."""
+        step = self._traced(args, kwargs)[0].step
+        return step.out_tree.unflatten(struct(atom.aval) for atom in step.region.outputs)
+
+    def clear_cache(self) -> None:
+        """Forgets what has been traced and compiled."""
+        self._traces = compat.per_context(dict)
 
     def __repr__(self) -> str:
         options = "" if self.options == Options() else f", {self.options}"
@@ -192,13 +218,21 @@ class Jitted:
             return planned.executable
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Planned, list[Any]]:
-        static_at = _within(self._static, len(args))
-        moving, static = split_static(args, static_at)
-        leaves, tree = jax.tree.flatten((moving, kwargs))
+        traced, leaves = self._traced(args, kwargs)
+        with self._lock:
+            homes = tuple(_ipu_of(leaves[i], self.options.replicas) for i in traced.idle.values())
+            if (planned := traced.plans.get(homes)) is None:
+                planned = traced.plans[homes] = self._plan(traced, homes)
+        return planned, leaves
+
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Any]]:
+        moving, keywords, static = split_static(self._static, args, kwargs)
+        leaves, tree = jax.tree.flatten((moving, keywords))
 
         def names() -> list[str]:
-            labels, _ = split_static(argument_names(self._function, len(args)), static_at)
-            return leaf_names(dict(zip(labels, moving, strict=True)) | dict(sorted(kwargs.items())))
+            labels = split_static(self._static, (*argument_names(self._function, len(args)),), {})
+            positional = dict(zip(labels[0], moving, strict=True))
+            return leaf_names(positional | dict(sorted(keywords.items())))
 
         key = tree, leaf_types(leaves, names), static
         with self._lock:
@@ -206,13 +240,10 @@ class Jitted:
             if (traced := traces.get(key)) is None:
                 values = {position: value for position, _, value in static}
                 traced = traces[key] = self._trace(tree, key[1], values, names())
-            homes = tuple(_ipu_of(leaves[i], self.options.replicas) for i in traced.idle.values())
-            if (planned := traced.plans.get(homes)) is None:
-                planned = traced.plans[homes] = self._plan(traced, homes)
-        return planned, leaves
+        return traced, leaves
 
     def _trace(
-        self, tree: Any, leaves: tuple[LeafType, ...], static: dict[int, Any], names: list[str]
+        self, tree: Any, leaves: tuple[LeafType, ...], static: dict[Any, Any], names: list[str]
     ) -> _Traced:
         if not jax.sharding.get_abstract_mesh().empty:
             raise refusal(
@@ -256,20 +287,16 @@ class Jitted:
         name = _name_of(self._function)
         return _Planned(name, decision, traced.signature, donated, shardings, step.settings)
 
-    def _donated_leaves(self, tree: Any, static: dict[int, Any]) -> frozenset[int]:
-        numbered = merge_static(tree.unflatten(range(tree.num_leaves))[0], static)
-        donated = _within(self._donated, len(numbered))
-        for name, positions in (("donate", self._donated), ("static", self._static)):
-            for position in positions:
-                if not -len(numbered) <= position < len(numbered):
-                    raise refusal(
-                        f"{name}_argnums holds {position}, but the call has {len(numbered)} "
-                        "positional arguments.",
-                        "Pass that argument by position.",
-                    )
-        if both := donated & _within(self._static, len(numbered)):
-            raise refusal(f"Argument {min(both)} is both static and donated.", "Choose one.")
-        return frozenset(jax.tree.leaves([numbered[position] for position in donated]))
+    def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:
+        moving, keywords = tree.unflatten(range(tree.num_leaves))
+        args = merge_static(moving, {i: None for i in static if isinstance(i, int)})
+        self._donated.check(len(args))
+        self._static.check(len(args))
+        donated = [*sorted(self._donated.within(len(args))), *self._donated.names]
+        for key in (key for key in donated if key in static):
+            raise refusal(f"Argument {key} is both static and donated.", "Choose one.")
+        numbered = dict(enumerate(args)) | keywords
+        return frozenset(jax.tree.leaves([numbered.get(key) for key in donated]))
 
     def _result_shardings(self, step: Step) -> Sequence[Any] | None:
         if self._out_shardings is None:
@@ -337,14 +364,3 @@ def _ipu_of(leaf: Any, replicas: int) -> int:
     if replicas % len(devices) or not devices.issubset(everywhere):
         return 0
     return min(map(everywhere.index, devices)) // len(devices)
-
-
-def _positions(kind: str, argnums: Any) -> tuple[int, ...]:
-    positions = tuple(argnums) if isinstance(argnums, Sequence | set) else (argnums,)
-    if not all(type(position) is int for position in positions):
-        raise refusal(f"{kind}_argnums is {argnums!r}.", "Give positions, such as (0, 1).")
-    return positions
-
-
-def _within(positions: tuple[int, ...], count: int) -> set[int]:
-    return {position + count if position < 0 else position for position in positions}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -91,22 +91,6 @@ def check_alive(leaves: Sequence[Any], names: Sequence[str]) -> None:
                 f"{name} is a ShapeDtypeStruct, which has no values to run on.",
                 "Pass an array. Shapes are enough for .report and .compile.",
             )
-
-
-def split_static(
-    args: Sequence[Any], positions: Collection[int]
-) -> tuple[tuple[Any, ...], tuple[tuple[int, type, Any], ...]]:
-    """The arguments that are traced; and the static ones, with their positions and types."""
-    static = tuple((i, type(arg), arg) for i, arg in enumerate(args) if i in positions)
-    for position, kind, value in static:
-        try:
-            hash(value)
-        except TypeError:
-            raise refusal(
-                f"Argument {position} is static, but a {kind.__name__} cannot be hashed.",
-                "Pass a hashable value, or take it out of static_argnums.",
-            ) from None
-    return tuple(arg for i, arg in enumerate(args) if i not in positions), static
 
 
 @dataclass(frozen=True)

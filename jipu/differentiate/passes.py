@@ -90,9 +90,8 @@ def _differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
     ][::-1]
     terms = [Term(result, result.value) for result in values] + sweep.terms
     everything = [op for passes, _ in swept for op in passes.forward]
-    varying = dependents(
-        everything, [*loop.sliced, *(v for op in everything if op.effects for v in op.outputs)]
-    )
+    drawn = (var for op in everything if op.effects for var in op.outputs)
+    varying = dependents(everything, [*loop.sliced, *loop.carries, *drawn])
     stages = []
     for passes, not_kept in swept:
         blocks = recompute_instead(passes.forward, passes.backward, varying, not_kept)
@@ -138,10 +137,18 @@ class _Sweep:
                 blocks[-1].append(identity_op(value, **_like(ops[0])))
                 value = blocks[-1][-1].outputs[0]
             if var in self._gradients:
-                self.terms.append(Term(self._gradients[var], value))
+                self._add_term(self._gradients[var], value, blocks[-1], ops[0])
             else:
                 self._cotangents[var].append(value)
         return StagePasses(stage, tuple(forward), tuple(map(tuple, blocks))), not_kept
+
+    def _add_term(self, result: Result, value: Var, block: list[Op], like: Op) -> None:
+        """A maximum is of whole gradients, so a tied weight's shares are added up first."""
+        if result.collect == "max":
+            later = [term for term in self.terms if term.result is result]
+            self.terms = [term for term in self.terms if term not in later]
+            value = _add([value, *(term.value for term in later)], block, like)
+        self.terms.append(Term(result, value))
 
     def _piece(self, piece: Piece, sums: dict[Var, Atom]) -> tuple[list[Op], list[Op]]:
         outputs = [var for op in piece.ops for var in op.outputs if var in self._read_later]

@@ -116,9 +116,12 @@ class Result:
     """A value of every micro-batch, and the variable outside the loop that collects it."""
 
     value: Atom
-    collect: str  # "sum", "stack" or "last"
+    collect: str  # "sum", "max", "stack" or "last"
     output: Var
     is_gradient: bool = False  # the gradient with respect to `value`, an input of the body
+    # For carried state: the binder that has `value` in the next micro-batch, and the user's name.
+    replaces: Var | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +148,11 @@ class Loop:
     @property
     def effects(self) -> Set[Effect]:
         return effects_of(self.ops)
+
+    @property
+    def carries(self) -> dict[Var, Result]:
+        """The binders that are carried state, each with its next value."""
+        return {result.replaces: result for result in self.results if result.replaces is not None}
 
     @property
     def roots(self) -> list[Atom]:

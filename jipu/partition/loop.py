@@ -11,7 +11,17 @@ from jax.extend.core import Literal, Var
 from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.convert import identity_op
-from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, dependents, variables
+from jipu.ir.ops import (
+    FIRST_STAGE,
+    Atom,
+    Loop,
+    Op,
+    Stage,
+    dependents,
+    free_variables,
+    needed,
+    variables,
+)
 from jipu.partition.floating import copy_to_places, follow_consumers
 from jipu.trace.rules import has_backward_rule
 
@@ -29,10 +39,12 @@ def partition_loop(loop: Loop) -> Loop:
     loop = _make_roots_results(loop)
     batch = dependents(loop.ops, loop.sliced)
     fixed = _follow_operands(loop.ops, batch)
-    fixed |= _weight_reductions(loop.ops, fixed, batch)
+    fixed |= _weight_reductions(loop.ops, fixed, batch | dependents(loop.ops, loop.carries))
+    fixed |= _state_from_state(loop, fixed)
     first = min(fixed.values(), default=_Visit(0, FIRST_STAGE))
     places, _ = follow_consumers(loop.ops, fixed, choose=lambda op, at: _once(op, at or [first]))
     copies = [copy for copies in copy_to_places(loop.ops, places).values() for copy in copies]
+    copies = [*_hold_state(loop, copies), *copies]
     copies.sort(key=lambda copy: copy[0])
     ops = (op if op.stage is at.stage else replace(op, stage=at.stage) for at, op in copies)
     return replace(loop, ops=tuple(ops))
@@ -43,6 +55,49 @@ def _once(op: Op, visits: list[_Visit]) -> list[_Visit]:
     adds_its_own_way = any(compat.stored_dtype(var.aval.dtype) is not None for var in op.outputs)
     has_rule = has_backward_rule(op.operation.eqn)
     return visits[:1] if op.effects or has_rule or adds_its_own_way else visits
+
+
+def _state_from_state(loop: Loop, fixed: dict[Op, _Visit]) -> dict[Op, _Visit]:
+    """Places an update that reads state and no activation, after that state's own writer."""
+    makers = {var: op for op in loop.ops for var in op.outputs} if loop.carries else {}
+    writers = {binder: makers[result.value] for binder, result in loop.carries.items()}
+    sources = {}
+    for op in (op for op in writers.values() if op not in fixed):
+        read = free_variables(needed(loop.ops, op.outputs, effects=False))
+        sources[op] = [writers[var] for var in read if var in writers]
+    placed: dict[Op, _Visit] = {}
+    for _ in sources:  # each round settles one more link of a chain of such updates
+        for op, others in sources.items():
+            if visits := [at for other in others if (at := fixed.get(other) or placed.get(other))]:
+                placed[op] = max(visits)
+    return placed
+
+
+def _hold_state(loop: Loop, copies: Sequence[tuple[_Visit, Op]]) -> list[tuple[_Visit, Op]]:
+    """Ops that make each writer of state its first reader too, so that the state lives there."""
+    if not (carries := loop.carries):
+        return []
+    made_at = {var: at for at, op in copies for var in op.outputs}
+    held = set()
+    for at, op in copies:
+        for binder in carries.keys() & variables(op.inputs):
+            writer = made_at[carries[binder].value]
+            if at == writer:
+                held.add(binder)
+            elif at < writer:
+                raise refusal(
+                    f"{carries[binder].name} is carried state that {at.stage} reads and "
+                    f"{writer.stage} writes, so a micro-batch could not start before the last "
+                    "one had reached that stage.",
+                    "Give each stage a leaf of its own, or read and write this one in one stage. "
+                    "To update it once a step, return it as aux and leave it out of the state.",
+                    op.origin.source,
+                )
+    return [
+        (made_at[result.value], identity_op(binder, origin=loop.origin, phase="forward"))
+        for binder, result in carries.items()
+        if binder not in held
+    ]
 
 
 def _make_roots_results(loop: Loop) -> Loop:

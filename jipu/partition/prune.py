@@ -8,7 +8,18 @@ from jax.extend.core import Var
 from jax.lax import reshape_p
 
 from jipu.ir.convert import zeros_ops
-from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, free_variables, needed, variables
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Region,
+    Result,
+    Scan,
+    free_variables,
+    needed,
+    variables,
+)
 from jipu.trace.rules import has_custom_rule
 
 
@@ -46,13 +57,13 @@ def _cut_in_place(loop: Loop, reshaped: dict[Var, Atom]) -> Loop:
 
 def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
     """The loop, and ops that stand in for the gradients of parameters that it never reads."""
-    results = [result for result in loop.results if result.output in live]
+    results = _wanted_results(loop, live)
     # Under differentiation a custom rule replaces its function, and may have effects of its own.
     has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
     objective = loop.objective if has_rule or any(r.is_gradient for r in results) else None
     loop = replace(loop, results=tuple(results), objective=objective)
     ops = needed(loop.ops, loop.roots)
-    read = set(free_variables(ops, loop.roots))
+    read = {*free_variables(ops, loop.roots), *loop.carries}
     unread = [result for result in results if result.is_gradient and result.value not in read]
     bound = [
         (x, binder) for x, binder in zip(loop.inputs, loop.binders, strict=True) if binder in read
@@ -65,6 +76,18 @@ def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
         results=tuple(result for result in results if result not in unread),
     )
     return pruned, [op for r in unread for op in zeros_ops(r.output, origin=loop.origin)]
+
+
+def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
+    """The `live` results, and the state that later micro-batches need to make those."""
+    wanted = {result for result in loop.results if result.output in live}
+    while unwanted := {var: r for var, r in loop.carries.items() if r not in wanted}:
+        roots = replace(loop, results=tuple(wanted)).roots
+        read = unwanted.keys() & free_variables(needed(loop.ops, roots), roots)
+        if not read:
+            break
+        wanted.update(unwanted[var] for var in read)
+    return [result for result in loop.results if result in wanted]
 
 
 def _prune_scan(scan: Scan) -> Scan:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from jax.extend.core import Var
 
-from jipu.ir.convert import zeros_ops
+from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.ops import Op
 from jipu.plan.actions import by_lane, waiting_values
 from jipu.plan.drafts import Draft, interfaces
@@ -16,6 +16,7 @@ from jipu.plan.totals import Total
 from jipu.plan.types import Carry, Exchange, Instruction, Iterate
 from jipu.plan.writer import Label, Writer
 from jipu.schedule.actions import Lane
+from jipu.trace.loop_primitive import starting_total
 
 
 def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
@@ -30,13 +31,18 @@ def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
         by_ipu[total.stage.ipu].append(total)
         label = Label("sum", _name_of(total, loop, writer))
         writer.labels.update(dict.fromkeys((total.before, total.after, last), label))
-    zeroing = [Draft(own[0].stage, "outer", _zeros(own)) for own in by_ipu.values()]
+    zeroing = [Draft(own[0].stage, "outer", _starts(own)) for own in by_ipu.values()]
+    zeroing = [draft for draft in zeroing if draft.ops]
     writer.run_once(zeroing, {total.before for total in loop.totals}, per_replica)
 
     starts = {}
     for total in loop.totals:
-        initial = writer.slots[total.before]
-        place = writer.buffers[initial].placement
+        if total.is_state:
+            place = writer.working_place(total.before, total.stage.ipu)
+            initial = writer.move(loop.operands[total.before], place)
+        else:
+            initial = writer.slots[total.before]
+            place = writer.buffers[initial].placement
         starts[total] = initial, writer.declare(total.before, place, total.origin)
     actions = _write_actions(writer, loop, per_replica)
     carries = {}
@@ -94,11 +100,21 @@ def _combine_replicas(writer: Writer, totals: Mapping[Total, Var]) -> None:
             writer.instructions.append(Exchange(how, sources, targets))
 
 
-def _zeros(totals: Sequence[Total]) -> tuple[Op, ...]:
-    return tuple(op for total in totals for op in zeros_ops(total.before, origin=total.origin))
+def _starts(totals: Sequence[Total]) -> tuple[Op, ...]:
+    """Ops that make each total's first value, except for state, which the user gives."""
+    ops: list[Op] = []
+    for total in totals:
+        if total.collect == "max":
+            made, (low,) = emit(starting_total, (), ("max", total.before.aval), origin=total.origin)
+            ops += [*made, identity_op(low, total.before, origin=total.origin)]
+        elif not total.is_state:
+            ops += zeros_ops(total.before, origin=total.origin)
+    return tuple(ops)
 
 
 def _name_of(total: Total, loop: DraftedLoop, writer: Writer) -> str:
+    if total.is_state:
+        return writer.label(loop.operands[total.before]).name or total.terms[0].result.name
     result = next((term.result for term in total.terms if term.result.is_gradient), None)
     if result is None:
         return ""

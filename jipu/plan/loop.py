@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jipu.differentiate.passes import Passes, StagePasses
-from jipu.ir.convert import emit
+from jipu.errors import refusal
+from jipu.ir.convert import emit, identity_op
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire
 from jipu.machines import modelled_rates
 from jipu.options import Options
@@ -57,8 +58,10 @@ def draft_loop(
     index = Var(jax.core.ShapedArray((), jnp.int32))
     operands, scattered, before = _share_out(loop, options.replicas)
     ops = passes.ops
+    passes = _read_state_once(passes, loop, options.replicas)
+    fixed = {binder: atom for binder, atom in operands.items() if binder not in loop.carries}
     passes = replace(
-        passes, stages=tuple(_bind(s, loop, operands, index, count) for s in passes.stages)
+        passes, stages=tuple(_bind(s, loop, fixed, index, count) for s in passes.stages)
     )
     stages = tuple(stage.stage for stage in passes.stages) or (FIRST_STAGE,)
     chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
@@ -72,7 +75,7 @@ def draft_loop(
     pipeline = Pipeline(
         stages=stages,
         ops=ops,
-        sliced=loop.sliced,
+        sliced=loop.sliced.union(loop.carries),
         schedule=schedule,
         costs=costs,
         stashes=tuple(find_stashes(actions, stages, schedule)),
@@ -113,6 +116,37 @@ def _share_out(loop: Loop, replicas: int) -> tuple[dict[Var, Atom], dict[Var, Va
             ops += dealing
             operands[binder] = scattered[dealt] = Var(dealt.aval.update(shape=dealt.aval.shape[1:]))
     return operands, scattered, ops
+
+
+def _read_state_once(passes: Passes, loop: Loop, replicas: int) -> Passes:
+    """The passes, reading a copy of the incoming state that its writer's forward pass makes.
+
+    By the time of a backward pass or a later stage, other micro-batches have replaced the state.
+    """
+    carries = loop.carries
+    if not carries:
+        return passes
+    if replicas > 1:
+        raise refusal(
+            f"{next(iter(carries.values())).name} is carried state that depends on the batch, "
+            f"but with replicas={replicas} consecutive micro-batches run side by side.",
+            'Leave replicas at 1. Or return the statistics as aux, with collect="mean", and leave '
+            "them out of the state.",
+            loop.origin.source,
+        )
+    read = carries.keys() & free_variables(passes.ops)
+    copies = {var: identity_op(var, origin=loop.origin) for var in carries if var in read}
+    names = {var: op.outputs[0] for var, op in copies.items()}
+    stages = []
+    for stage in passes.stages:
+        made = {var for op in stage.forward for var in op.outputs}
+        own = {names[var]: [op] for var, op in copies.items() if carries[var].value in made}
+        forward = [rewire(op, names) for op in stage.forward]
+        unread = own.keys() - free_variables(forward)
+        forward = [*(own[var][0] for var in own if var in unread), *before_first_use(forward, own)]
+        blocks = (tuple(rewire(op, names) for op in block) for block in stage.backward)
+        stages.append(replace(stage, forward=tuple(forward), backward=tuple(blocks)))
+    return replace(passes, stages=tuple(stages))
 
 
 def _bind(

@@ -38,6 +38,11 @@ class Total:
     def collect(self) -> str:
         return self.terms[0].result.collect if self.terms else "sum"
 
+    @property
+    def is_state(self) -> bool:
+        """Whether it is the user's carried state. `before` is then the loop's binder for it."""
+        return any(term.result.replaces is not None for term in self.terms)
+
 
 def accumulate(
     draft: Draft, terms: Mapping[Var, list[Term]], index: Var, count: int
@@ -63,7 +68,7 @@ def accumulate(
             aval = collected_aval(values[0].aval, collect, count)
             if len(group) > 1:
                 aval = aval.update(shape=(sum(value.aval.size for value in values),))
-            before = Var(aval)
+            before = group[0].result.replaces or Var(aval)
             args = (before, index, *values) if collect == "stack" else (before, *values)
             updating, (after,) = emit(_UPDATES[collect], args, origin=op.origin)
             ops += updating
@@ -111,6 +116,10 @@ def _add(total: Any, *values: Any) -> Any:
     return total + (join(*widened) if len(values) > 1 else widened[0])
 
 
+def _max(total: Any, value: Any) -> Any:
+    return jnp.maximum(total, value.astype(total.dtype))
+
+
 def _count(index: Any) -> Any:
     return index + np.int32(1)
 
@@ -123,13 +132,15 @@ def _overwrite(total: Any, value: Any) -> Any:
     return jax.lax.select(jnp.ones(total.shape, bool), jnp.asarray(value, total.dtype), total)
 
 
-_UPDATES = {"sum": _add, "stack": _stack, "last": _overwrite}
+_UPDATES = {"sum": _add, "max": _max, "stack": _stack, "last": _overwrite}
 
 
 def _merge_replicas(collect: str, gathered: Any) -> Any:
     """Micro-batch `i` was the entry `i // replicas` of replica `i % replicas`."""
     if collect == "last":
         return gathered[-1]
+    if collect == "max":
+        return gathered.max(axis=0)
     return jax.lax.collapse(jnp.swapaxes(gathered, 0, 1), 0, 2)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,21 @@ def leaf_names(trees: Mapping[str, Any]) -> list[str]:
         for name, tree in trees.items()
         for path, _ in jax.tree.leaves_with_path(tree)
     ]
+
+
+def leaf_spans(args: Sequence[Any]) -> list[range]:
+    """For each argument, the positions of its leaves among those of all `args`."""
+    ends = itertools.accumulate((len(jax.tree.leaves(arg)) for arg in args), initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+
+def refuse_keywords(function: str, given: Mapping[str, Any], fixes: Mapping[str, str]) -> None:
+    """Refuses keywords that `function` lacks. Those of JAX's in `fixes` pass if they are off."""
+    for name, value in given.items():
+        if name not in fixes:
+            raise refusal(f"{function} has no argument {name!r}.", f"See help({function}).")
+        if not (value is None or value is False or (type(value) is tuple and not value)):
+            raise refusal(f"{function} does not take {name}.", fixes[name])
 
 
 def spread_prefix(name: str, prefix: Any, tree: Any) -> Sequence[Any]:

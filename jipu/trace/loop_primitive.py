@@ -6,7 +6,10 @@ Parameters:
     sliced: For each operand, whether a micro-batch takes its own entry along axis 0.
     wrt: The positions of the operands to differentiate. Their gradients follow the results:
         summed, or stacked if the operand is sliced.
+    maxima: Those of `wrt` whose gradient is the largest over the micro-batches, and not the sum.
     collect: For each result, "sum", "stack" or "last".
+    carried: The position and name of each operand that is state. The first results replace them
+        from one micro-batch to the next.
     settings: JAX's, where the loop was written. Its derivative is traced under them.
     rule_effects: Those that only the rules of custom derivatives have.
 """
@@ -14,7 +17,7 @@ Parameters:
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -44,14 +47,25 @@ def sum_dtype(dtype: Any) -> Any:
 def collected_aval(aval: ShapedArray, collect: str, count: int) -> ShapedArray:
     """The type that `count` values of type `aval` are collected in."""
     shape = (count, *aval.shape) if collect == "stack" else aval.shape
-    dtype = sum_dtype(aval.dtype) if collect == "sum" else aval.dtype
+    dtype = sum_dtype(aval.dtype) if collect in ("sum", "max") else aval.dtype
     return ShapedArray(shape, dtype)
 
 
-def all_results(body: core.Jaxpr, sliced: Any, wrt: Any, collect: Any) -> list[tuple[Any, str]]:
+def starting_total(collect: str, aval: ShapedArray) -> jax.Array:
+    """What a total of type `aval` holds before the first micro-batch."""
+    if collect == "max":
+        return jnp.full(aval.shape, -jnp.inf, aval.dtype)
+    return jnp.zeros(aval.shape, aval.dtype)
+
+
+def all_results(params: Mapping[str, Any]) -> list[tuple[ShapedArray, str]]:
     """For each of the primitive's outputs, its type in one micro-batch and how it is collected."""
-    results = zip(body.out_avals[1:] if wrt else body.out_avals, collect, strict=True)
-    return [*results, *((body.in_avals[i], "stack" if sliced[i] else "sum") for i in wrt)]
+    body, wrt = params["body"], params["wrt"]
+    results = list(zip(body.out_avals[bool(wrt) :], params["collect"], strict=True))
+    for i in wrt:
+        how = "max" if i in params["maxima"] else "sum"
+        results.append((body.in_avals[i], "stack" if params["sliced"][i] else how))
+    return results
 
 
 def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: Any) -> list[Any]:
@@ -59,11 +73,11 @@ def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: An
         return _scan(*operands, **layout)
 
 
-def _scan(
-    *operands: Any, body: core.Jaxpr, micro_batches: int, sliced: Any, wrt: Any, collect: Any
-) -> list[Any]:
+def _scan(*operands: Any, **params: Any) -> list[Any]:
+    body, wrt, micro_batches = params["body"], params["wrt"], params["micro_batches"]
     forward = core.jaxpr_as_fun(body)
-    results = all_results(body, sliced, wrt, collect)
+    results = all_results(params)
+    carried = {i: result for result, (i, _) in enumerate(params["carried"])}
 
     def differentiated(*args: Any) -> list[Any]:
         def objective(chosen: list[Any]) -> tuple[Any, list[Any]]:
@@ -80,27 +94,33 @@ def _scan(
         run = core.jaxpr_as_fun(trace_derivative(differentiated, types, body.jaxpr.eqns))
 
     def step(totals: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
-        values = dict(enumerate(run(*(entries.get(i, x) for i, x in enumerate(operands)))))
-        totals = {
-            i: total + jnp.asarray(values[i], total.dtype) if results[i][1] == "sum" else values[i]
-            for i, total in totals.items()
-        }
+        given = entries | {i: totals[result] for i, result in carried.items()}
+        values = dict(enumerate(run(*(given.get(i, x) for i, x in enumerate(operands)))))
+        totals = {i: _combine(results[i][1], total, values[i]) for i, total in totals.items()}
         return totals, {i: value for i, value in values.items() if i not in totals}
 
-    zeros = {
-        i: jnp.zeros(aval.shape, collected_aval(aval, how, micro_batches).dtype)
+    first = {
+        i: starting_total(how, collected_aval(aval, how, micro_batches))
         for i, (aval, how) in enumerate(results)
         if how != "stack"
     }
-    batch = {i: operand for i, operand in enumerate(operands) if sliced[i]}
-    totals, stacks = jax.lax.scan(step, zeros, batch, length=micro_batches)
+    first |= {result: operands[i] for i, result in carried.items()}
+    batch = {i: operand for i, operand in enumerate(operands) if params["sliced"][i]}
+    totals, stacks = jax.lax.scan(step, first, batch, length=micro_batches)
     return [value for _, value in sorted((totals | stacks).items())]
 
 
-def _abstract_eval(*_: Any, body: core.Jaxpr, micro_batches: int, **params: Any) -> tuple[Any, Any]:
-    results = all_results(body, params["sliced"], params["wrt"], params["collect"])
-    avals = [collected_aval(aval, how, micro_batches) for aval, how in results]
-    return avals, params["rule_effects"].union(body.effects) - {DRAWS}
+def _combine(collect: str, total: jax.Array, value: jax.Array) -> jax.Array:
+    if collect == "last":
+        return value
+    value = jnp.asarray(value, total.dtype)
+    return total + value if collect == "sum" else jnp.maximum(total, value)
+
+
+def _abstract_eval(*_: Any, **params: Any) -> tuple[Any, Any]:
+    count = params["micro_batches"]
+    avals = [collected_aval(aval, how, count) for aval, how in all_results(params)]
+    return avals, params["rule_effects"].union(params["body"].effects) - {DRAWS}
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -126,9 +146,10 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
     """Maps the body, so that the loop is still there to be pipelined."""
-    body, sliced, wrt, collect = (params[name] for name in ("body", "sliced", "wrt", "collect"))
-    # Each lane has a gradient of its own, so differentiated operands are mapped too.
-    mapped = [dim is not None or i in wrt for i, dim in enumerate(dims)]
+    body, sliced, wrt = params["body"], params["sliced"], params["wrt"]
+    # Each lane has a gradient and a state of its own, so those operands are mapped too.
+    own = {*wrt, *dict(params["carried"])}
+    mapped = [dim is not None or i in own for i, dim in enumerate(dims)]
     operands = [
         jnp.moveaxis(batching.bdim_at_front(x, dim, axis.size), 0, int(cut)) if is_mapped else x
         for x, dim, cut, is_mapped in zip(operands, dims, sliced, mapped, strict=True)
@@ -142,8 +163,9 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: An
     examples = [x[0] if cut else x for x, cut in zip(operands, sliced, strict=True)]
     with params["settings"].applied():
         lanes_body = jax.make_jaxpr(lanes)(*examples)
-        outputs = bind_loop(lanes_body, operands, params["micro_batches"], sliced, wrt, collect)
-    return outputs, [int(how == "stack") for _, how in all_results(body, sliced, wrt, collect)]
+        kept = ("micro_batches", "sliced", "wrt", "maxima", "collect", "carried")
+        outputs = bind_loop(lanes_body, operands, **{name: params[name] for name in kept})
+    return outputs, [int(how == "stack") for _, how in all_results(params)]
 
 
 def _is_under_checkify() -> bool:
@@ -184,6 +206,8 @@ def bind_loop(
     sliced: Sequence[bool],
     wrt: Sequence[int],
     collect: Sequence[str],
+    maxima: Sequence[int] = (),
+    carried: Sequence[tuple[int, str]] = (),
 ) -> list[Any]:
     """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
     shift = len(body.consts)
@@ -208,5 +232,7 @@ def bind_loop(
         micro_batches=micro_batches,
         sliced=(False,) * shift + tuple(sliced),
         wrt=tuple(shift + i for i in wrt),
+        maxima=tuple(shift + i for i in maxima),
         collect=tuple(collect),
+        carried=tuple((shift + i, name) for i, name in carried),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
@@ -23,20 +24,25 @@ def loop_record(
     origin: Origin,
 ) -> Loop:
     """`body` is the flattened body of `eqn`, and `captured` are the constants that it reads."""
-    layout = {name: eqn.params[name] for name in ("body", "sliced", "wrt", "collect")}
-    wrt = layout["wrt"]
+    wrt = eqn.params["wrt"]
     values = body.outputs[1:] if wrt else body.outputs
     collected = zip(
-        [*values, *(body.inputs[i] for i in wrt)], all_results(**layout), outputs, strict=True
+        [*values, *(body.inputs[i] for i in wrt)], all_results(eqn.params), outputs, strict=True
     )
     results = [
         Result(value, how, output, is_gradient=position >= len(values))
         for position, (value, (_, how), output) in enumerate(collected)
     ]
+    # A lone micro-batch hands its state to no other, so any stage may read it.
+    for position, (i, name) in enumerate(eqn.params["carried"]):
+        if eqn.params["micro_batches"] > 1:
+            results[position] = replace(results[position], replaces=body.inputs[i], name=name)
     return Loop(
         inputs=(*args, *captured),
         binders=(*body.inputs, *captured),
-        sliced=frozenset(v for v, cut in zip(body.inputs, layout["sliced"], strict=True) if cut),
+        sliced=frozenset(
+            v for v, cut in zip(body.inputs, eqn.params["sliced"], strict=True) if cut
+        ),
         ops=body.ops,
         objective=body.outputs[0] if wrt else None,
         results=tuple(results),

@@ -1,237 +1,162 @@
-"""`jipu.value_and_grad` and `jipu.pipeline`: a function, looped over micro-batches."""
+"""`jipu.value_and_grad`, `jipu.grad` and `jipu.pipeline`: a function, looped over micro-batches."""
 
 from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from jipu import compat
-from jipu.errors import check_choice, check_count, refusal
-from jipu.ir.convert import struct, with_type
-from jipu.options import MOST_MICRO_BATCHES
-from jipu.trace.arguments import (
-    argument_names,
-    describe,
-    is_array,
-    is_numeric,
-    leaf_names,
-    spread_prefix,
-)
-from jipu.trace.batch import check_axes, cut_batch
-from jipu.trace.dtypes import summand
-from jipu.trace.loop_primitive import bind_loop
+from jipu.trace.arguments import refuse_keywords
+from jipu.trace.looping import MicroBatched
 from jipu.trace.naming import reduce_by_name
 
-# What the loop does for each `collect` word; `_finish` does the rest.
-_IN_LOOP = {"stack": "stack", "concat": "stack", "sum": "sum", "mean": "sum", "last": "last"}
+# Keywords of `jax.grad`, and what to do instead.
+LEFT_OUT_OF_GRAD = {
+    "holomorphic": "Differentiate the real part of the result, which gives the same gradient.",
+    "allow_int": "Pass the integers in an argument that argnums does not name.",
+    "reduce_axes": "Call jax.lax.psum on the gradients.",
+}
 
 
 def value_and_grad(
     f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
     *,
     micro_batches: int,
     in_axes: Any = ...,
-    has_aux: bool = False,
+    out_axes: Any = 0,
+    carry: int | None = None,
     reduce: str = "mean",
+    reduce_grads: Any = None,
     collect: Any = "stack",
+    **left_out: Any,
 ) -> Callable[..., Any]:
     """Like `jax.value_and_grad` of `f(params, *batch)`, accumulated over micro-batches.
 
     Under `jipu.jit` the micro-batches flow through the stages of `f` as a pipeline. Anywhere else
     they are an ordinary loop with the same results.
 
+    >>> def loss(w, mean, x):
+    ...     return 0.9 * mean + 0.1 * x.mean(), jnp.mean(w * x)
+    >>> gradient = jipu.value_and_grad(loss, micro_batches=3, carry=1)
+    >>> mean, (value, grad) = jipu.jit(gradient)(2.0, 0.0, jnp.ones(6))
+    >>> print(f"{mean:.3f}", value, grad)
+    0.271 2.0 1.0
+
     Args:
         f: Returns a scalar loss, or with `has_aux` a pair `(loss, aux)`.
-        micro_batches: Into how many equal, consecutive parts the batch is cut.
-        in_axes: 0 (cut) or `None` (pass whole) for each argument, as a pytree prefix. The default
-            is `(None, 0, 0, ...)`. Scalars and keyword arguments are passed whole. A typed PRNG
-            key on axis 0 is split, so that each micro-batch has its own.
+        argnums: The position of the argument to differentiate, or a tuple of several.
         has_aux: Whether `f` returns a pair.
+        micro_batches: Into how many equal, consecutive parts the batch is cut.
+        in_axes: For each argument, as a pytree prefix, the axis that is cut or `None` to pass it
+            whole. By default differentiated arguments are whole, and the others are cut along
+            axis 0. Scalars and keyword arguments are passed whole. A typed PRNG key that has an
+            axis here is split, so that each micro-batch has its own.
+        out_axes: The axis along which aux is stacked or concatenated, as a pytree prefix.
+        carry: The position of an argument that is state. `f` then returns `(state, result)`, and
+            the call `(state, (result, gradients))`. Each micro-batch gets the state that the one
+            before it returned. To each gradient the state is a constant.
         reduce: "mean" or "sum", of the loss and gradients over the micro-batches.
+        reduce_grads: "mean", "sum" or "max", as a pytree prefix of the gradients. `None` follows
+            `reduce`, except that Flax's fp8 state takes "max".
         collect: What becomes of aux, as in `jipu.pipeline`.
     """
-    check_choice("reduce", reduce, ("mean", "sum"))
-    return _Looped(_MicroBatched(f, micro_batches, in_axes, (reduce, collect), reduce), has_aux)
+    refuse_keywords("jipu.value_and_grad", left_out, LEFT_OUT_OF_GRAD)
+    gradient = as_argnums(argnums), has_aux, reduce, reduce_grads
+    loop = MicroBatched(f, micro_batches, in_axes, out_axes, collect, carry, *gradient)
+    return _Looped(loop, "value_and_grad")
+
+
+def grad(
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    micro_batches: int,
+    in_axes: Any = ...,
+    out_axes: Any = 0,
+    carry: int | None = None,
+    reduce: str = "mean",
+    reduce_grads: Any = None,
+    collect: Any = "stack",
+    **left_out: Any,
+) -> Callable[..., Any]:
+    """`jipu.value_and_grad` without the value: it gives `gradients`, or `(gradients, aux)`.
+
+    >>> gradient = jipu.grad(lambda w, x: jnp.mean(w * x), micro_batches=2)
+    >>> print(jipu.jit(gradient)(1.0, jnp.arange(4.0)))
+    1.5
+    """
+    refuse_keywords("jipu.grad", left_out, LEFT_OUT_OF_GRAD)
+    gradient = as_argnums(argnums), has_aux, reduce, reduce_grads
+    loop = MicroBatched(f, micro_batches, in_axes, out_axes, collect, carry, *gradient)
+    return _Looped(loop, "grad")
 
 
 def pipeline(
-    f: Callable[..., Any], *, micro_batches: int, in_axes: Any = ..., collect: Any = "concat"
+    f: Callable[..., Any],
+    *,
+    micro_batches: int,
+    in_axes: Any = ...,
+    out_axes: Any = 0,
+    carry: int | None = None,
+    collect: Any = "concat",
 ) -> Callable[..., Any]:
     """Runs `f(params, *batch)` on each micro-batch, without gradients: inference, evaluation.
+
+    >>> predict = jipu.pipeline(lambda w, x: w * x, micro_batches=2)
+    >>> print(jipu.jit(predict)(2.0, jnp.arange(4.0)))
+    [0. 2. 4. 6.]
 
     Args:
         f: Returns any pytree.
         micro_batches: Into how many equal, consecutive parts the batch is cut.
-        in_axes: As in `jipu.value_and_grad`. A function with no parameters says `in_axes=0`.
-        collect: How results are joined, as one word or a pytree prefix: "stack" (a new axis 0),
-            "concat" (along axis 0; scalars make a vector), "sum", "mean" or "last".
+        in_axes: As in `jipu.value_and_grad`. By default the first argument is passed whole, so a
+            function with no parameters says `in_axes=0`.
+        out_axes: The axis of "stack" and "concat", as a pytree prefix.
+        carry: The position of an argument that is state. `f` and the call then both return
+            `(state, results)`.
+        collect: How results are joined, as one word or a pytree prefix: "stack" (a new axis),
+            "concat" (scalars make a vector), "sum", "mean" or "last".
     """
-    return _Looped(_MicroBatched(f, micro_batches, in_axes, collect, gradient=None), False)
+    return _Looped(MicroBatched(f, micro_batches, in_axes, out_axes, collect, carry), "pipeline")
+
+
+def as_argnums(argnums: Any) -> int | tuple[int, ...]:
+    """`argnums` as `MicroBatched` takes it, and checks it."""
+    if isinstance(argnums, list | tuple | range):
+        return tuple(argnums)
+    return argnums if isinstance(argnums, int) else (argnums,)
 
 
 class _Looped:
-    """What `value_and_grad` and `pipeline` return. Unlike a closure, it can be pickled."""
+    """What the three functions return. Unlike a closure, it can be pickled."""
 
     # Slots, because a later decorator's `functools.wraps` copies `__dict__`.
-    __slots__ = ("__dict__", "__weakref__", "_has_aux", "_loop")
+    __slots__ = ("__dict__", "__weakref__", "_kind", "_loop")
 
-    def __init__(self, loop: _MicroBatched, has_aux: bool) -> None:
+    def __init__(self, loop: MicroBatched, kind: str) -> None:
         self._loop = loop
-        self._has_aux = has_aux
+        self._kind = kind
         functools.update_wrapper(self, loop.function, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._loop.gradient is None:
-            return self._loop.run(self._loop.function, args, kwargs)[0]
-        (loss, aux), gradients = self._loop.run(self._checked, args, kwargs)
-        return ((loss, aux) if self._has_aux else loss), gradients
-
-    def _checked(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return _loss_and_aux(self._loop.function(*args, **kwargs), self._has_aux)
+        loop = self._loop
+        state, result, gradients = loop.run(args, kwargs)
+        if self._kind == "value_and_grad":
+            result = (result if loop.has_aux else result[0]), gradients
+        elif self._kind == "grad":
+            result = (gradients, result[1]) if loop.has_aux else gradients
+        return result if loop.carry is None else (state, result)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         loop = self._loop
-        name = "pipeline" if loop.gradient is None else "value_and_grad"
-        return f"jipu.{name}({loop.function!r}, micro_batches={loop.micro_batches})"
+        return f"jipu.{self._kind}({loop.function!r}, micro_batches={loop.micro_batches})"
 
     def __reduce__(self) -> Any:
-        return reduce_by_name(self) or (_Looped, (self._loop, self._has_aux))
-
-
-@dataclass(frozen=True)
-class _MicroBatched:
-    function: Callable[..., Any]
-    micro_batches: int
-    in_axes: Any
-    collect: Any
-    gradient: str | None  # how gradients are reduced; None if there are none
-
-    def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise refusal(f"{self.function!r} is not callable.", "Give a function first.")
-        check_count("micro_batches", self.micro_batches, minimum=1, maximum=MOST_MICRO_BATCHES)
-        check_axes(self.in_axes)
-        for word in jax.tree.leaves(self.collect):
-            check_choice("collect", word, _IN_LOOP)
-
-    def run(
-        self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        """The collected results of `call`, and the gradients."""
-        count = int(self.micro_batches)
-        leaves, structure = jax.tree.flatten(args)
-        names = leaf_names(dict(zip(argument_names(self.function, len(args)), args, strict=True)))
-        cut = cut_batch(args, names, self.in_axes, count)
-        params = jax.tree.leaves(args[0]) if self.gradient else []
-        _check_differentiable(params, names)
-        # Leaves that are neither cut nor differentiated are closed over, like keyword arguments.
-        operands = {i: jnp.asarray(leaf) for i, leaf in enumerate(params)} | cut
-        traced: list[Any] = []
-
-        def body(*values: Any) -> list[Any]:
-            given = dict(zip(operands, values, strict=True))
-            merged = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
-            result = call(*merged, **kwargs)
-            flat, tree = jax.tree.flatten(result)
-            words = spread_prefix("collect", self.collect, result)
-            arrays = {i: jnp.asarray(x) for i, x in enumerate(flat) if is_numeric(x)}
-            for i, array in arrays.items():
-                _check_collectable(words[i], array)
-            # A tracer must not outlive this function, so a zero holds its place.
-            places = [0 if i in arrays else x for i, x in enumerate(flat)]
-            traced.extend((places, tree, words, {i: jax.typeof(x) for i, x in arrays.items()}))
-            terms = [summand(x, words[i]) for i, x in arrays.items()]
-            return [terms[0], *terms] if params else terms
-
-        examples = [_entry(x) if i in cut else struct(jax.typeof(x)) for i, x in operands.items()]
-        jaxpr = jax.make_jaxpr(body)(*examples)
-        results, result_structure, words, avals = traced
-
-        sliced = [i in cut for i in operands]
-        in_loop = [_IN_LOOP[words[i]] for i in avals]
-        outputs = bind_loop(jaxpr, [*operands.values()], count, sliced, range(len(params)), in_loop)
-        for (i, aval), output in zip(avals.items(), outputs, strict=False):
-            results[i] = _finish(output, words[i], aval, count)
-        gradients = [
-            _finish(output.reshape(jnp.shape(param)), str(self.gradient), jax.typeof(param), count)
-            for output, param in zip(outputs[len(avals) :], params, strict=True)
-        ]
-        gradient_tree = jax.tree.structure(args[0]).unflatten(gradients) if self.gradient else None
-        return result_structure.unflatten(results), gradient_tree
-
-
-def _entry(stacked: Any) -> jax.ShapeDtypeStruct:
-    aval = jax.typeof(stacked)
-    return jax.ShapeDtypeStruct(aval.shape[1:], aval.dtype, weak_type=aval.weak_type)
-
-
-def _finish(collected: jax.Array, word: str, aval: jax.core.ShapedArray, count: int) -> jax.Array:
-    """`aval` is the value's type in one micro-batch."""
-    if word == "concat" and collected.ndim > 1:
-        collected = jax.lax.collapse(collected, 0, 2)
-    if word == "mean":
-        collected = collected / count
-    if _IN_LOOP[word] == "sum" and not jnp.issubdtype(aval.dtype, jnp.inexact):
-        return collected
-    return with_type(collected, aval)
-
-
-def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise refusal(
-            f"With has_aux=True the function must return a pair, but it gave {describe(result)}.",
-            "Return (loss, aux), or leave has_aux out.",
-        )
-    loss, aux = result if has_aux else (result, None)
-    if not is_numeric(loss) or jnp.shape(loss) != () or not _is(loss, jnp.floating):
-        raise refusal(
-            f"The loss must be a floating-point scalar, but it is {describe(loss)}.",
-            "Reduce it, for instance with jnp.mean. To return more, use has_aux=True.",
-        )
-    return loss, aux
-
-
-def _is(leaf: Any, kind: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, kind)
-
-
-def _check_differentiable(params: list[Any], names: list[str]) -> None:
-    for name, leaf in zip(names, params, strict=False):
-        if is_array(leaf) and compat.is_key(leaf):
-            raise refusal(
-                f"{name} is a PRNG key, which has no gradient.",
-                "Pass the key with the batch, and each micro-batch gets one of its own.",
-            )
-        if is_array(leaf) and (stored := compat.stored_dtype(leaf.dtype)) is not None:
-            raise refusal(
-                f"{name} is {describe(leaf)}, whose gradients cannot be added over micro-batches.",
-                f"Pass it as {stored}, and convert it inside the loss.",
-            )
-        if not is_numeric(leaf) or not _is(leaf, jnp.inexact):
-            raise refusal(
-                f"{name} is {describe(leaf)}, which has no gradient.",
-                "Keep only floating-point arrays in the first argument, with eqx.partition or "
-                "nnx.split. Close over the rest, but pass random keys with the batch.",
-            )
-
-
-def _check_collectable(word: Any, aval: Any) -> None:
-    check_choice("collect", word, _IN_LOOP)
-    if _IN_LOOP[word] == "sum" and compat.is_key(aval):
-        raise refusal(
-            f"collect={word!r} cannot add up PRNG keys.", 'Use "last" or "stack" for that result.'
-        )
-    if not compat.is_key(aval) and (stored := compat.stored_dtype(aval.dtype)) is not None:
-        raise refusal(
-            f"A result has the extended dtype {aval.dtype}, which cannot be collected.",
-            f"Convert it to {stored} before you return it.",
-        )
+        return reduce_by_name(self) or (_Looped, (self._loop, self._kind))

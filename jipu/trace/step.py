@@ -13,10 +13,12 @@ from jax.extend.core import Var
 from jipu.errors import refusal
 from jipu.ir.ops import Loop, Region, dependents, needed, variables
 from jipu.options import Options
+from jipu.trace.ahead import with_state_ahead
 from jipu.trace.arguments import merge_static
 from jipu.trace.dtypes import needs_x64
 from jipu.trace.flatten import flatten_jaxpr
 from jipu.trace.settings import ESTABLISHED_FORMS, Settings
+from jipu.trace.updates import Updates
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,25 +42,39 @@ def trace(
     in_tree: Any,
     leaves: Sequence[jax.ShapeDtypeStruct],
     names: Sequence[str],
-    static: Mapping[int, Any],
+    static: Mapping[Any, Any],
     options: Options,
 ) -> Step:
-    """`in_tree` and `leaves` describe the arguments other than the `static` ones."""
+    """`in_tree` and `leaves` describe the arguments other than the `static` ones.
+
+    Those are given by position or by keyword.
+    """
+    keywords = {key: value for key, value in static.items() if isinstance(key, str)}
+    static = {key: value for key, value in static.items() if key not in keywords}
     changed: list[int] = []
+    updates = Updates()
 
     @functools.wraps(function, (), ())  # so that JAX's errors name it and its arguments
     def on_leaves(*grouped: Any, **named: Any) -> Any:
         values = jax.tree.leaves((grouped, named))
         args, kwargs = in_tree.unflatten(values)
-        results = function(*merge_static(args, static), **kwargs)
-        held = set(map(id, jax.tree.leaves((args, kwargs))))
-        changed.extend(i for i, value in enumerate(values) if id(value) not in held)
+        held = _plain_leaves((args, kwargs))
+        updates.watch((args, kwargs), names)
+        results = function(*merge_static(args, static), **kwargs, **keywords)
+        updates.note(results)
+        replaced = set(map(id, held)).difference(map(id, _plain_leaves((args, kwargs))))
+        changed.extend(i for i, value in enumerate(values) if id(value) in replaced)
         return results
 
     args, kwargs = _grouped(in_tree, leaves)
     make_jaxpr = jax.make_jaxpr(on_leaves, return_shape=True)
     with ESTABLISHED_FORMS.applied():
         jaxpr, results = make_jaxpr(*merge_static(args, dict.fromkeys(static)), **kwargs)
+    updates.check(
+        jaxpr,
+        "For Flax NNX, use jipu.nnx.jit. Otherwise return the new values: like jax.jit, jipu.jit "
+        "works on copies of its arguments.",
+    )
     settings = ESTABLISHED_FORMS.but(jax_enable_x64=True) if needs_x64(jaxpr) else ESTABLISHED_FORMS
     with settings.applied():
         region, constants = flatten_jaxpr(jaxpr, options)
@@ -69,6 +85,7 @@ def trace(
         )
     if changed:
         _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
+    region = with_state_ahead(region)
     return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
 
 
@@ -85,8 +102,13 @@ def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, 
     return args, dict(zip(keywords.node_data()[1], map(group, keywords.children()), strict=True))
 
 
+def _plain_leaves(tree: Any) -> list[Any]:
+    """What `tree` holds in dicts, lists and tuples. `Updates` watches other objects."""
+    return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
+
+
 def _check_update_is_returned(region: Region, changed: Mapping[Var, str]) -> None:
-    """A step that updates its model in place, as under `nnx.jit`, would train nothing."""
+    """A step that updates a dict of weights in place would train nothing."""
     loops = (node for node in region.ops if isinstance(node, Loop))
     gradients = (result.output for loop in loops for result in loop.results if result.is_gradient)
     updates = dependents(region.ops, gradients)

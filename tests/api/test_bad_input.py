@@ -74,7 +74,7 @@ REFUSALS = {
     "micro_batches is 0": lambda: jipu.pipeline(loss, micro_batches=0),
     "'stack', 'concat'": lambda: jipu.pipeline(loss, micro_batches=1, collect="first"),
     "'mean', 'sum'": lambda: jipu.value_and_grad(loss, micro_batches=1, reduce="max"),
-    "in_axes holds 1": lambda: jipu.pipeline(loss, micro_batches=1, in_axes=(None, 1)),
+    "in_axes holds .rows": lambda: jipu.pipeline(loss, micro_batches=1, in_axes="rows"),
     "does not match": lambda: call(loss, 1.0, {"x": ones(2)}, in_axes=(None, 0, 0)),
     "w is int32 .* no gradient": lambda: call(loss, np.ones(1, np.int32), {"x": ones(2)}),
     "w is a PRNG key.*with the batch": lambda: call(loss, jax.random.key(0), {"x": ones(2)}),

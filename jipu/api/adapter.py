@@ -1,0 +1,110 @@
+"""`jipu.jit` for a framework whose objects are more than pytrees of arrays."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from jipu.api.executable import Executable
+from jipu.api.jit import Jitted
+from jipu.api.staged import Lowered, ManyPrograms, Staged
+from jipu.errors import refusal
+from jipu.options import Options
+from jipu.report.report import Report
+from jipu.trace.naming import reduce_by_name
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Adapter(Staged, abc.ABC):
+    """Has the methods of what `jipu.jit` returns, on the framework's objects."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, settings: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.options = options
+        self._function = function
+        self._settings = settings
+
+    @abc.abstractmethod
+    def _jitted(self, arguments: Arguments) -> Jitted:
+        """The step on pytrees of arrays."""
+
+    @abc.abstractmethod
+    def _with_arrays(
+        self, use: Callable[..., Any], arguments: Arguments, restore: bool, static: bool = True
+    ) -> Any:
+        """Calls `use` on `arguments` as pytrees of arrays.
+
+        With `restore`, `use` gives the step's results, and they become objects again. Without
+        `static`, the static arguments are already left out.
+        """
+
+    @abc.abstractmethod
+    def _shown(self, shardings: Any) -> Any:
+        """Shardings for the pytrees of arrays, in the structure that users know."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_arrays(self._jitted((args, kwargs)), (args, kwargs), restore=True)
+
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """What a call would do. Nothing compiles, and nothing is updated."""
+        return self.lower(*args, **kwargs).report
+
+    def measure(self, *args: Any, **kwargs: Any) -> Report:
+        """The report, with the measured timeline of a real call. Nothing is updated."""
+        measure = self._jitted((args, kwargs)).measure
+        return self._with_arrays(measure, (args, kwargs), restore=False)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the results. Nothing is updated."""
+        shapes = self._jitted((args, kwargs)).eval_shape
+        return self._with_arrays(shapes, (args, kwargs), restore=True)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """The step, planned for these arguments' types."""
+        lower = self._jitted((args, kwargs)).lower
+        lowered = self._with_arrays(lower, (args, kwargs), restore=False)
+        return Lowered(lambda: Compiled(self, lowered.compile()), lambda: lowered.report)
+
+    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+        """Compiles for these arguments' types."""
+        return self.lower(*args, **kwargs).compile()
+
+    def __reduce__(self) -> Any:
+        return reduce_by_name(self) or (type(self), (self._function, self.options, self._settings))
+
+
+class Compiled(ManyPrograms):
+    """An `Executable` on the framework's objects. Call it without the static arguments."""
+
+    def __init__(self, adapter: Adapter, executable: Executable) -> None:
+        self._adapter = adapter
+        self._executable = executable
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = self._executable
+        return self._adapter._with_arrays(run, (args, kwargs), restore=True, static=False)
+
+    @property
+    def report(self) -> Report:
+        return self._executable.report
+
+    def measure(self, *args: Any, **kwargs: Any) -> Report:
+        """The report, with the measured timeline of a real call. Nothing is updated."""
+        measure = self._executable.measure
+        return self._adapter._with_arrays(measure, (args, kwargs), restore=False, static=False)
+
+    @property
+    def input_shardings(self) -> tuple[Any, ...]:
+        """Where the step wants the arrays of each positional argument."""
+        return self._adapter._shown(self._executable.input_shardings)
+
+    def save(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuses: a file cannot hold the framework's objects."""
+        raise refusal(
+            "A saved step runs without its source, so it cannot take a framework's objects.",
+            "Split the model with nnx.split or eqx.partition, and save a jipu.jit of a function "
+            "of its arrays.",
+        )

@@ -1,0 +1,109 @@
+"""What `jipu.jit` and its kin for frameworks share with `jax.jit`: keywords, `.lower`, methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from jipu.errors import refusal
+from jipu.options import Options
+
+_USE_MARKS = "Marks choose the devices: jipu.stage(0, ipu=2) runs on jax.devices()[2]."
+# Keywords of `jax.jit`, and what to do instead.
+LEFT_OUT_OF_JIT = {
+    "in_shardings": "Marks place the arguments, and .compile(*args).input_shardings says where.",
+    "device": _USE_MARKS,
+    "backend": "Choose the platform with the environment variable JAX_PLATFORMS.",
+    "keep_unused": "Leave it out: a compiled step takes all its arguments, used or not.",
+    "inline": "Leave it out: a jipu.jit inside another is always inlined.",
+    "compiler_options": "Set XLA's options with the environment variable XLA_FLAGS.",
+}
+_BOUND = ("compile", "eval_shape", "lower", "measure", "report")
+
+
+def decorator_or_call(f: Any, options: Any, make: Callable[[Any, Options], Any]) -> Any:
+    """`make(f, options)`; or with no `f`, a decorator that does so."""
+    if isinstance(f, Options) and options is None:
+        f, options = None, f
+    if not isinstance(options, Options | None):
+        raise refusal(f"options is {options!r}.", "Give a jipu.Options(...).")
+
+    def decorate(function: Any) -> Any:
+        if not callable(function):
+            raise refusal(f"jipu.jit was given {function!r}.", "Give it a function.")
+        return make(function, options or Options())
+
+    return decorate if f is None else decorate(f)
+
+
+class ManyPrograms:
+    """Answers what JAX asks of a single XLA program."""
+
+    def as_text(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuses: a step is many programs, and its report describes them."""
+        raise refusal(
+            "A jipu step is many XLA programs, so it has no single text or analysis.",
+            "Use its .report: .ops lists the ops, .memory the bytes and .schedule the time.",
+        )
+
+    compiler_ir = cost_analysis = memory_analysis = as_text
+
+
+class Lowered(ManyPrograms):
+    """A step that is planned, and not yet compiled."""
+
+    def __init__(self, compile: Callable[[], Any], report: Callable[[], Any]) -> None:
+        self._compile = compile
+        self._report = report
+
+    @property
+    def report(self) -> Any:
+        return self._report()
+
+    def compile(self, compiler_options: Any = None) -> Any:
+        """What the step's own `.compile(*args)` gives."""
+        if compiler_options:
+            raise refusal(
+                "compile does not take compiler_options.", LEFT_OUT_OF_JIT["compiler_options"]
+            )
+        return self._compile()
+
+
+class Staged:
+    """A function that is compiled when it is called."""
+
+    def trace(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuses: a step has no one jaxpr."""
+        raise refusal(
+            "A jipu step has no .trace.",
+            "Use .lower(*args) or .report(*args), or jax.make_jaxpr on the plain function.",
+        )
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _Method(self, instance)  # type: ignore[arg-type]
+
+
+class _Method(functools.partial[Any]):
+    """A step that is bound to an instance. So are its `.report` and the like."""
+
+    @property
+    def __func__(self) -> Any:
+        return self.func
+
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # `inspect.signature` would follow it, and show `self`
+            raise AttributeError(name)
+        found = getattr(self.func, name)
+        return functools.partial(found, self.__self__) if name in _BOUND else found
+
+    def __eq__(self, other: object) -> bool:
+        is_method = isinstance(other, _Method) and self.func is other.func
+        return is_method and self.__self__ is other.__self__  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash((id(self.func), id(self.__self__)))
