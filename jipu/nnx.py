@@ -13,7 +13,7 @@ from flax import nnx
 
 from jipu.api.adapter import Adapter, Arguments
 from jipu.api.jit import Jitted
-from jipu.api.selection import select
+from jipu.api.selection import select, split_static
 from jipu.api.staged import LEFT_OUT_OF_JIT, decorator_or_call
 from jipu.errors import refusal
 from jipu.options import Options
@@ -128,7 +128,7 @@ class _Flat:
     Paths are only for messages and reports, so they are found when asked for.
     """
 
-    def __init__(self, graph: Any, values: Sequence[Any], paths: Any = None) -> None:
+    def __init__(self, graph: Any, values: Any, paths: Any = None) -> None:
         self.graph = graph
         self.values = values
         self.paths: Callable[[], Sequence[tuple[Any, ...]]] | None = paths
@@ -181,8 +181,8 @@ class _Jitted(Adapter):
         def on_arrays(*args: Any, **kwargs: Any) -> Any:
             restore = functools.partial(_restored, tag=self, is_inner=True)
             args, kwargs = self._each_traced(restore, (args, kwargs))
-            objects: list[Any] = []
-            self._each_traced(lambda tree: objects.extend(_objects(tree)) or tree, (args, kwargs))
+            moving, keywords, _ = split_static(self._static, args, kwargs)
+            objects = _objects((moving, keywords))
             result = function(*args, **kwargs)
             _gather_metrics(objects)
             return _flattened((objects, result), self)

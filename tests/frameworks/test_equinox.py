@@ -22,7 +22,7 @@ class Net(eqx.Module):
 
     def __init__(self, key):
         self.layers = [eqx.nn.MLP(4, 4, 4, 1, jnp.tanh, key=k) for k in jax.random.split(key)]
-        self.norms = [eqx.nn.BatchNorm(4, "batch", mode=mode) for mode in ("batch", "ema")]
+        self.norms = [eqx.nn.BatchNorm(4, "batch", 0.1, mode=mode) for mode in ("batch", "ema")]
         self.dropout = eqx.nn.Dropout(0.25)
 
     def __call__(self, x, state, key):
@@ -80,7 +80,7 @@ def train(jit, value_and_grad, make_key):
 def test_five_steps_equal_a_plain_loop(make_key, donate):
     model, results = train(jipu.equinox.filter_jit(donate=donate), PIPELINED, make_key)
 
-    assert_close(results, train(eqx.filter_jit, plain_loop, make_key)[1], 1e-4)
+    assert_close(results, train(eqx.filter_jit, plain_loop, make_key)[1])
     assert [device_ids(norm.weight) for norm in model.norms] == [[0], [1]]
     assert model.layers[0].activation is jnp.tanh
 
