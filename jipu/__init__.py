@@ -6,7 +6,8 @@ import types as _types
 from jipu import targets
 from jipu.api.executable import Executable
 from jipu.api.jit import jit
-from jipu.api.load import load
+from jipu.api.load import load, load_frozen
+from jipu.api.save import save
 from jipu.errors import Error, OutOfMemoryError
 from jipu.options import Options
 from jipu.report.report import Report
@@ -36,10 +37,12 @@ __all__ = [
     "grad",
     "jit",
     "load",
+    "load_frozen",
     "pipeline",
     "recomputation_checkpoint",
     "remove_stages",
     "repeat",
+    "save",
     "stage",
     "stages",
     "targets",

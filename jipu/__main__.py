@@ -9,9 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jipu.archive import file, trees
+from jipu.archive import container, file, trees
 from jipu.errors import Error
 from jipu.files import path_text
+from jipu.plan.types import Buffer
 from jipu.report.text import table
 
 
@@ -20,10 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "check a saved program, and print its signature and report"
     inspect = commands.add_parser("inspect", help=summary, description=summary)
-    inspect.add_argument("file", metavar="FILE", help="a file from Executable.save")
+    inspect.add_argument("file", metavar="FILE", help="a file from jipu.save or Executable.save")
     arguments = parser.parse_args(argv)
     try:
-        text = summarise(file.read(path_text(arguments.file)))
+        steps = file.read(path := path_text(arguments.file))
+        with container.decoding(path):
+            text = "\n\n".join(summarise(steps, number) for number in range(len(steps)))
     except Error as error:
         # The source line would be this command's own.
         lines = (line for line in str(error).splitlines() if not line.startswith("  at "))
@@ -38,17 +41,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def summarise(saved: file.Saved) -> str:
-    plan = saved.plan
+def summarise(steps: Sequence[file.Saved], number: int) -> str:
+    """The frozen arguments are the same for all the steps, so only the first lists them."""
+    saved = steps[number]
+    plan, place = saved.plan, f" ({number + 1} of {len(steps)})" if len(steps) > 1 else ""
+    arguments = list(_argument_rows(saved))[len(saved.frozen) if number else 0 :]
     results = (
-        (f"result{path}", _type(plan.buffers[slot].aval), plan.buffers[slot].ipu)
+        (f"result{path}", _type(plan.buffers[slot].aval), _ipus(plan.buffers[slot]))
         for path, slot in zip(trees.leaf_paths(saved.results), plan.results, strict=True)
     )
     return "\n\n".join(
         [
-            f"{saved.name}: format {saved.format}, "
-            f"saved by JAX {saved.jax_version} for {saved.platform}",
-            table(("argument", "type", "IPU", ""), _argument_rows(saved)),
+            f"{saved.name}{place}: format {saved.format}, "
+            f"saved by JAX {saved.jax_version} for {', '.join(saved.platforms)}",
+            table(("argument", "type", "IPU", ""), arguments),
             table(("result", "type", "IPU"), results),
             str(saved.report),
         ]
@@ -62,9 +68,13 @@ def _argument_rows(saved: file.Saved) -> Iterator[tuple[Any, ...]]:
         yield (
             name,
             _type(buffer.aval),
-            buffer.ipu,
+            _ipus(buffer),
             "frozen" if position < len(saved.frozen) else use,
         )
+
+
+def _ipus(buffer: Buffer) -> str:
+    return ",".join(map(str, buffer.placement.ipus))
 
 
 def _type(aval: Any) -> str:

@@ -9,28 +9,31 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.tree_util import all_leaves
 
 from jipu.analyse.notes import shared_devices
-from jipu.api.binding import Binder
 from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
+from jipu.api.writing import write_steps
 from jipu.archive import file, trees
-from jipu.errors import refusal
-from jipu.files import path_text
 from jipu.ir.convert import struct
 from jipu.plan.types import Plan
 from jipu.report.printable import printable
 from jipu.report.report import Report
-from jipu.run.collectives import is_readable, move
+from jipu.run.collectives import move
 from jipu.run.executor import load_plan
 from jipu.run.processes import SpreadExecutor
-from jipu.trace.arguments import describe
 from jipu.trace.settings import current_settings
 
 
 class Executable:
-    """What `jipu.jit(f).compile(*args)` returns. Call it as `f`, without the static arguments."""
+    """What `jipu.jit(f).compile(*args)` returns. Call it as `f`, without the static arguments.
+
+    Example:
+        >>> import jax, jipu, numpy as np
+        >>> step = jipu.jit(lambda x: 2 * x).compile(jax.ShapeDtypeStruct((3,), "float32"))
+        >>> step(np.ones(3, "float32")).tolist()
+        [2.0, 2.0, 2.0]
+    """
 
     def __init__(
         self,
@@ -47,7 +50,6 @@ class Executable:
         self._donated = frozenset(donated)
         self._report = report
         self._out_shardings = out_shardings
-        # Saving lowers the programs again, and JAX's settings change what they lower to.
         self._settings = current_settings()
         load = load_plan if jax.process_count() == 1 else SpreadExecutor
         self._executor = load(plan, donated)
@@ -74,7 +76,13 @@ class Executable:
         """
         return self._signature.in_tree.unflatten(self._executor.input_shardings)[0]
 
-    def save(self, path: str | os.PathLike[str], *, frozen: Sequence[Any] = ()) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        frozen: Sequence[Any] = (),
+        platforms: Sequence[str] | None = None,
+    ) -> None:
         """Writes one file, which `jipu.load` and `jipu.Runtime` run without the model's source.
 
         A file that is already there stays whole until the new one is complete.
@@ -83,41 +91,21 @@ class Executable:
             path: The file to write.
             frozen: Leading arguments to store too, such as `(params,)`. The loaded program takes
                 the rest.
+            platforms: Where the file is to run, such as `("cpu", "cuda")`. The default is here.
         """
-        path = path_text(path)
-        if type(frozen) not in (tuple, list):
-            raise refusal(
-                f"frozen is {describe(frozen)}.",
-                "Give a tuple of leading arguments, such as frozen=(params,).",
-            )
-        saved = self._as_saved()
-        takes = saved.positional[saved.frozen_count :]
-        if frozen and takes and takes[0].children and all_leaves(frozen[:1]):
-            raise refusal(
-                f"frozen starts with {describe(frozen[0])}, but the first argument is a pytree.",
-                "Give a tuple of the arguments themselves, such as frozen=(params,).",
-            )
-        with self._settings.applied():
-            leaves, rest = Binder(saved, saved.frozen_count).bind_leading(frozen, "frozen")
-            leaves = [*saved.frozen, *leaves]
-            if not all(map(is_readable, leaves)):
-                raise refusal(
-                    "frozen holds arrays that are on another process's devices.",
-                    "Fetch them first, with jipu.device_get in every process.",
-                )
-            file.write(path, replace(saved, frozen_count=rest.start, frozen=tuple(leaves)))
+        write_steps(path, self._as_saved(), frozen, platforms)
 
     def __repr__(self) -> str:
         return f"<jipu.Executable {printable(self._name)}>"
 
-    def _as_saved(self) -> file.Saved:
+    def _as_saved(self) -> Sequence[file.Saved]:
         plan, signature = self._plan, self._signature
         arguments, results = map(trees.from_treedef, (signature.in_tree, signature.out_tree))
         result_types = [(result.shape, result.dtype) for result in self._result_structs()]
         types = result_types, [leaf[:2] for leaf in signature.types]
         local = set(shared_devices(plan, jax.device_count()))  # the loading process writes its own
         notes = tuple(note for note in self.report.notes if note not in local)
-        return file.Saved(
+        saved = file.Saved(
             name=self._name,
             plan=plan,
             arguments=arguments,
@@ -126,9 +114,11 @@ class Executable:
             donated=self._donated,
             out_shardings=self._out_shardings,
             report=replace(self.report, notes=notes),
-            platform=file.current_platform(),
+            platforms=(file.current_platform(),),
             jax_version=jax.__version__,
+            settings=self._settings,
         )
+        return [saved]
 
     def _preview(self, *args: Any) -> tuple[Sequence[Any], Any]:
         """Where a call would want each leaf of `args`, and the types of its results."""

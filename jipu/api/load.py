@@ -1,91 +1,178 @@
-"""`jipu.load`."""
+"""`jipu.load` and `jipu.load_frozen`."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jipu.analyse.notes import shared_devices
-from jipu.api.binding import Binder
+from jipu.api.binding import Binder, Picker
 from jipu.api.executable import Executable
 from jipu.api.signature import Signature
 from jipu.archive import file, trees
-from jipu.errors import Error, refusal
+from jipu.archive.file import Saved
+from jipu.archive.frozen import read_frozen
+from jipu.errors import Error
 from jipu.files import path_text
+from jipu.plan.types import Plan
+from jipu.report.printable import printable
 from jipu.report.report import Report
 from jipu.run.collectives import move
+from jipu.run.devices import copy, local_devices, put, struct_of
 
 
 def load(path: str | os.PathLike[str]) -> Executable:
-    """The `Executable` that `Executable.save` wrote, compiled for the devices that are here.
+    """The `Executable` that was saved, compiled for the devices that are here.
 
-    It takes the arguments that were not frozen. A saved program is code: load only files that you
-    trust.
+    It takes the arguments that were not frozen. If the file holds several, each call runs the one
+    for its arguments' shapes. A saved program is code: load only files that you trust.
+
+    Example:
+        >>> import jipu, numpy as np
+        >>> w, x = np.float32(2), np.arange(3, dtype="float32")
+        >>> jipu.jit(lambda w, x: w * x).compile(w, x).save("model.jipu", frozen=(w,))
+        >>> jipu.load("model.jipu")(x).tolist()
+        [0.0, 2.0, 4.0]
     """
     path = path_text(path)
-    saved = read_runnable(path)
-    return Loaded(path, saved, saved.donated - set(range(len(saved.frozen))))
+    steps = read_runnable(path)
+    unfrozen = range(len(steps[0].frozen), max(len(step.names) for step in steps))
+    return Loaded(steps, compile_steps(path, steps, unfrozen))
 
 
-def read_runnable(path: str) -> file.Saved:
-    saved = file.read(path)
-    file.check_runs_here(path, saved)
-    return saved
+def load_frozen(path: str | os.PathLike[str]) -> tuple[Any, ...]:
+    """The arguments that were saved as `frozen`, whether or not this JAX can run the programs.
+
+    They are read-only NumPy arrays in plain containers. A typed key is its `jax.random.key_data`.
+
+    Example:
+        >>> import jipu, numpy as np
+        >>> params = {"w": np.ones(2, "float32")}
+        >>> step = jipu.jit(lambda params, x: params["w"] * x).compile(params, 1.0)
+        >>> step.save("model.jipu", frozen=(params,))
+        >>> jipu.load_frozen("model.jipu")
+        ({'w': array([1., 1.], dtype=float32)},)
+    """
+    return read_frozen(path_text(path))
+
+
+def read_runnable(path: str) -> tuple[Saved, ...]:
+    steps = file.read(path)
+    for step in steps:
+        file.check_runs_here(path, step)
+    return steps
 
 
 class Loaded(Executable):
-    """An `Executable` of flat leaves, and around it the saved structures and frozen arguments."""
+    """A file's steps, each an `Executable` of flat leaves, behind their saved structures."""
 
-    def __init__(self, path: str, saved: file.Saved, donated: Collection[int]) -> None:
-        plan = saved.plan
-        avals = [buffer.aval for buffer in plan.arguments]
-        flat = Signature(
-            in_tree=jax.tree.structure((tuple(range(len(avals))), {})),
-            out_tree=jax.tree.structure(list(plan.results)),
-            names=saved.names,
-            types=tuple((aval.shape, aval.dtype, aval.weak_type) for aval in avals),
-        )
-        notes = (*shared_devices(plan, jax.device_count()), *saved.report.notes)
-        report = replace(saved.report, notes=notes)
-        try:
-            super().__init__(saved.name, plan, flat, donated, lambda: report, saved.out_shardings)
-        except Error:
-            raise
-        except Exception as error:
-            raise refusal(
-                f"JAX {jax.__version__} cannot compile {path}, which JAX {saved.jax_version} "
-                f"saved: {error!s:.400}",
-                "Load it with the version that saved it, or save it again with this one.",
-            ) from error
-        self._saved = replace(saved, frozen=tuple(self._in_place(saved.frozen)))
-        self._binder = Binder(self._saved, saved.frozen_count)
+    def __init__(self, steps: Sequence[Saved], flat: Sequence[Executable]) -> None:
+        self._flat = flat
+        self._steps = [
+            replace(step, plan=each._plan, frozen=tuple(frozen))
+            for step, each, frozen in zip(
+                steps, flat, place_once(flat, steps[0].frozen), strict=True
+            )
+        ]
+        self._picker = Picker([Binder(step, step.frozen_count) for step in self._steps])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, fit = self._binder.bind(args, kwargs)
-        return fit.results(self._run([*self._saved.frozen, *leaves]))
+        number, leaves, fit = self._picker.bind(args, kwargs)
+        return fit.results(self._flat[number]._run([*self._steps[number].frozen, *leaves]))
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """Of the file's first step."""
+        return self._flat[0].report
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
-        return self._measure([*self._saved.frozen, *self._binder.bind(args, kwargs)[0]])
+        number, leaves, _ = self._picker.bind(args, kwargs)
+        return self._flat[number]._measure([*self._steps[number].frozen, *leaves])
 
     @property
     def input_shardings(self) -> tuple[Any, ...]:
-        """As `Executable.input_shardings`, in plain containers and without the frozen arguments."""
-        args, _ = trees.build(self._saved.arguments, self._executor.input_shardings, {})
-        return args[self._saved.frozen_count :]
+        """Of the file's first step, in plain containers and without the frozen arguments."""
+        args, _ = trees.build(self._steps[0].arguments, self._flat[0].input_shardings, {})
+        return args[self._steps[0].frozen_count :]
 
-    def _in_place(self, leading: Sequence[Any]) -> list[Any]:
-        """The first leaves of the arguments, on the devices where the program wants them."""
-        return move(leading, self._executor.input_shardings[: len(leading)])
+    def __repr__(self) -> str:
+        return f"<jipu.Executable {printable(self._picker.name)}>"
 
-    def _as_saved(self) -> file.Saved:
-        return self._saved
+    def _as_saved(self) -> Sequence[Saved]:
+        return self._steps
 
     def _preview(self, *args: Any) -> tuple[Sequence[Any], Any]:
-        _, fit = self._binder.bind(args, {})
-        own = self._executor.input_shardings[self._binder.first_leaf :]
+        number, _, fit = self._picker.bind(args, {})
+        flat = self._flat[number]
+        own = flat.input_shardings[len(self._steps[number].frozen) :]
         shardings = dict(zip(fit.argument_order, own, strict=True))
-        return [shardings[i] for i in range(len(own))], fit.results(self._result_structs())
+        return [shardings[i] for i in range(len(own))], fit.results(flat._result_structs())
+
+
+def compile_steps(path: str, steps: Sequence[Saved], spare: Collection[int]) -> list[Executable]:
+    """An `Executable` of flat leaves for each step. It may use up only the `spare` leaves."""
+    placed: dict[Any, jax.Array] = {}
+    flat = []
+    for step in steps:
+        try:
+            plan = _with_shared_constants(step.plan, placed)
+            flat.append(_compile(step, plan, step.donated.intersection(spare)))
+        except Error:
+            raise
+        except Exception as error:
+            raise file.cannot_compile(path, step, error) from error
+    return flat
+
+
+def place_once(
+    flat: Sequence[Executable], leaves: Sequence[Any], copied: Collection[int] = ()
+) -> list[list[Any]]:
+    """For each step, its first `leaves` on the devices. Steps that agree on a place share an array.
+
+    The leaves at the positions `copied` share no memory with those that were given.
+    """
+    wanted = [each.input_shardings for each in flat]
+    reads = [{slot for i in each._plan.walk() for slot in i.inputs} for each in flat]
+    placed: list[list[Any]] = [[] for _ in flat]
+    for position, leaf in enumerate(leaves):
+        places = [at[position] for at, read in zip(wanted, reads, strict=True) if position in read]
+        places = list(dict.fromkeys(places)) or [wanted[0][position]]
+        moved = move([leaf] * len(places), places)
+        copies = dict(zip(places, map(copy, moved) if position in copied else moved, strict=True))
+        for own, at in zip(placed, wanted, strict=True):
+            own.append(copies.get(at[position], copies[places[0]]))
+    return placed
+
+
+def _compile(step: Saved, plan: Plan, donated: Collection[int]) -> Executable:
+    avals = [buffer.aval for buffer in plan.arguments]
+    signature = Signature(
+        in_tree=jax.tree.structure((tuple(range(len(avals))), {})),
+        out_tree=jax.tree.structure(list(plan.results)),
+        names=step.names,
+        types=tuple((aval.shape, aval.dtype, aval.weak_type) for aval in avals),
+    )
+    notes = (*shared_devices(plan, jax.device_count()), *step.report.notes)
+    report = replace(step.report, notes=notes)
+    return Executable(step.name, plan, signature, donated, lambda: report, step.out_shardings)
+
+
+def _with_shared_constants(plan: Plan, placed: dict[Any, jax.Array]) -> Plan:
+    """Weights that a function closed over are constants, which its shapes must share too."""
+    if jax.process_count() > 1:
+        return plan
+    constants, devices = dict(plan.constants), local_devices(plan)
+    for slot, value in plan.constants.items():
+        buffer = plan.buffers[slot]
+        if isinstance(value, np.ndarray) and value.nbytes and not buffer.aval.weak_type:
+            sharding = struct_of(buffer, devices).sharding
+            if (key := (id(value), sharding)) not in placed:
+                placed[key] = put(value, sharding)
+            constants[slot] = placed[key]
+    return replace(plan, constants=constants)

@@ -45,6 +45,14 @@ def decode_array(blob: bytes, aval: Any) -> Any:
     return from_data(np.frombuffer(blob, data.dtype).reshape(data.shape), aval)
 
 
+def decode_numpy(path: str, blob: bytes, entry: Mapping[str, Any]) -> np.ndarray:
+    """An array of the type `entry`. A key stays its data, so its generator need not exist here."""
+    if not entry["dtype"].startswith(_KEY):
+        return decode_array(blob, decode_type(path, entry))
+    data, shape = np.frombuffer(blob, np.uint32), tuple(map(whole_number, entry["shape"]))
+    return data.reshape(*shape, data.size // max(1, math.prod(shape)))
+
+
 def data_struct(aval: Any) -> jax.ShapeDtypeStruct:
     """The type of `to_data`'s result."""
     struct = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)

@@ -8,8 +8,8 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TypeAlias
 
 from jipu.errors import Error, refusal
 from jipu.files import check_is_file, replacing
@@ -21,6 +21,7 @@ LIMITS = {
     "blob bytes": 1 << 40,
     "bytes in one array": 1 << 40,
     "IPUs": 1 << 16,
+    "trips of one loop": (1 << 31) - 1,
     "bytes in one compressed blob": 1 << 30,
 }
 
@@ -29,6 +30,7 @@ _FIELDS = struct.Struct("<8sIQQ32s")
 _CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _CRC.size
 _SIGNS_OF_DAMAGE = (
+    ArithmeticError,
     LookupError,
     TypeError,
     ValueError,
@@ -38,6 +40,27 @@ _SIGNS_OF_DAMAGE = (
     struct.error,
 )
 _COPY_AGAIN = "Copy it again, as binary, or save it again."
+
+# From a manifest, the numbers of the blobs to read.
+Selection: TypeAlias = Callable[[Mapping[str, Any]], Collection[int]]
+
+
+class Blobs:
+    """The blobs of a file that is being written. Equal ones are stored once."""
+
+    def __init__(self) -> None:
+        self.contents: list[Any] = []
+        self._numbers: dict[tuple[int, int], list[int]] = {}
+
+    def add(self, blob: Any) -> int:
+        """The number of `blob`, which is bytes or a flat array of bytes."""
+        alike = self._numbers.setdefault((len(blob), zlib.crc32(blob)), [])
+        for number in alike:
+            if memoryview(self.contents[number]) == memoryview(blob):
+                return number
+        alike.append(len(self.contents))
+        self.contents.append(blob)
+        return alike[-1]
 
 
 def check_limit(path: str, what: str, amount: int) -> None:
@@ -75,16 +98,19 @@ def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]
         file.writelines([fields, _CRC.pack(zlib.crc32(fields)), text, *blobs])
 
 
-def read_container(path: str) -> tuple[dict[str, Any], list[bytes]]:
-    """The manifest, with its "format", and the blobs, once every checksum is right."""
+def read_container(path: str, select: Selection | None = None) -> tuple[dict[str, Any], list[Any]]:
+    """The manifest, with its "format", and the blobs, once their checksums are right.
+
+    A blob that is not selected is None.
+    """
     try:
         check_is_file(path)
         with open(path, "rb") as file:
-            return _read(path, file)
+            return _read(path, file, select)
     except OSError as error:
         raise refusal(
             f"Cannot read {path}: {error.strerror or error}.",
-            "Name a file that Executable.save wrote.",
+            "Name a file that jipu.save or Executable.save wrote.",
         ) from error
 
 
@@ -97,23 +123,27 @@ def decoding(path: str) -> Iterator[None]:
         raise damaged(path, f"its manifest breaks the format ({error!r:.200})") from error
 
 
-def _read(path: str, file: BinaryIO) -> tuple[dict[str, Any], list[bytes]]:
+def _read(path: str, file: BinaryIO, select: Selection | None) -> tuple[dict[str, Any], list[Any]]:
     version, manifest_bytes, blob_bytes, digest = _read_header(path, file)
     text = file.read(manifest_bytes)
     if hashlib.sha256(text).digest() != digest:
         raise damaged(path, "its manifest fails its checksum")
     with decoding(path):
-        manifest = json.loads(text)
+        manifest = json.loads(text) | {"format": version}
         index = [(entry["size"], entry["sha256"]) for entry in manifest["blobs"]]
         sizes = [size for size, _ in index]
         if sum(sizes) != blob_bytes or min(sizes, default=0) < 0:
             raise ValueError("the blobs' sizes do not add up")
-        blobs = []
+        wanted = range(len(index)) if select is None else select(manifest)
+        blobs: list[Any] = [None] * len(index)
         for number, (size, expected) in enumerate(index):
-            blobs.append(file.read(size))
-            if hashlib.sha256(blobs[-1]).hexdigest() != expected:
+            if number not in wanted:
+                file.seek(size, os.SEEK_CUR)
+                continue
+            blobs[number] = file.read(size)
+            if hashlib.sha256(blobs[number]).hexdigest() != expected:
                 raise damaged(path, f"blob {number} fails its checksum")
-    return manifest | {"format": version}, blobs
+    return manifest, blobs
 
 
 def _read_header(path: str, file: BinaryIO) -> tuple[int, int, int, bytes]:
@@ -123,7 +153,7 @@ def _read_header(path: str, file: BinaryIO) -> tuple[int, int, int, bytes]:
             raise damaged(path, "its first bytes are changed, as a copy in text mode does")
         raise refusal(
             f"{path} is not a jipu file: it starts with {header[: len(MAGIC)]!r}.",
-            "Name a file that Executable.save wrote; unpack it first if it is compressed.",
+            "Name a file that jipu saved; unpack it first if it is compressed.",
         )
     if len(header) < _HEADER_BYTES:
         raise refusal(f"{path} is truncated: it has only {size} bytes.", _COPY_AGAIN)

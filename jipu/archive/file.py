@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 
 from jipu.analyse.placement import schedule_record
-from jipu.archive import arrays, container, trees
-from jipu.archive.arrays import pick, whole_number
+from jipu.archive import container, trees
+from jipu.archive.arrays import pick
 from jipu.archive.format_1 import upgrade
+from jipu.archive.frozen import decode_frozen, encode_frozen
 from jipu.archive.plans import decode_plan, encode_plan
 from jipu.archive.shardings import decode_sharding, encode_sharding
-from jipu.archive.trees import Node
-from jipu.errors import refusal
+from jipu.archive.trees import Skeleton
+from jipu.errors import Error, refusal
 from jipu.plan.types import Plan
 from jipu.report.data import from_dict, to_dict
 from jipu.report.report import Report
+from jipu.trace.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,62 +29,73 @@ class Saved:
 
     name: str
     plan: Plan
-    arguments: Node  # of `(args, kwargs)`, the frozen ones included
-    results: Node
+    arguments: Skeleton  # of `(args, kwargs)`, the frozen ones included
+    results: Skeleton
     names: tuple[str, ...]  # of the arguments' leaves
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
     report: Report
-    platform: str
+    platforms: tuple[str, ...]
     jax_version: str
-    format: int = container.FORMAT  # of the file that it was read from
+    format: int | None = None  # of the file that it was read from
+    # These two are the same for all the steps of a file.
     frozen_count: int = 0  # of leading positional arguments
     frozen: tuple[Any, ...] = ()  # their leaves
+    # Writing lowers the programs again, and JAX's settings change what they lower to.
+    settings: Settings = field(default_factory=lambda: Settings({}))
 
     @property
-    def positional(self) -> tuple[Node, ...]:
+    def positional(self) -> tuple[Skeleton, ...]:
         return self.arguments.children[0].children
 
 
-def write(path: str, saved: Saved) -> None:
-    # A pipeline's timeline grows with its micro-batches, and the plan can make it again.
-    report = replace(saved.report, schedules=()) if saved.plan.all_loops() else saved.report
-    blobs: list[Any] = [container.compress(path, to_dict(report))]
-    shardings = saved.out_shardings
-    manifest = {
-        "name": saved.name,
-        "jax": saved.jax_version,
-        "platform": saved.platform,
-        "report": 0,
-        "arguments": trees.encode_node(saved.arguments),
-        "results": trees.encode_node(saved.results),
-        "names": list(saved.names),
-        "donated": sorted(saved.donated),
-        "out_shardings": None if shardings is None else list(map(encode_sharding, shardings)),
-        **encode_plan(path, saved.plan, saved.platform, blobs),
-    }
-    first = len(blobs)
-    blobs += map(arrays.encode_array, saved.frozen, (b.aval for b in saved.plan.arguments))
-    manifest["frozen"] = {"arguments": saved.frozen_count, "blobs": list(range(first, len(blobs)))}
-    container.write_container(path, manifest, blobs)
+def write(path: str, steps: Sequence[Saved]) -> None:
+    blobs, first = container.Blobs(), steps[0]
+    entries = [_encode(path, step, blobs) for step in steps]
+    avals = [buffer.aval for buffer in first.plan.arguments[: len(first.frozen)]]
+    frozen = encode_frozen(path, first.positional[: first.frozen_count], first.frozen, avals, blobs)
+    container.write_container(path, {"frozen": frozen, "steps": entries}, blobs.contents)
 
 
-def read(path: str) -> Saved:
+def read(path: str) -> tuple[Saved, ...]:
     manifest, blobs = container.read_container(path)
     with container.decoding(path):
         if manifest["format"] == 1:
-            upgrade(path, manifest, blobs)
-        saved = _decode(path, manifest, blobs)
-        _check_counts(saved)
-    return saved
+            manifest = upgrade(path, manifest, blobs)
+        common = {
+            "format": manifest["format"],
+            "frozen_count": len(manifest["frozen"]["arguments"]),
+            "frozen": decode_frozen(path, manifest["frozen"], blobs),
+        }
+        constants: dict[Any, Any] = {}
+        steps = tuple(
+            replace(_decode(path, entry, blobs, constants), **common) for entry in manifest["steps"]
+        )
+        if not steps:
+            raise ValueError("there are no steps")
+        for step in steps:
+            _check_signature(step)
+    return steps
+
+
+def cannot_compile(path: str, saved: Saved, error: Exception) -> Error:
+    if saved.jax_version == jax.__version__:
+        fix = "The file is probably damaged: save it again."
+    else:
+        fix = f"Load it with JAX {saved.jax_version}, or save it again with this one."
+    return refusal(
+        f"JAX {jax.__version__} cannot compile {path}, which JAX {saved.jax_version} saved: "
+        f"{error!s:.400}",
+        f"{fix} jipu.load_frozen still returns its frozen arguments.",
+    )
 
 
 def check_runs_here(path: str, saved: Saved) -> None:
-    if saved.platform != (platform := current_platform()):
+    if (platform := current_platform()) not in saved.platforms:
         raise refusal(
-            f"{path} was compiled for the platform {saved.platform!r}, and JAX runs on "
-            f"{platform!r} here.",
-            "Load it on that platform, or save it again on this one.",
+            f"{path} was compiled for the platform {' or '.join(map(repr, saved.platforms))}, and "
+            f"JAX runs on {platform!r} here.",
+            f"Load it there, or save it again with platforms={(*saved.platforms, platform)}.",
         )
     for dtype in {buffer.aval.dtype for buffer in saved.plan.buffers}:
         if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype:
@@ -96,42 +109,64 @@ def current_platform() -> str:
     return jax.export.default_export_platform()
 
 
-def _decode(path: str, manifest: Mapping[str, Any], blobs: Sequence[bytes]) -> Saved:
-    plan = decode_plan(path, manifest, blobs)
-    arguments = trees.decode_node(manifest["arguments"])
-    shardings = manifest["out_shardings"]
-    frozen = (
-        arrays.decode_array(pick(blobs, number), plan.arguments[position].aval)
-        for position, number in enumerate(manifest["frozen"]["blobs"])
-    )
-    report = from_dict(Report, container.decompress(pick(blobs, manifest["report"])))
+def _encode(path: str, saved: Saved, blobs: container.Blobs) -> dict[str, Any]:
+    # A pipeline's timeline grows with its micro-batches, and the plan can make it again.
+    report = replace(saved.report, schedules=()) if saved.plan.all_loops() else saved.report
+    shardings = saved.out_shardings
+    with saved.settings.applied():
+        return {
+            "name": saved.name,
+            "jax": saved.jax_version,
+            "platforms": list(saved.platforms),
+            "report": blobs.add(container.compress(path, to_dict(report))),
+            "arguments": trees.encode_skeleton(saved.arguments),
+            "results": trees.encode_skeleton(saved.results),
+            "names": list(saved.names),
+            "donated": sorted(saved.donated),
+            "out_shardings": None if shardings is None else list(map(encode_sharding, shardings)),
+            **encode_plan(path, saved.plan, saved.platforms, blobs),
+        }
+
+
+def _decode(
+    path: str, entry: Mapping[str, Any], blobs: Sequence[bytes], constants: dict[Any, Any]
+) -> Saved:
+    plan = decode_plan(path, entry, blobs, constants)
+    arguments = trees.decode_skeleton(entry["arguments"])
+    shardings = entry["out_shardings"]
+    report = from_dict(Report, container.decompress(pick(blobs, entry["report"])))
     if loops := plan.all_loops():
         report = replace(report, schedules=tuple(schedule_record(x, plan.ipus) for x in loops))
     return Saved(
-        name=str(manifest["name"]),
+        name=str(entry["name"]),
         plan=plan,
         arguments=arguments,
-        results=trees.decode_node(manifest["results"], arguments),
-        names=tuple(map(str, manifest["names"])),
-        donated=frozenset(pick(range(plan.argument_count), n) for n in manifest["donated"]),
+        results=trees.decode_skeleton(entry["results"], arguments),
+        names=tuple(map(str, entry["names"])),
+        donated=frozenset(pick(range(plan.argument_count), n) for n in entry["donated"]),
         out_shardings=None if shardings is None else list(map(decode_sharding, shardings)),
         report=report,
-        platform=str(manifest["platform"]),
-        jax_version=str(manifest["jax"]),
-        format=manifest["format"],
-        frozen_count=whole_number(manifest["frozen"]["arguments"]),
-        frozen=tuple(frozen),
+        platforms=tuple(map(str, entry["platforms"])),
+        jax_version=str(entry["jax"]),
     )
 
 
-def _check_counts(saved: Saved) -> None:
+def _check_signature(saved: Saved) -> None:
     plan = saved.plan
     frozen = [saved.positional[position] for position in range(saved.frozen_count)]
     if not (
         [node.kind for node in saved.arguments.children] == ["tuple", "dict"]
+        and saved.arguments.kind == "tuple"
         and saved.arguments.leaf_count == len(saved.names) == plan.argument_count
         and saved.results.leaf_count == len(plan.results)
         and (saved.out_shardings is None or len(saved.out_shardings) == len(plan.results))
         and sum(node.leaf_count for node in frozen) == len(saved.frozen)
+        and all(
+            (leaf.shape, leaf.dtype) == (buffer.aval.shape, buffer.aval.dtype)
+            for leaf, buffer in zip(saved.frozen, plan.arguments, strict=False)
+        )
     ):
         raise ValueError("the signature does not fit the plan")
+    for sharding, slot in zip(saved.out_shardings or (), plan.results, strict=False):
+        if sharding is not None:
+            sharding.shard_shape(plan.buffers[slot].aval.shape)  # raises if it does not divide

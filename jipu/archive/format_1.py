@@ -1,7 +1,7 @@
 """Turns the manifest and blobs of a file of format 1 into those of the current format.
 
-Format 1 writes a micro-batch loop out, gives a loop of steps a plan of its own, and holds each
-program in `jax.export`'s wrapper.
+Format 1 holds one step for one platform, writes a micro-batch loop out, gives a loop of steps a
+plan of its own, and holds each program in `jax.export`'s wrapper.
 """
 
 from __future__ import annotations
@@ -21,7 +21,28 @@ from jipu.plan.types import REPLICA_AXIS
 _CODE, _CALLING_CONVENTION, _KEPT = 13, 14, 15
 
 
-def upgrade(path: str, manifest: dict[str, Any], blobs: list[Any]) -> None:
+def upgrade(path: str, manifest: dict[str, Any], blobs: list[Any]) -> dict[str, Any]:
+    """The new manifest. It changes the old one, and `blobs`."""
+    frozen = frozen_entry(manifest)
+    _upgrade_step(path, manifest, blobs)
+    return {"format": 1, "frozen": frozen, "steps": [manifest]}
+
+
+def frozen_entry(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    positional = manifest["arguments"]["children"][0].get("children", [])
+    slots = (pick(manifest["slots"], slot) for slot in manifest["plan"]["buffers"])
+    count = whole_number(manifest["frozen"]["arguments"])
+    return {
+        "arguments": [positional[position] for position in range(count)],
+        "leaves": [
+            {"type": pick(manifest["types"], slot["type"]), "blob": blob}
+            for blob, slot in zip(manifest["frozen"]["blobs"], slots, strict=False)
+        ],
+    }
+
+
+def _upgrade_step(path: str, manifest: dict[str, Any], blobs: list[Any]) -> None:
+    manifest["platforms"] = [manifest["platform"]]
     blobs[manifest["report"]] = compress(path, json.loads(pick(blobs, manifest["report"])))
     for program in manifest["programs"]:
         code, fields = _unwrap(pick(blobs, program["blob"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -47,12 +48,14 @@ def decode_pipeline(entry: Mapping[str, Any], trips: int, ipus: int) -> Pipeline
     schedule = Schedule(str(entry["name"]), chain, rows, "W" in entry["kinds"], entry["overlaps"])
     lanes = schedule.lanes
     rows.update((ipu, tuple(_actions(lanes, row))) for ipu, row in entry["rows"])
-    if sum(map(len, rows.values())) != trips * len(lanes):
+    if not 0 < sum(map(len, rows.values())) == trips * len(lanes):
         raise ValueError("a schedule does not fit its loop")
     durations, delays = (
         {(kind, stage): float(seconds) for kind, stage, seconds in entry[key]}
         for key in ("durations", "delays")
     )
+    if not all(0 <= seconds < math.inf for seconds in (*durations.values(), *delays.values())):
+        raise ValueError("a modelled time is out of range")
     pipeline = Pipeline(stages, schedule, Costs(durations, delays))
     try:
         _ = pipeline.timeline

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jipu.archive import arrays
 from jipu.archive.arrays import pick, whole_number
-from jipu.archive.container import check_limit, compress, decompress
+from jipu.archive.checks import check_plan
+from jipu.archive.container import Blobs, check_limit, compress, decompress
 from jipu.archive.pipelines import decode_pipeline, decode_stage, encode_pipeline, encode_stage
 from jipu.archive.programs import LoadedFunction, Module, check_no_callbacks, export_task
 from jipu.ir.cost import Work
@@ -32,25 +32,28 @@ from jipu.plan.types import (
 _EXCHANGES = ("sum", "gather", "scatter", "stack", "unstack")
 
 
-def encode_plan(path: str, plan: Plan, platform: str, blobs: list[Any]) -> dict[str, Any]:
-    """The manifest's entries for `plan`. Its code and constants are appended to `blobs`."""
+def encode_plan(path: str, plan: Plan, platforms: Sequence[str], blobs: Blobs) -> dict[str, Any]:
+    """The manifest's entries for `plan`. Its code and constants are added to `blobs`."""
     check_limit(path, "IPUs", plan.ipus * plan.replicas)
     for task in plan.tasks():
         check_no_callbacks(task)
-    encoder = _Encoder(path, platform, blobs)
+    encoder = _Encoder(path, platforms, blobs)
     encoded = encoder.plan(plan)
     return {"ipus": plan.ipus, "replicas": plan.replicas, **encoder.tables, "plan": encoded}
 
 
-def decode_plan(path: str, manifest: Mapping[str, Any], blobs: Sequence[bytes]) -> Plan:
-    return _Decoder(path, manifest, blobs).plan(manifest["plan"])
+def decode_plan(
+    path: str, step: Mapping[str, Any], blobs: Sequence[bytes], constants: dict[Any, Any]
+) -> Plan:
+    """`constants` holds those that are decoded already, for a file's steps to share."""
+    return _Decoder(path, step, blobs).plan(step["plan"], constants)
 
 
 class _Encoder:
-    def __init__(self, path: str, platform: str, blobs: list[Any]) -> None:
+    def __init__(self, path: str, platforms: Sequence[str], blobs: Blobs) -> None:
         self.tables: dict[str, list[Any]] = {"types": [], "slots": [], "programs": [], "tasks": []}
         self._path = path
-        self._platform = platform
+        self._platforms = platforms
         self._blobs = blobs
         self._rows: dict[tuple[str, str], int] = {}
         self._numbers: dict[Any, int] = {}  # of what has been encoded
@@ -86,6 +89,7 @@ class _Encoder:
         return entry | {"in": list(instruction.inputs), "out": list(instruction.outputs)}
 
     def _loop(self, loop: Iterate, plan: Plan) -> dict[str, Any]:
+        check_limit(self._path, "trips of one loop", loop.trips)
         pipeline = loop.pipeline and compress(self._path, encode_pipeline(loop.pipeline))
         return {
             "do": "iterate",
@@ -95,7 +99,7 @@ class _Encoder:
                 for lane, action in loop.actions.items()
             ],
             "carries": loop.carries,
-            "pipeline": pipeline and self._blob(pipeline),
+            "pipeline": self._blobs.add(pipeline) if pipeline else None,
         }
 
     def _task(self, run: Run, plan: Plan) -> int:
@@ -114,10 +118,10 @@ class _Encoder:
         if (program := run.task.program) not in self._numbers:
             inputs = [plan.buffers[number].aval for number in run.inputs]
             outputs = [plan.buffers[number].aval for number in run.outputs]
-            module = export_task(run.task, inputs, outputs, self._platform)
+            module = export_task(run.task, inputs, outputs, self._platforms)
             entry = {
                 "name": program.name,
-                "blob": self._blob(module.code),
+                "blob": self._blobs.add(module.code),
                 "kept": module.kept,
                 "calling_convention": module.calling_convention,
                 "work": program.work and list(map(int, program.work)),
@@ -140,12 +144,8 @@ class _Encoder:
 
     def _constant(self, value: Any, aval: Any) -> int:
         if (key := (id(value), aval)) not in self._numbers:  # once, for all the IPUs that hold it
-            self._numbers[key] = self._blob(arrays.encode_array(value, aval))
+            self._numbers[key] = self._blobs.add(arrays.encode_array(value, aval))
         return self._numbers[key]
-
-    def _blob(self, blob: Any) -> int:
-        self._blobs.append(blob)
-        return len(self._blobs) - 1
 
     def _row(self, table: str, entry: Mapping[str, Any]) -> int:
         if (key := (table, json.dumps(entry))) not in self._rows:
@@ -161,20 +161,21 @@ class _Decoder:
             raise ValueError("there are no IPUs")
         check_limit(path, "IPUs", self._ipus * self._replicas)
         self._blobs = blobs
-        self._platform = str(manifest["platform"])
+        self._path = path
+        self._platforms = tuple(map(str, manifest["platforms"]))
         self._types = [arrays.decode_type(path, entry) for entry in manifest["types"]]
         self._slots = list(map(self._slot, manifest["slots"]))
         self._programs = list(map(self._program, manifest["programs"]))
         self._tasks = list(map(self._task, manifest["tasks"]))
 
-    def plan(self, entry: Mapping[str, Any]) -> Plan:
+    def plan(self, entry: Mapping[str, Any], decoded: dict[Any, Any]) -> Plan:
         buffers = tuple(pick(self._slots, number) for number in entry["buffers"])
-        constants = {
-            each["buffer"]: arrays.decode_array(
-                pick(self._blobs, each["blob"]), pick(buffers, each["buffer"]).aval
-            )
-            for each in entry["constants"]
-        }
+        constants = {}
+        for each in entry["constants"]:
+            blob, aval = each["blob"], pick(buffers, each["buffer"]).aval
+            if (blob, aval) not in decoded:
+                decoded[blob, aval] = arrays.decode_array(pick(self._blobs, blob), aval)
+            constants[each["buffer"]] = decoded[blob, aval]
         plan = Plan(
             ipus=self._ipus,
             replicas=self._replicas,
@@ -184,7 +185,7 @@ class _Decoder:
             instructions=tuple(map(self._instruction, entry["instructions"])),
             results=tuple(map(whole_number, entry["results"])),
         )
-        _check_dataflow(plan)
+        check_plan(plan)
         return plan
 
     def _instruction(self, entry: Mapping[str, Any]) -> Instruction:
@@ -193,7 +194,8 @@ class _Decoder:
         inputs, outputs = (tuple(map(whole_number, entry[key])) for key in ("in", "out"))
         match entry["do"]:
             case "run":
-                return Run(pick(self._tasks, entry["task"]), inputs, outputs, entry["micro_batch"])
+                part = None if entry["micro_batch"] is None else whole_number(entry["micro_batch"])
+                return Run(pick(self._tasks, entry["task"]), inputs, outputs, part)
             case "transfer":
                 return Transfer(inputs, outputs)
             case how if how in _EXCHANGES:
@@ -204,10 +206,15 @@ class _Decoder:
 
     def _loop(self, entry: Mapping[str, Any]) -> Iterate:
         trips, pipeline = whole_number(entry["trips"]), None
+        check_limit(self._path, "trips of one loop", trips)
         actions = {
             tuple(action["lane"]): tuple(map(self._instruction, action["instructions"]))
             for action in entry["actions"]
         }
+        if len(actions) != len(entry["actions"]) or not all(
+            kind in ("F", "B", "W") and type(stage) is int for kind, stage in actions
+        ):
+            raise ValueError("a loop's lanes are malformed")
         if (blob := entry["pipeline"]) is not None:
             pipeline = decode_pipeline(decompress(pick(self._blobs, blob)), trips, self._ipus)
             if [lane for lane in pipeline.schedule.lanes if lane in actions] != list(actions):
@@ -231,9 +238,9 @@ class _Decoder:
         module = Module(pick(self._blobs, entry["blob"]), kept, convention)
         return Program(
             name=str(entry["name"]),
-            function=LoadedFunction(module, self._platform, inputs, outputs),
+            function=LoadedFunction(module, self._platforms, inputs, outputs),
             reuse=tuple((whole_number(output), whole_number(at)) for output, at in entry["reuse"]),
-            work=entry["work"] and Work(*map(whole_number, entry["work"])),
+            work=None if entry["work"] is None else Work(*map(whole_number, entry["work"])),
         )
 
     def _slot(self, entry: Mapping[str, Any]) -> Buffer:
@@ -245,25 +252,3 @@ class _Decoder:
             memory=str(where["memory"]),
         )
         return Buffer(pick(self._types, entry["type"]), placement, str(entry["role"]))
-
-
-def _check_dataflow(plan: Plan) -> None:
-    """Each buffer is written at most once, and before it is read."""
-    unwritten = set(range(len(plan.buffers)))
-
-    def write(slots: Iterable[int], written: set[int]) -> None:
-        for slot in slots:
-            unwritten.remove(slot)
-            written.add(slot)
-
-    def check(instructions: Iterable[Instruction], written: set[int]) -> None:
-        for each in instructions:
-            if not written.issuperset(each.inputs):
-                raise ValueError("a buffer is read before it is written")
-            if isinstance(each, Iterate):
-                write((carry.before for carry in each.carries), inside := set(written))
-                check(itertools.chain(*each.actions.values()), inside)
-            write(each.outputs, written)
-
-    write([*range(plan.argument_count), *plan.constants], known := set())  # type: ignore[var-annotated]
-    check([*plan.instructions, Wait(plan.results)], known)

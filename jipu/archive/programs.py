@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.export
+import jax.extend.mlir
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
@@ -22,6 +24,9 @@ from jipu.errors import refusal
 from jipu.ir.ops import nested_eqns
 from jipu.lower.compose import with_weak_type
 from jipu.plan.types import Task
+
+# The version of StableHLO that JAX 0.10 writes, and so the newest that every supported JAX reads.
+_COMMON_VERSION = (1, 15, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +43,7 @@ class LoadedFunction:
     """A loaded program's function. The module has no key types or weak types; this adds them."""
 
     module: Module
-    platform: str
+    platforms: tuple[str, ...]
     inputs: tuple[ShapedArray, ...]
     outputs: tuple[ShapedArray, ...]
 
@@ -47,7 +52,7 @@ class LoadedFunction:
         """This JAX's wrapper for a function of the same types, around the saved module."""
         results = list(map(data_struct, self.outputs))
         blank = jax.jit(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
-        exported = jax.export.export(blank, platforms=[self.platform])
+        exported = jax.export.export(blank, platforms=self.platforms)
         return dataclasses.replace(
             exported(*map(data_struct, self.inputs)),
             mlir_module_serialized=self.module.code,
@@ -60,7 +65,9 @@ class LoadedFunction:
         return list(map(with_weak_type, map(from_data, results, self.outputs), self.outputs))
 
 
-def export_task(task: Task, inputs: Sequence[Any], outputs: Sequence[Any], platform: str) -> Module:
+def export_task(
+    task: Task, inputs: Sequence[Any], outputs: Sequence[Any], platforms: Sequence[str]
+) -> Module:
     function = task.program.function
     if isinstance(function, LoadedFunction):
         return function.module
@@ -68,16 +75,32 @@ def export_task(task: Task, inputs: Sequence[Any], outputs: Sequence[Any], platf
     def program(*data: Any) -> list[Any]:
         return list(map(to_data, function(*map(from_data, data, inputs)), outputs))
 
-    exporter = jax.export.export(jax.jit(program), platforms=[platform])
+    exporter = jax.export.export(jax.jit(program), platforms=platforms)
     try:
         exported = exporter(*map(data_struct, inputs))
     except (NotImplementedError, ValueError, TypeError) as error:
         raise refusal(
-            f"JAX cannot export the code of {task.stage}: {error!s:.400}",
-            "Leave that operation out of the program that you save.",
+            f"JAX cannot export the code of {task.stage} for {', '.join(platforms)}: "
+            f"{error!s:.400}",
+            "Leave that operation out of the program that you save, or name other platforms.",
         ) from error
     kept, convention = tuple(exported.module_kept_var_idx), exported.calling_convention_version
-    return Module(exported.mlir_module_serialized, kept, convention)
+    return Module(_for_older_readers(exported.mlir_module_serialized), kept, convention)
+
+
+def _for_older_readers(code: bytes) -> bytes:
+    """`code` in the common version of StableHLO, unless it uses something that this lacks.
+
+    In a newer one even an old operation can have a new form, as the calls of LAPACK do.
+    """
+    version = re.search(rb"StableHLO_v(\d+)\.(\d+)\.(\d+)", code[:64])
+    if version is None or tuple(map(int, version.groups())) <= _COMMON_VERSION:
+        return code
+    try:
+        target = ".".join(map(str, _COMMON_VERSION))
+        return jax.extend.mlir.serialize_portable_artifact(code, target, True)
+    except (jax.errors.JaxRuntimeError, ValueError):
+        return code
 
 
 def check_no_callbacks(task: Task) -> None:

@@ -28,11 +28,13 @@ _LEAF = object()
 
 
 @dataclass(frozen=True)
-class Node:
+class Skeleton:
+    """A pytree without its leaves."""
+
     kind: str
     name: str = ""  # the class of a "namedtuple" or an "object"; only ever shown
     keys: tuple[Any, ...] = ()
-    children: tuple[Node, ...] = ()
+    children: tuple[Skeleton, ...] = ()
     like: Path | None = None  # in results: the argument's container that is of the same class
     shell: Any = field(default=None, compare=False)  # the treedef of this level; never saved
 
@@ -40,12 +42,12 @@ class Node:
     def leaf_count(self) -> int:
         return 1 if self.kind == "leaf" else sum(child.leaf_count for child in self.children)
 
-    def walk(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    def walk(self, path: Path = ()) -> Iterator[tuple[Path, Skeleton]]:
         yield path, self
         for position, child in enumerate(self.children):
             yield from child.walk((*path, position))
 
-    def at(self, path: Path) -> Node:
+    def at(self, path: Path) -> Skeleton:
         return functools.reduce(lambda node, position: pick(node.children, position), path, self)
 
 
@@ -56,13 +58,13 @@ class Container(NamedTuple):
     order: list[int]  # for each of its children, the position of the saved one
 
 
-def from_treedef(tree: Any) -> Node:
+def from_treedef(tree: Any) -> Skeleton:
     return _node(tree.unflatten([_LEAF] * tree.num_leaves))
 
 
-def _node(value: Any) -> Node:
+def _node(value: Any) -> Skeleton:
     if jax.tree_util.all_leaves([value]):
-        return Node("leaf")
+        return Skeleton("leaf")
     pairs, shell = jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
     keys = tuple(_key(entry) for (entry,), _ in pairs)
     if len(set(keys)) < len(keys):
@@ -70,7 +72,7 @@ def _node(value: Any) -> Node:
     is_named = isinstance(value, tuple) and keys == getattr(value, "_fields", None)
     kind = _PLAIN.get(type(value), "namedtuple" if is_named else "object")
     name = "" if type(value) in _PLAIN else type(value).__name__
-    return Node(kind, name, keys, tuple(_node(child) for _, child in pairs), shell=shell)
+    return Skeleton(kind, name, keys, tuple(_node(child) for _, child in pairs), shell=shell)
 
 
 def _key(entry: Any) -> Any:
@@ -79,8 +81,8 @@ def _key(entry: Any) -> Any:
 
 
 def with_likenesses(
-    results: Node, arguments: Node, types: tuple[Sequence[Any], Sequence[Any]]
-) -> Node:
+    results: Skeleton, arguments: Skeleton, types: tuple[Sequence[Any], Sequence[Any]]
+) -> Skeleton:
     """`results`, each container pointing at an argument's. `types` are both trees' leaves'."""
     result_forms, forms = _forms(results, types[0]), _forms(arguments, types[1])
     nodes = {path: node for path, node in arguments.walk() if len(path) > 1}
@@ -90,7 +92,7 @@ def with_likenesses(
     cousins = {node.shell: path for path, node in reversed(nodes.items()) if node.name}
     taken: set[Path] = set()
 
-    def link(node: Node, path: Path, inherited: Path | None) -> Node:
+    def link(node: Skeleton, path: Path, inherited: Path | None) -> Skeleton:
         if node.kind == "leaf":
             return node
         like = inherited
@@ -109,12 +111,12 @@ def with_likenesses(
     return link(results, (), None)
 
 
-def _forms(root: Node, types: Sequence[Any]) -> dict[Path, Any]:
+def _forms(root: Skeleton, types: Sequence[Any]) -> dict[Path, Any]:
     """For each subtree, a value that is equal for the same classes, keys and types of leaves."""
     forms: dict[Path, Any] = {}
     remaining = iter(types)
 
-    def form(node: Node, path: Path) -> Any:
+    def form(node: Skeleton, path: Path) -> Any:
         inner = tuple(form(child, (*path, i)) for i, child in enumerate(node.children))
         forms[path] = next(remaining) if node.kind == "leaf" else (node.shell, inner)
         return forms[path]
@@ -124,7 +126,7 @@ def _forms(root: Node, types: Sequence[Any]) -> dict[Path, Any]:
 
 
 def match(
-    saved: Node, given: Node, name: str, path: Path, containers: dict[Path, Container]
+    saved: Skeleton, given: Skeleton, name: str, path: Path, containers: dict[Path, Container]
 ) -> list[int]:
     """For each saved leaf, which of the given leaves it is. It adds to `containers`."""
     if saved.kind == given.kind == "leaf":
@@ -144,7 +146,7 @@ def match(
     return [number for position in sorted(parts) for number in parts[position]]
 
 
-def _order(saved: Node, given: Node) -> list[int] | None:
+def _order(saved: Skeleton, given: Skeleton) -> list[int] | None:
     if "leaf" in (saved.kind, given.kind) or len(saved.keys) != len(given.keys):
         return None
     if set(saved.keys) == set(given.keys):
@@ -155,7 +157,7 @@ def _order(saved: Node, given: Node) -> list[int] | None:
     return None
 
 
-def _summary(node: Node) -> str:
+def _summary(node: Skeleton) -> str:
     if node.kind in ("leaf", "none"):
         return "an array" if node.kind == "leaf" else "None"
     if node.kind in ("tuple", "list"):
@@ -164,11 +166,11 @@ def _summary(node: Node) -> str:
     return f"a {node.name or node.kind} with the keys {list(node.keys[:_KEYS_SHOWN])}{more}"
 
 
-def build(root: Node, leaves: Sequence[Any], containers: Mapping[Path, Container]) -> Any:
+def build(root: Skeleton, leaves: Sequence[Any], containers: Mapping[Path, Container]) -> Any:
     """A pytree of `leaves`, from the caller's `containers` and otherwise from plain ones."""
     remaining = iter(leaves)
 
-    def value(node: Node) -> Any:
+    def value(node: Skeleton) -> Any:
         if node.kind == "leaf":
             return next(remaining)
         children = [value(child) for child in node.children]
@@ -191,29 +193,31 @@ def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name if name.isidentifier() else "Record", fields, rename=True)
 
 
-def encode_node(node: Node) -> dict[str, Any]:
+def encode_skeleton(node: Skeleton) -> dict[str, Any]:
     entry: dict[str, Any] = {"kind": node.kind}
     if node.name:
         entry["name"] = node.name
     if node.kind in ("dict", "namedtuple", "object"):
         entry["keys"] = list(map(_encode_key, node.keys))
     if node.children:
-        entry["children"] = list(map(encode_node, node.children))
+        entry["children"] = list(map(encode_skeleton, node.children))
     if node.like is not None:
         entry["like"] = list(node.like)
     return entry
 
 
-def decode_node(entry: Mapping[str, Any], arguments: Node | None = None) -> Node:
+def decode_skeleton(entry: Mapping[str, Any], arguments: Skeleton | None = None) -> Skeleton:
     """A result's node needs the `arguments` that it may point at."""
-    children = tuple(decode_node(child, arguments) for child in entry.get("children", ()))
+    children = tuple(decode_skeleton(child, arguments) for child in entry.get("children", ()))
     keys = _decode_key(entry.get("keys", list(range(len(children)))))
     like = tuple(entry["like"]) if "like" in entry else None
-    if entry["kind"] not in _KINDS or len(set(keys)) != len(children):
+    is_childless = entry["kind"] in ("leaf", "none")
+    are_keyed = len(set(keys)) == len(keys) == len(children)
+    if entry["kind"] not in _KINDS or not are_keyed or (is_childless and children):
         raise ValueError("a container is malformed")
     if like is not None and (arguments is None or arguments.at(like).keys != keys):
         raise ValueError("a result is like an argument with other keys")
-    return Node(entry["kind"], str(entry.get("name", "")), keys, children, like)
+    return Skeleton(entry["kind"], str(entry.get("name", "")), keys, children, like)
 
 
 def _encode_key(key: Any) -> Any:
@@ -233,7 +237,7 @@ def _decode_key(key: Any) -> Any:
     return tuple(map(_decode_key, key)) if isinstance(key, list) else key
 
 
-def leaf_paths(root: Node) -> Iterator[str]:
+def leaf_paths(root: Skeleton) -> Iterator[str]:
     """Such as "[1]['loss']", for each leaf."""
     if root.kind == "leaf":
         yield ""
@@ -241,5 +245,5 @@ def leaf_paths(root: Node) -> Iterator[str]:
         yield from (_step(root, key) + rest for rest in leaf_paths(child))
 
 
-def _step(node: Node, key: Any) -> str:
+def _step(node: Skeleton, key: Any) -> str:
     return f".{key}" if node.name and isinstance(key, str) else f"[{key!r}]"

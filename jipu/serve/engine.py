@@ -29,9 +29,9 @@ class Engine:
         self._dispatcher = ThreadPoolExecutor(1, "jipu-dispatch", mark)
         self._finisher = ThreadPoolExecutor(1, "jipu-finish", mark)
         self._on_devices = threading.Semaphore(depth)
-        self._changed = threading.Condition()
+        self.changed = threading.Condition()
         self._accepted = 0  # and not yet answered
-        self._is_closed = False
+        self.is_closed = False
 
     @property
     def is_calling_back(self) -> bool:
@@ -41,13 +41,17 @@ class Engine:
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         """Waits while the queue is full."""
         answer: Future[Any] = Future()
-        with self._changed:
-            while self._accepted >= QUEUE_LIMIT and not (self._is_closed or self.is_calling_back):
-                self._changed.wait()
-            self.check_open()
+        with self.changed:
+            self.wait_for_room()
             self._dispatcher.submit(self._start, job, answer)
             self._accepted += 1
         return answer
+
+    def wait_for_room(self) -> None:
+        """For a caller that holds `changed`. While it does, `submit` will then not wait."""
+        while self._accepted >= QUEUE_LIMIT and not (self.is_closed or self.is_calling_back):
+            self.changed.wait()
+        self.check_open()
 
     def call(self, job: Callable[[], Any]) -> Any:
         """`submit(job).result()`, for a job whose order does not matter.
@@ -56,7 +60,7 @@ class Engine:
         """
         is_lone = False
         try:
-            with self._changed:
+            with self.changed:
                 self.check_open()
                 if not self._accepted:
                     is_lone, self._accepted = True, 1
@@ -66,22 +70,22 @@ class Engine:
                 self._make_room()
 
     def check_open(self) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise refusal("This Runtime is closed.", "Make the call inside its `with` block.")
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
+        with self.changed:
+            self.is_closed = True
+            self.changed.notify_all()
         for pool in (self._dispatcher, self._finisher):
             pool.shutdown(wait=not self.is_calling_back)
-        with self._changed:
-            self._changed.wait_for(lambda: self._accepted <= 0 or self.is_calling_back)
+        with self.changed:
+            self.changed.wait_for(lambda: self._accepted <= 0 or self.is_calling_back)
 
     def _make_room(self) -> None:
-        with self._changed:
+        with self.changed:
             self._accepted -= 1
-            self._changed.notify_all()
+            self.changed.notify_all()
 
     def _start(self, job: Callable[[], Any], answer: Future[Any]) -> None:
         self._on_devices.acquire()

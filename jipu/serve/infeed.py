@@ -33,6 +33,13 @@ class Infeed:
     Args:
         iterable: Any iterable of pytrees: a list, a generator, a Grain or PyTorch loader.
         prefetch: How many elements may wait on the devices.
+
+    Example:
+        >>> import jipu, numpy as np
+        >>> infeed = jipu.Infeed(np.arange(5, dtype="float32"))
+        >>> add = lambda total, x: (total + x, None)
+        >>> [float(jipu.repeat(2, add, np.float32(0), infeed)) for _ in range(2)]
+        [1.0, 5.0]
     """
 
     def __init__(self, iterable: Iterable[Any], prefetch: int = 3) -> None:

@@ -34,6 +34,14 @@ class Outfeed:
 
     Args:
         mode: "all" keeps every element until it is dequeued; "last" keeps only the newest.
+
+    Example:
+        >>> import jipu, numpy as np
+        >>> infeed, outfeed = jipu.Infeed(np.arange(3, dtype="float32")), jipu.Outfeed()
+        >>> jipu.repeat(3, lambda carry, x: (carry, {"square": x * x}), (), infeed, outfeed)
+        ()
+        >>> outfeed.dequeue()
+        {'square': array([0., 1., 4.], dtype=float32)}
     """
 
     def __init__(self, mode: str = "all") -> None:

@@ -51,6 +51,14 @@ def repeat(
         infeed: Where each `x` comes from.
         outfeed: Where each `y` goes.
         progress: True or a label shows a bar, with the latest scalars of `y`.
+
+    Example:
+        >>> import jipu, numpy as np
+        >>> def body(total, batch):
+        ...     return total + batch.sum(), batch.mean()
+        >>> batches = jipu.Infeed(np.ones((10, 4), "float32"))
+        >>> float(jipu.repeat(10, body, np.float32(0), batches))
+        40.0
     """
     _check_arguments(n, body, carry, infeed, outfeed, progress)
     loop = _Loop(_compiled(body), carry, infeed, outfeed)

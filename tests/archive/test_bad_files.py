@@ -52,9 +52,9 @@ def with_header(data, offset, layout, value):
 
 
 def edit(path, change):
-    """Changes the manifest or the blobs, and makes the checksums right again."""
+    """Changes the first step or the blobs, and makes the checksums right again."""
     manifest, blobs = container.read_container(path)
-    change(manifest, blobs)
+    change(manifest["steps"][0], blobs)
     container.write_container(path, manifest, blobs)
 
 
@@ -101,7 +101,7 @@ def test_the_error_says_what_is_wrong(path, good, spoil, message):
         (lambda m, _: m.update(replicas=10**9), "IPUs, over the limit"),
         (lambda m, _: m["types"][0].update(shape=[10**7] * 2), "one array, over the limit"),
         (lambda m, _: m["types"][0].update(dtype="float3"), "does not have"),
-        (lambda m, _: m.update(platform="tpu"), "platform 'tpu'"),
+        (lambda m, _: m.update(platforms=["tpu"]), "platform 'tpu'"),
         (lambda m, _: m.pop("tasks"), "damaged"),
         (lambda m, _: m["names"].pop(), "damaged"),
         (lambda m, _: m["plan"]["instructions"].reverse(), "read before it is written"),
@@ -165,7 +165,7 @@ def test_saving_keeps_a_link_and_the_permissions(step, path, good):
 
 
 def test_inspect_prints_the_signature_and_the_report(step, path, capsys):
-    edit(path, lambda manifest, _: manifest.update(platform="tpu"))  # nothing has to run here
+    edit(path, lambda manifest, _: manifest.update(platforms=["tpu"]))  # nothing has to run here
     assert main(["inspect", str(path)]) == 0
     printed = capsys.readouterr().out
     rows = [line.split() for line in printed.splitlines()]

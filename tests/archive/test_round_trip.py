@@ -131,7 +131,7 @@ def test_a_scan_of_replicated_steps_with_dropout(path):
     params = normal(0, 4, 4), normal(1, 4, 4)
     args = params, normal(2, 20, 8, 4), jax.random.split(jax.random.key(0), 20)
     loaded = reloaded(path, function, *args, options=jipu.Options(replicas=2))
-    assert sum(isinstance(each, types.Iterate) for each in loaded._plan.walk()) == 2
+    assert sum(isinstance(each, types.Iterate) for each in loaded._flat[0]._plan.walk()) == 2
     assert_close(loaded(*args), jax.jit(function)(*args))
 
 

@@ -94,7 +94,7 @@ def test_eight_threads_get_their_own_2000_answers(stateless):
 def test_weights_are_resident_and_nothing_of_the_callers_is_donated(stateless):
     params, x = jax.tree.map(jnp.asarray, PARAMS), jnp.ones(4)
     with jipu.Runtime(stateless, params) as runtime:
-        assert list(map(device_ids, runtime._held)) == [[0], [1]]
+        assert list(map(device_ids, runtime._held[0])) == [[0], [1]]
         assert runtime(x).tolist() == runtime(x).tolist() == [3, 4, 5, 6]
     assert_close(params, PARAMS)
 

@@ -1,0 +1,132 @@
+"""What a plan from a file must obey before anything trusts it. A fault is a `ValueError`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jipu.archive.programs import LoadedFunction
+from jipu.plan.types import (
+    REPLICA_AXIS,
+    Buffer,
+    Exchange,
+    Instruction,
+    Iterate,
+    Plan,
+    Run,
+    Transfer,
+    Wait,
+)
+
+_MESH_AXES = (REPLICA_AXIS, "stage")
+
+
+def check_plan(plan: Plan) -> None:
+    _check_dataflow(plan)
+    for buffer in set(plan.buffers):
+        _check_placement(buffer)
+    for slot in (*range(plan.argument_count), *plan.results):
+        _require(not plan.buffers[slot].placement.varies, "an argument or a result varies")
+    for each in plan.walk():
+        inputs, outputs = ([plan.buffers[s] for s in side] for side in (each.inputs, each.outputs))
+        match each:
+            case Run():
+                _check_run(each, inputs, outputs)
+            case Transfer():
+                fits = len(inputs) == 1 and _types(inputs) == _types(outputs)
+                _require(fits, "a transfer changes a type")
+                _require(_varying(inputs) == _varying(outputs), "a transfer changes what varies")
+            case Exchange():
+                _check_exchange(each.how, inputs, outputs, plan.replicas)
+            case Iterate():
+                _check_loop(each, plan)
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def _types(buffers: Iterable[Buffer]) -> list[Any]:
+    return [(buffer.aval.shape, buffer.aval.dtype) for buffer in buffers]
+
+
+def _varying(buffers: Iterable[Buffer]) -> set[bool]:
+    return {bool(buffer.placement.varies) for buffer in buffers}
+
+
+def _check_dataflow(plan: Plan) -> None:
+    """Each buffer is written at most once, and before it is read."""
+    unwritten = set(range(len(plan.buffers)))
+
+    def write(slots: Iterable[int], written: set[int]) -> None:
+        for slot in slots:
+            _require(slot in unwritten, "a buffer is unknown, or is written twice")
+            unwritten.remove(slot)
+            written.add(slot)
+
+    def check(instructions: Iterable[Instruction], written: set[int]) -> None:
+        for each in instructions:
+            _require(written.issuperset(each.inputs), "a buffer is read before it is written")
+            if isinstance(each, Iterate):
+                write((carry.before for carry in each.carries), inside := set(written))
+                check(itertools.chain(*each.actions.values()), inside)
+            write(each.outputs, written)
+
+    known: set[int] = set()
+    write(itertools.chain(range(plan.argument_count), plan.constants), known)
+    check([*plan.instructions, Wait(plan.results)], known)
+
+
+def _check_placement(buffer: Buffer) -> None:
+    place = buffer.placement
+    axes = [*itertools.chain(*place.spec), *place.varies]
+    _require(0 < len(place.ipus) == len(set(place.ipus)), "a placement has no IPU, or one twice")
+    _require(place.memory in ("device", "host"), "a placement names an unknown memory")
+    _require(len(place.spec) <= buffer.aval.ndim, "a placement has more axes than its array")
+    are_known = set(axes) <= set(_MESH_AXES) and len(axes) == len(set(axes))
+    _require(are_known, "a placement names an unknown mesh axis, or one twice")
+
+
+def _check_run(run: Run, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+    task, function = run.task, run.task.program.function
+    if isinstance(function, LoadedFunction):
+        wanted = [[(x.shape, x.dtype) for x in xs] for xs in (function.inputs, function.outputs)]
+        _require([_types(inputs), _types(outputs)] == wanted, "a run does not fit its program")
+    for buffer in (*inputs, *outputs):
+        is_there = set(buffer.placement.ipus) <= set(task.stage.ipus)
+        _require(is_there, "a task uses a buffer on another IPU")
+    _require(task.per_replica or True not in _varying([*inputs, *outputs]), "a shared task varies")
+    reuse = task.program.reuse
+    for output, position in reuse:
+        _require(_types([outputs[output]]) == _types([inputs[position]]), "a reuse changes a type")
+    for side in zip(*reuse, strict=True):
+        _require(len(set(side)) == len(reuse), "a buffer is reused twice")
+
+
+def _check_exchange(
+    how: str, inputs: Sequence[Buffer], outputs: Sequence[Buffer], replicas: int
+) -> None:
+    if how in ("unstack", "scatter"):
+        inputs, outputs = outputs, inputs
+    if how in ("stack", "unstack"):
+        fits = len(outputs) == 1 and len(inputs) == len(outputs[0].placement.ipus)
+    else:
+        stacked = () if how == "sum" else (replicas,)
+        fits = (
+            [((*stacked, *shape), dtype) for shape, dtype in _types(inputs)] == _types(outputs)
+            and (_varying(inputs), _varying(outputs)) == ({True}, {False})
+            and len({buffer.placement.ipus for buffer in (*inputs, *outputs)}) == 1
+        )
+    _require(fits, f"a {how} does not fit its buffers")
+
+
+def _check_loop(loop: Iterate, plan: Plan) -> None:
+    _require(bool(loop.actions), "a loop has no actions")
+    made = {slot for action in loop.actions.values() for each in action for slot in each.outputs}
+    for carry in loop.carries:
+        buffers = [plan.buffers[slot] for slot in carry]
+        kinds = {*_types(buffers)}, {buffer.placement for buffer in buffers}
+        _require(all(len(kind) == 1 for kind in kinds), "a carry changes its type or placement")
+        _require(loop.pipeline is None or carry.after in made, "no action makes a carry")
