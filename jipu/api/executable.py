@@ -13,6 +13,7 @@ import jax
 from jipu.analyse.notes import shared_devices
 from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
+from jipu.api.staged import ManyPrograms
 from jipu.api.writing import write_steps
 from jipu.archive import file, trees
 from jipu.ir.convert import struct
@@ -25,7 +26,7 @@ from jipu.run.processes import SpreadExecutor
 from jipu.trace.settings import current_settings
 
 
-class Executable:
+class Executable(ManyPrograms):
     """What `jipu.jit(f).compile(*args)` returns. Call it as `f`, without the static arguments.
 
     Example:

@@ -112,6 +112,8 @@ def _check_exchange(
         inputs, outputs = outputs, inputs
     if how in ("stack", "unstack"):
         fits = len(outputs) == 1 and len(inputs) == len(outputs[0].placement.ipus)
+    elif how == "reshard":
+        fits = _types(inputs) == _types(outputs)
     else:
         stacked = () if how == "sum" else (replicas,)
         fits = (

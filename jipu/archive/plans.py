@@ -29,7 +29,7 @@ from jipu.plan.types import (
     Wait,
 )
 
-_EXCHANGES = ("sum", "gather", "scatter", "stack", "unstack")
+_EXCHANGES = ("sum", "gather", "scatter", "stack", "unstack", "reshard")
 
 
 def encode_plan(path: str, plan: Plan, platforms: Sequence[str], blobs: Blobs) -> dict[str, Any]:

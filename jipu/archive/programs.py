@@ -21,8 +21,8 @@ from jax.core import ShapedArray
 
 from jipu.archive.arrays import data_struct, from_data, to_data
 from jipu.errors import refusal
+from jipu.ir.convert import with_type
 from jipu.ir.ops import nested_eqns
-from jipu.lower.compose import with_weak_type
 from jipu.plan.types import Task
 
 # The version of StableHLO that JAX 0.10 writes, and so the newest that every supported JAX reads.
@@ -62,7 +62,7 @@ class LoadedFunction:
 
     def __call__(self, *args: Any) -> list[Any]:
         results = self._exported.call(*map(to_data, args, self.inputs))
-        return list(map(with_weak_type, map(from_data, results, self.outputs), self.outputs))
+        return list(map(with_type, map(from_data, results, self.outputs), self.outputs))
 
 
 def export_task(
