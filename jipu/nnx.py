@@ -144,8 +144,11 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def _flattened(tree: Any, tag: Any) -> Any:
-    """`tree` with a `_Flat` for each object. What several objects share is in the first."""
+def _flattened(tree: Any, tag: Any) -> tuple[Any, list[Any]]:
+    """`tree` with a `_Flat` for each object; and all that those hold by reference, in order.
+
+    What several objects share is in the first.
+    """
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_object)
     objects = {i: leaf for i, leaf in enumerate(leaves) if _is_object(leaf)}
     paths: dict[int, Any] = {}
@@ -160,7 +163,11 @@ def _flattened(tree: Any, tag: Any) -> Any:
         for i, each in objects.items():
             graph, values = context.flatten(each, with_paths=False)
             leaves[i] = _Flat(graph, values, functools.partial(paths_of, i))
-    return structure.unflatten(leaves)
+        return structure.unflatten(leaves), list(context.ref_index)
+
+
+def _variables(references: Sequence[Any]) -> list[nnx.Variable[Any]]:
+    return [each for each in references if isinstance(each, nnx.Variable)]
 
 
 def _restored(tree: Any, tag: Any, is_inner: bool) -> Any:
@@ -183,9 +190,19 @@ class _Jitted(Adapter):
             args, kwargs = self._each_traced(restore, (args, kwargs))
             moving, keywords, _ = split_static(self._static, args, kwargs)
             objects = _objects((moving, keywords))
+            before, held_before = _flattened(objects, None)
             result = function(*args, **kwargs)
             _gather_metrics(objects)
-            return _flattened((objects, result), self)
+            after, held = _flattened(objects, None)
+            # If only the variables' values are new, a call need not build the objects again.
+            if (
+                [flat.graph for flat in before] == [flat.graph for flat in after]
+                and list(map(id, held_before)) == list(map(id, held))
+                and len(_variables(held)) == sum(len(flat.values) for flat in after)
+                and not _objects(result)
+            ):
+                return [_Flat(None, flat.values) for flat in after], result
+            return _flattened((objects, result), self)[0]
 
         self._step = Jitted(on_arrays, options, donated, self._static, None)
 
@@ -202,11 +219,24 @@ class _Jitted(Adapter):
     def _with_arrays(
         self, use: Callable[..., Any], arguments: Arguments, restore: bool, static: bool = True
     ) -> Any:
+        held: list[Any] = []
+
+        def flatten(tree: Any) -> Any:
+            tree, held[:] = _flattened(tree, self)
+            return tree
+
         with nnx.update_context(self):
-            flatten = functools.partial(_flattened, tag=self)
             args, kwargs = self._each_traced(flatten, arguments) if static else flatten(arguments)
-            result = use(*args, **kwargs)
-            return _restored(result, self, is_inner=False)[1] if restore else result
+            results = use(*args, **kwargs)
+            if not restore:
+                return results
+            objects, result = results
+            if not objects or objects[0].graph is not None:
+                return _restored(results, self, is_inner=False)[1]
+        values = (value for flat in objects for value in flat.values)
+        for variable, value in zip(_variables(held), values, strict=True):
+            variable.set_raw_value(value)
+        return result
 
     def _shown(self, shardings: Any) -> Any:
         objects = _restored(shardings, None, is_inner=True)

@@ -1,11 +1,15 @@
 """The manual's code runs, its links lead somewhere, and it covers the public names."""
 
 import dataclasses
+import doctest
+import operator
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import jipu
@@ -13,6 +17,10 @@ import jipu
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+PUBLIC = [
+    *jipu.__all__,
+    *(f"{module}.{name}" for module in ("nnx", "equinox") for name in getattr(jipu, module).__all__),
+]
 
 
 def code_of(page):
@@ -49,9 +57,20 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstrings_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = operator.attrgetter(name)(jipu).__doc__, {"jax": jax, "jnp": jnp, "jipu": jipu}
+    examples = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+
+    results = doctest.DocTestRunner(verbose=False).run(examples)
+
+    assert results.failed == 0
+
+
 def test_the_api_page_has_every_public_name_and_field():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
     fields = [f.name for kind in (jipu.Options, jipu.Report) for f in dataclasses.fields(kind)]
-    listed = set(re.findall(r"`(\w+)[`(=.]", text))
+    listed = {*re.findall(r"`(\w+)[`(=.]", text), *re.findall(r"`(\w+\.\w+)\(", text)}
 
-    assert [name for name in (*jipu.__all__, *fields) if name not in listed] == []
+    assert [name for name in (*PUBLIC, *fields) if name not in listed] == []
