@@ -1,4 +1,4 @@
-"""Check the pipelined Llama against Hugging Face's implementation and against `jax.jit`.
+"""Check the pipelined Llama against Hugging Face's implementation and against `nnx.jit`.
 
 Not part of the tests: it downloads a model, takes minutes, and needs torch and transformers besides
 the `llama` extra.
@@ -7,13 +7,13 @@ the `llama` extra.
 import argparse
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from flax import nnx
 from transformers import LlamaForCausalLM
 
 import jipu
@@ -39,15 +39,12 @@ def fine_tune(
     jit: Callable[..., Any], model: llama.Llama, tokens: np.ndarray
 ) -> tuple[llama.Llama, np.ndarray]:
     """The model after `STEPS` steps, and each step's loss."""
-    optimizer = make_optimizer(STEPS)
-    step = jit(partial(llama.train_step, optimizer, MICRO_BATCHES), donate_argnums=(0,))
+    model = jax.tree.map(jax.numpy.array, model)  # a copy to update
+    optimizer = nnx.Optimizer(model, make_optimizer(STEPS), wrt=nnx.Param)
+    step = jit(llama.train_step, donate_argnums=(0, 1))
     batches = training.random_batches(tokens, MICRO_BATCHES, CONTEXT)
-    model = jax.tree.map(jax.numpy.array, model)  # a copy to donate
-    state, losses = (model, optimizer.init(model)), []
-    for _ in range(STEPS):
-        state, loss = step(state, next(batches))
-        losses.append(float(loss))
-    return state[0], np.array(losses)
+    losses = [float(step(model, optimizer, next(batches)[0])) for _ in range(STEPS)]
+    return model, np.array(losses)
 
 
 def outcomes(folder: Path) -> Iterator[tuple[bool, str]]:
@@ -59,10 +56,10 @@ def outcomes(folder: Path) -> Iterator[tuple[bool, str]]:
     error = logit_error(folder, model, windows[:, :-1])
     yield error < TOLERANCE, f"logits differ from transformers' by at most {error:.1e}"
 
-    expected = fine_tune(jax.jit, model, seen)[1]
-    tuned, losses = fine_tune(jipu.jit, model, seen)
+    expected = fine_tune(nnx.jit, model, seen)[1]
+    tuned, losses = fine_tune(jipu.nnx.jit, model, seen)
     error = np.abs(losses - expected).max()
-    yield error < TOLERANCE, f"{STEPS} steps' losses differ from jax.jit's by at most {error:.1e}"
+    yield error < TOLERANCE, f"{STEPS} steps' losses differ from nnx.jit's by at most {error:.1e}"
 
     evaluate = jipu.jit(llama.evaluate)
     before, after = (math.exp(evaluate(each, windows)) for each in (model, tuned))

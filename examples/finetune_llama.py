@@ -6,9 +6,9 @@ Needs the `llama` extra: pip install -e '.[llama]'.
 
 import argparse
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from flax import nnx
+from tqdm import tqdm
 
 import jipu
 from examples import llama, llama_checkpoint, pretrained, training
@@ -39,22 +41,25 @@ def load_model(folder: Path, stages: int, context: int) -> llama.Llama:
 
 def train(
     step: Callable[..., Any],
-    state: llama.State,
+    trained: tuple[llama.Llama, nnx.Optimizer],
     done: int,
     tokens: np.ndarray,
     checkpoints: Checkpoints | None,
     args: argparse.Namespace,
-) -> llama.State:
+) -> None:
     """Takes the steps after the first `done`, on the batches that an unbroken run would see."""
+    batches = islice(training.random_batches(tokens, args.batch, args.context), done, None)
     while done < args.steps:
         count = min(args.steps - done, args.save_every if checkpoints else args.steps)
-        batches = islice(training.random_batches(tokens, args.batch, args.context), done, None)
-        state, speed = training.train(step, state, batches, count)
+        start = time.perf_counter()
+        shown = tqdm(islice(batches, count), "Training", count, leave=False, disable=None)
+        losses = [float(step(*trained, windows)) for windows, _ in shown]
+        speed = count * args.batch * args.context / (time.perf_counter() - start)
         done += count
+        print(f"Training loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
         print(f"Step {done} of {args.steps}: {speed:,.0f} tokens per second", flush=True)
         if checkpoints:
-            checkpoints.save(done, state)
-    return state
+            checkpoints.save(done, tuple(map(nnx.state, trained)))
 
 
 def run(args: argparse.Namespace) -> tuple[float, float]:
@@ -74,26 +79,27 @@ def run(args: argparse.Namespace) -> tuple[float, float]:
     windows = training.held_out_windows(held_out, 1, args.context, HELD_OUT_LIMIT)[:, 0]
     print(f"Fine-tuning {optax.tree.size(model):,} parameters on {len(seen):,} tokens.\n")
 
-    optimizer = make_optimizer(args.steps)
-    shapes = jax.eval_shape(lambda model: (model, optimizer.init(model)), model)
-    step = jipu.jit(
-        partial(llama.train_step, optimizer, args.batch),
-        jipu.Options(replicas=args.replicas),
-        donate_argnums=(0,),
-    ).compile(shapes, next(training.random_batches(seen, args.batch, args.context)))
+    updates = make_optimizer(args.steps)
+    optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, updates, wrt=nnx.Param), model)
+    step = jipu.nnx.jit(
+        llama.train_step, jipu.Options(replicas=args.replicas), donate_argnums=(0, 1)
+    ).compile(model, optimizer, next(training.random_batches(seen, args.batch, args.context))[0])
     print(step.report, flush=True)
 
+    shardings = step.input_shardings[:2]
     if checkpoints and done:
-        state = checkpoints.restore(done, shapes, step.input_shardings[0])
+        state = checkpoints.restore(done, (nnx.state(model), nnx.state(optimizer)), shardings)
         print(f"Resumed after step {done}.")
     else:
-        state = jax.device_put((model, optimizer.init(model)), step.input_shardings[0])
-    del model
+        optimizer = nnx.Optimizer(model, updates, wrt=nnx.Param)
+        state = jax.device_put((nnx.state(model), nnx.state(optimizer)), shardings)
+    nnx.update(model, state[0])
+    nnx.update(optimizer, state[1])
 
-    evaluate = jipu.jit(llama.evaluate)
-    before = math.exp(evaluate(state[0], windows))
-    state = train(step, state, done, seen, checkpoints, args)
-    after = math.exp(evaluate(state[0], windows))
+    evaluate = jipu.jit(llama.evaluate)  # it changes nothing, so plain jipu.jit will do
+    before = math.exp(evaluate(model, windows))
+    train(step, (model, optimizer), done, seen, checkpoints, args)
+    after = math.exp(evaluate(model, windows))
     print(f"Held-out perplexity: {before:.1f} before, {after:.1f} after")
     return before, after
 

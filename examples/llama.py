@@ -1,6 +1,5 @@
 """A Llama in Flax NNX, whose layers are stacked and run by a scan.
 
-A module is a pytree of its weights, so the steps take the model itself as their parameters.
 jipu appears in three places: `Llama.__call__` marks the stages, `train_step` takes gradients over
 micro-batches, and `evaluate` runs that loop without gradients.
 """
@@ -65,20 +64,12 @@ def loss(model: Llama, windows: Array) -> Array:
 
 # The steps.
 
-State = tuple[Llama, optax.OptState]
 
-
-def train_step(
-    optimizer: optax.GradientTransformation,
-    micro_batches: int,
-    state: State,
-    batch: tuple[Array, Array],
-) -> tuple[State, Array]:
-    """One update from a batch `(windows, key)`. A Llama has no dropout, so it needs no key."""
-    model, opt_state = state
-    value, grads = jipu.value_and_grad(loss, micro_batches=micro_batches)(model, batch[0])
-    updates, opt_state = optimizer.update(grads, opt_state, model)
-    return (optax.apply_updates(model, updates), opt_state), value
+def train_step(model: Llama, optimizer: nnx.Optimizer, windows: Array) -> Array:
+    """Updates the model in place. Each window is a micro-batch."""
+    value, grads = jipu.nnx.value_and_grad(loss, micro_batches=len(windows))(model, windows)
+    optimizer.update(model, grads)
+    return value
 
 
 def evaluate(model: Llama, windows: Array) -> Array:

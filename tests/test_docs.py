@@ -19,7 +19,11 @@ README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 PUBLIC = [
     *jipu.__all__,
-    *(f"{module}.{name}" for module in ("nnx", "equinox") for name in getattr(jipu, module).__all__),
+    *(
+        f"{module}.{name}"
+        for module in ("nnx", "equinox")
+        for name in getattr(jipu, module).__all__
+    ),
 ]
 
 

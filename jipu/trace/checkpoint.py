@@ -15,6 +15,11 @@ def recomputation_checkpoint(*values: Any) -> Any:
 
     Each value may be a pytree. A checkpoint after each layer, with `Options(recompute="stage")`,
     leaves one layer's activations in memory at a time.
+
+    >>> def layer(h, w):
+    ...     return jipu.recomputation_checkpoint(jnp.tanh(h @ w))
+    >>> print(layer(jnp.zeros(2), jnp.eye(2)))
+    [0. 0.]
     """
 
     def keep(leaf: Any) -> Any:

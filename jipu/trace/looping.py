@@ -31,8 +31,8 @@ from jipu.trace.updates import Updates
 _IN_LOOP = {"stack": "stack", "concat": "stack", "sum": "sum", "mean": "sum", "last": "last"}
 
 _HOW_TO_KEEP = (
-    "For Flax NNX, use jipu.nnx.value_and_grad, which carries all that it does not differentiate. "
-    "Otherwise return the new value, as the state of carry= or as a result."
+    "Return the new value as the state of carry=; for Flax NNX, jipu.nnx.value_and_grad does so. "
+    "A parameter that is differentiated cannot be carried: change a copy, as from nnx.clone."
 )
 
 

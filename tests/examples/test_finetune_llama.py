@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 
 import jipu
 from examples import finetune_llama, llama, training
@@ -36,18 +37,20 @@ def saved_arrays(folder, step):
         return checkpointer.restore(path, restore_args=jax.tree.map(lambda _: as_numpy, tree))
 
 
-def test_the_pipelined_step_equals_jax_jit_and_spreads_the_layers(tmp_path):
+def test_the_pipelined_step_equals_nnx_jit_and_spreads_the_layers(tmp_path):
     write_checkpoint(tmp_path)
-    model = finetune_llama.load_model(tmp_path, stages=4, context=8)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
-    state = model, optimizer.init(model)
-    batch = next(training.random_batches(np.arange(99) % len(WORDS), 4, context=8))
-    step = partial(llama.train_step, optimizer, 4)
+    updates = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
+    windows, _ = next(training.random_batches(np.arange(99) % len(WORDS), 4, context=8))
 
-    actual, expected = jipu.jit(step)(state, batch), jax.jit(step)(state, batch)
+    def trained(jit):
+        model = finetune_llama.load_model(tmp_path, stages=4, context=8)
+        optimizer = nnx.Optimizer(model, updates, wrt=nnx.Param)
+        return model, jit(llama.train_step)(model, optimizer, windows)
+
+    actual, expected = trained(jipu.nnx.jit), trained(nnx.jit)
 
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
-    (model, _), _ = actual
+    model, _ = actual
     held, stack = Counter(), jax.tree.leaves(model.layers)
     for leaf in stack:
         held.update({shard.device: shard.data.size for shard in leaf.addressable_shards})

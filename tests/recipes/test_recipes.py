@@ -4,12 +4,10 @@ import contextlib
 import re
 from pathlib import Path
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jipu
 from tests.oracle import assert_close, device_ids
@@ -29,22 +27,17 @@ def recipe(*headings):
     return names
 
 
-def test_nnx_masks_differ_by_micro_batch_and_statistics_are_averaged():
-    page = recipe("Flax NNX")
-    model = page["Net"](nnx.Rngs(0))
-    _, params, stats = nnx.split(model, nnx.Param, nnx.BatchStat)
-    x, y, key = page["x"], page["y"], page["key"]
+def test_replicas_average_one_update_of_the_statistics_from_each_micro_batch():
+    carried, averaged = recipe("Linen with")["state"], recipe("Linen with", "Batch statistics")
+    parts = zip(np.split(averaged["x"], 4), np.split(averaged["y"], 4), strict=True)
 
-    @jax.jit
-    def one(key, x, y):
-        fresh = nnx.merge(page["graph"], params, stats, copy=True)
-        return page["mse"](fresh(x, nnx.Rngs(dropout=key)), y), fresh.norm.mean[...]
+    updates = [
+        averaged["loss"](*jax.device_get((carried.params, carried.batch_stats)), *p)[0]
+        for p in parts
+    ]
 
-    keys = jax.random.split(key, 4)
-    losses, means = zip(*map(one, keys, np.split(x, 4), np.split(y, 4)), strict=True)
-    assert_close(page["value"], np.mean(losses))
-    assert_close(page["stats"]["norm"]["mean"][...], np.mean(means, axis=0))
-    assert len({float(one(part, x[:4], y[:4])[0]) for part in keys}) == 4
+    expected = jax.tree.map(lambda *values: sum(values) / 4, *updates)
+    assert_close(averaged["state"].batch_stats, expected)
 
 
 def test_loss_scaling_matches_float32_and_skips_a_step_that_overflows():
@@ -89,17 +82,3 @@ def test_a_run_resumed_under_other_cuts_takes_the_step_that_plain_jax_takes(resu
     plain = jax.jit(page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x), y)))
     *after_one, _ = plain(*page["initialise"](page["key"]), *batch)
     assert_close(page["recut"](*restored, *batch), plain(*after_one, *batch))
-
-
-def test_the_batch_norm_recipe_keeps_counters_whole():
-    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "rows", mode="batch")
-    collect = recipe("Flax NNX")["averaged"](state)
-
-    def forward(state, x):
-        return jax.vmap(norm, (0, None), (0, None), axis_name="rows")(x, state)[1]
-
-    x = jnp.arange(32.0).reshape(8, 4)
-    step = jipu.jit(jipu.pipeline(forward, micro_batches=2, collect=collect)).compile(state, x)
-    twice = jax.tree.leaves(step(step(state, x), x))
-
-    assert [(a.dtype, a.item()) for a in twice if a.ndim == 0] == [(jnp.int32, 2)]
