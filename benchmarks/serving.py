@@ -9,6 +9,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -21,6 +22,7 @@ from benchmarks.workers import machine
 # Narrow and deep, so that a stage keeps one core busy: XLA would spread wide layers over them all.
 WIDTH, LAYERS, BATCH = 32, 400, 32
 REQUESTS, CALLS, STEPS = 50, 200, 30
+THREADS, ROWS_A_THREAD, BATCH_TIMEOUT = 16, 20, 0.002
 
 
 def model(params: list[jax.Array], x: jax.Array) -> jax.Array:
@@ -84,6 +86,27 @@ def overlap(folder: Path, rounds: int) -> str:
     )
 
 
+def batching(folder: Path, rounds: int) -> str:
+    params, rows = arguments(LAYERS, THREADS * ROWS_A_THREAD)
+    sizes = [jipu.jit(model).compile(params, rows[:size]) for size in (1, 4, 8, 16)]
+    jipu.save(path := folder / "sizes.jipu", sizes, frozen=(params,))
+    sizes[0].save(single := folder / "single.jipu", frozen=(params,))
+    with (
+        jipu.Runtime(single) as plain,
+        jipu.Runtime(path, batch_timeout=BATCH_TIMEOUT) as joining,
+        ThreadPoolExecutor(THREADS) as pool,
+    ):
+
+        def send(runtime: jipu.Runtime) -> list[np.ndarray]:
+            return list(pool.map(lambda row: np.asarray(runtime(row[None])), rows))
+
+        alone, joined = len(rows) / in_turn([lambda: send(plain), lambda: send(joining)], rounds)
+    return (
+        f"Single rows from {THREADS} threads: {np.median(alone):.0f} a second each in its own "
+        f"call, {np.median(joined):.0f} in batches\n  speed-up {spread(joined / alone, '.2f')}"
+    )
+
+
 def overhead(folder: Path, rounds: int) -> str:
     path, x = saved_model(folder, layers=1)
     loaded = jipu.load(path)
@@ -135,6 +158,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{machine()}; {args.rounds} rounds; {jax.device_count()} devices", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         print(overlap(Path(folder), args.rounds), flush=True)
+        print(batching(Path(folder), args.rounds), flush=True)
         print(overhead(Path(folder), args.rounds), flush=True)
     print(slow_loader(args.rounds))
 
