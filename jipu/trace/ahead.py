@@ -31,24 +31,26 @@ from jipu.ir.ops import (
     needed,
     variables,
 )
+from jipu.trace.stacked_state import split_state
 
 
 def with_state_ahead(region: Region) -> Region:
-    """`region`, whose loops carry only the state that depends on the batch."""
+    """`region`, whose loops carry only the state that depends on the batch, each part by stage."""
     nodes: list[Node] = []
     for node in region.ops:
         if isinstance(node, Scan):
             nodes.append(replace(node, body=with_state_ahead(node.body)))
         elif isinstance(node, Loop) and node.carries:
             with node.context():
-                nodes += _hoist(_split_counters(node))
+                ahead, loop = _hoist(_split_counters(node))
+                nodes += [*ahead, *split_state(loop)]
         else:
             nodes.append(node)
     return replace(region, ops=tuple(nodes))
 
 
-def _hoist(loop: Loop) -> list[Node]:
-    """Outer ops, and after them the loop."""
+def _hoist(loop: Loop) -> tuple[list[Op], Loop]:
+    """The outer ops that go first, and the loop."""
     carries, before = loop.carries, []
     for group in _groups(loop):
         updates = [carries[binder] for binder in group]
@@ -80,7 +82,7 @@ def _hoist(loop: Loop) -> list[Node]:
             binders=tuple(operands),
             sliced=loop.sliced.union(stacked),
         )
-    return [*before, loop]
+    return before, loop
 
 
 def _without_readers(ops: Sequence[Op], gone: Collection[Var]) -> list[Op]:

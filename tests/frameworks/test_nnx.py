@@ -109,6 +109,23 @@ def test_scanned_layers_and_a_stream_that_stages_share_work_with_replicas(wrt):
     assert_close(results, train(nnx.jit, plain_loop, wrt, make=Scanned, steps=2)[1])
 
 
+@pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
+def test_stacked_layers_carry_their_statistics_and_streams(ids):
+    class Stacked(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 4))
+
+        def __call__(self, x):
+            with jipu.stages(ids):
+                return nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, self.layers)
+
+    model, results = train(jipu.nnx.jit, PIPELINED, make=Stacked, steps=2)
+
+    assert_close(results, train(nnx.jit, plain_loop, make=Stacked, steps=2)[1], 1e-4)
+    shards = model.layers.norm.mean[...].addressable_shards
+    assert {shard.device.id: shard.data.size for shard in shards} == {0: 8, 1: 8}
+
+
 def test_other_objects_are_passed_whole_and_updated():
     def loss(x, model, teacher, calls, *, rngs):
         calls[...] += 1
