@@ -170,6 +170,10 @@ class Scan:
     body: Region
     length: int
     origin: Origin
+    # Whether it goes on for as long as its first carried value is true. `length` is then a guess.
+    is_while: bool = False
+    # If its trips are micro-batches that each hold such loops: how many take turns at once.
+    in_flight: int = 0
 
     @property
     def effects(self) -> Set[Effect]:
@@ -254,7 +258,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         if isinstance(node, Loop):
-            yield from node.ops
+            yield from walk(node.ops)
         elif isinstance(node, Scan):
             yield from walk(node.body.ops)
 
