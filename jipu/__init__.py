@@ -20,6 +20,8 @@ from jipu.serve.runtime import Runtime
 from jipu.targets import Target
 from jipu.trace.checkpoint import recomputation_checkpoint
 from jipu.trace.micro_batches import grad, pipeline, value_and_grad
+from jipu.trace.rounding import stochastic_round
+from jipu.trace.serialized import serialized
 from jipu.trace.stage import remove_stages, stage, stages
 
 __all__ = [
@@ -43,8 +45,10 @@ __all__ = [
     "remove_stages",
     "repeat",
     "save",
+    "serialized",
     "stage",
     "stages",
+    "stochastic_round",
     "targets",
     "value_and_grad",
 ]

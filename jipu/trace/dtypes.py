@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr
 
+from jipu.errors import refusal
 from jipu.ir.ops import nested_eqns
 
 
@@ -19,6 +25,14 @@ def summand(value: jax.Array, collect: str) -> jax.Array:
         )
     reduce = jnp.mean if collect == "mean" else jnp.sum
     return value.astype(jax.eval_shape(reduce, value).dtype)
+
+
+def float_dtype(name: str, given: Any, choices: Sequence[str]) -> np.dtype[Any]:
+    """`given` as a dtype, which must be one of `choices`."""
+    with contextlib.suppress(TypeError, ValueError):
+        if given is not None and (dtype := jnp.dtype(given)).name in choices:
+            return dtype
+    raise refusal(f"{name} is {given!r}.", f"Use one of {', '.join(f'jnp.{x}' for x in choices)}.")
 
 
 def needs_x64(jaxpr: Jaxpr) -> bool:

@@ -96,7 +96,7 @@ def _scan(*operands: Any, **params: Any) -> list[Any]:
     def step(totals: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
         given = entries | {i: totals[result] for i, result in carried.items()}
         values = dict(enumerate(run(*(given.get(i, x) for i, x in enumerate(operands)))))
-        totals = {i: _combine(results[i][1], total, values[i]) for i, total in totals.items()}
+        totals = {i: combine(results[i][1], total, values[i]) for i, total in totals.items()}
         return totals, {i: value for i, value in values.items() if i not in totals}
 
     first = {
@@ -110,7 +110,7 @@ def _scan(*operands: Any, **params: Any) -> list[Any]:
     return [value for _, value in sorted((totals | stacks).items())]
 
 
-def _combine(collect: str, total: jax.Array, value: jax.Array) -> jax.Array:
+def combine(collect: str, total: jax.Array, value: jax.Array) -> jax.Array:
     if collect == "last":
         return value
     value = jnp.asarray(value, total.dtype)

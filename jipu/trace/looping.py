@@ -9,26 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jipu import compat
 from jipu.errors import check_choice, check_count, refusal
 from jipu.ir.convert import struct, with_type
 from jipu.options import MOST_MICRO_BATCHES
 from jipu.trace.arguments import (
     argument_names,
-    is_numeric,
     leaf_names,
     leaf_spans,
-    spread_prefix,
 )
-from jipu.trace.batch import axis_within, check_axes, cut_batch, join_parts, leaf_axes
+from jipu.trace.batch import check_axes, cut_batch, join_parts, leaf_axes
 from jipu.trace.dtypes import summand
 from jipu.trace.gradients import Reductions, check_differentiable, loss_and_aux
 from jipu.trace.loop_primitive import bind_loop
+from jipu.trace.outputs import IN_LOOP, Output, describe_outputs
 from jipu.trace.state import State
 from jipu.trace.updates import Updates
-
-# What the loop does for each `collect` word; `_Output.finish` does the rest.
-_IN_LOOP = {"stack": "stack", "concat": "stack", "sum": "sum", "mean": "sum", "last": "last"}
 
 _HOW_TO_KEEP = (
     "Return the new value as the state of carry=; for Flax NNX, jipu.nnx.value_and_grad does so. "
@@ -59,7 +54,7 @@ class MicroBatched:
         check_axes(self.in_axes, self.out_axes)
         check_choice("reduce", self.reduce, ("mean", "sum"))
         for word in () if self.collect is ... else jax.tree.leaves(self.collect):
-            check_choice("collect", word, _IN_LOOP)
+            check_choice("collect", word, IN_LOOP)
         for word in jax.tree.leaves(self.reduce_grads):
             check_choice("reduce_grads", word, ("mean", "sum", "max"))
         if self.carry is not None and type(self.carry) is not int:
@@ -105,26 +100,6 @@ class MicroBatched:
         return _Call(self, args, kwargs).run()
 
 
-@dataclass(frozen=True)
-class _Output:
-    """An array that the function returns."""
-
-    word: str
-    axis: int
-    aval: jax.core.ShapedArray  # in one micro-batch
-
-    def finish(self, collected: jax.Array, count: int) -> jax.Array:
-        if self.word == "stack":
-            collected = jnp.moveaxis(collected, 0, self.axis)
-        if self.word == "concat" and self.aval.shape:
-            collected = join_parts(collected, self.axis)
-        if self.word == "mean":
-            collected = collected / count
-        if _IN_LOOP[self.word] == "sum" and not jnp.issubdtype(self.aval.dtype, jnp.inexact):
-            return collected
-        return with_type(collected, self.aval)
-
-
 class _Call:
     """Leaves are numbered by their position among those of all positional arguments."""
 
@@ -166,7 +141,7 @@ class _Call:
         self._updates.check(jaxpr, _HOW_TO_KEEP)
         numbers = {i: number for number, i in enumerate(operands)}
         jaxpr, carried = self._state.changed(jaxpr, numbers, first=bool(self._params))
-        described = [x for x in self._results if isinstance(x, _Output)]
+        described = [x for x in self._results if isinstance(x, Output)]
         outputs = iter(
             bind_loop(
                 jaxpr,
@@ -174,14 +149,14 @@ class _Call:
                 self._count,
                 sliced=[i in self._cut for i in operands],
                 wrt=range(len(self._params)),
-                collect=[*("last" for _ in carried), *(_IN_LOOP[x.word] for x in described)],
+                collect=[*("last" for _ in carried), *(IN_LOOP[x.word] for x in described)],
                 maxima=self._reductions.maxima,
                 carried=[(numbers[i], self._names[i]) for i in carried],
             )
         )
         state = self._state.last({i: next(outputs) for i in carried})
         results = [
-            x.finish(next(outputs), self._count) if isinstance(x, _Output) else x
+            x.finish(next(outputs), self._count) if isinstance(x, Output) else x
             for x in self._results
         ]
         gradients = []
@@ -220,48 +195,22 @@ class _Call:
             described = self._describe(result, "the result")
         else:
             loss, aux = result = loss_and_aux(result, loop.has_aux)
-            described = [_Output(loop.reduce, 0, jax.typeof(loss)), *self._describe(aux, "aux")]
+            described = [Output(loop.reduce, 0, jax.typeof(loss)), *self._describe(aux, "aux")]
         leaves, self._result_structure = jax.tree.flatten(result)
         self._results = described
         terms = [
             summand(jnp.asarray(leaf), output.word)
             for leaf, output in zip(leaves, described, strict=True)
-            if isinstance(output, _Output)
+            if isinstance(output, Output)
         ]
         objective = [self._reductions.objective(terms[0])] if self._params else []
         return [*objective, *state, *terms]
 
     def _describe(self, tree: Any, name: str) -> list[Any]:
-        """The leaves of `tree`, with an `_Output` for each array, so that no tracer is kept."""
-        loop, leaves = self._loop, jax.tree.leaves(tree)
-        words = spread_prefix("collect", loop.collect, tree)
-        axes = spread_prefix("out_axes", loop.out_axes, tree)
-        for i, label in enumerate(leaf_names({name: tree})):
-            if is_numeric(leaves[i]):
-                aval, word, axis = jax.typeof(jnp.asarray(leaves[i])), words[i], axes[i]
-                if word is ...:
-                    is_like_loss = not aval.shape and jnp.issubdtype(aval.dtype, jnp.inexact)
-                    word = loop.reduce if is_like_loss else "concat"
-                _check_collectable(word, aval)
-                if word == "stack" or (word == "concat" and aval.shape):
-                    axis = axis_within("out_axes", axis, aval.ndim + (word == "stack"), label, aval)
-                leaves[i] = _Output(word, axis, aval)
-        return leaves
+        loop = self._loop
+        return describe_outputs(tree, name, loop.collect, loop.out_axes, loop.reduce)
 
 
 def _entry(stacked: Any) -> jax.ShapeDtypeStruct:
     aval = jax.typeof(stacked)
     return jax.ShapeDtypeStruct(aval.shape[1:], aval.dtype, weak_type=aval.weak_type)
-
-
-def _check_collectable(word: Any, aval: Any) -> None:
-    check_choice("collect", word, _IN_LOOP)
-    if _IN_LOOP[word] == "sum" and compat.is_key(aval):
-        raise refusal(
-            f"collect={word!r} cannot add up PRNG keys.", 'Use "last" or "stack" for that result.'
-        )
-    if not compat.is_key(aval) and (stored := compat.stored_dtype(aval.dtype)) is not None:
-        raise refusal(
-            f"A result has the extended dtype {aval.dtype}, which cannot be collected.",
-            f"Convert it to {stored} before you return it.",
-        )
