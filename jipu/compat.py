@@ -96,19 +96,21 @@ def single_device_sharding(device: Any) -> Any:
 
 @functools.cache
 def array_mover(sharding: Any) -> Callable[[Any], Any]:
-    """A function that copies an ordinary array (no keys) to `sharding`, as `jax.device_put` does.
+    """A function that copies an ordinary array (no keys) to `sharding`, shard by shard.
 
-    That spends 200 microseconds in Python to end in one call of jaxlib's, which takes 25. So the
-    call is made directly, where this jaxlib has it in the form that is known here.
+    `jax.device_put` spends 200 microseconds in Python to end in one call of jaxlib's, which takes
+    25. So the call is made directly, where this jaxlib has it in the form that is known here.
     """
     try:
         from jaxlib import xla_client
 
-        (device,) = sharding.device_set
+        mesh = getattr(sharding, "mesh", None)
+        devices = tuple(sharding.device_set if mesh is None else mesh.devices.flat)
         copy = xla_client.batched_copy_array_to_devices_with_sharding
-        where = [xla_client.DeviceList((device,))], [sharding]
+        where = [xla_client.DeviceList(devices)], [sharding]
         how = [xla_client.ArrayCopySemantics.REUSE_INPUT]
-        copy([jax.device_put(np.zeros((), np.float32), sharding)], *where, how)
+        shape = [] if mesh is None else [mesh.size if names else 1 for names in sharding.spec]
+        copy([jax.device_put(np.zeros(shape, np.int8), sharding)], *where, how)
     except (ImportError, AttributeError, TypeError, ValueError):
         return lambda array: jax.device_put(array, sharding)
 

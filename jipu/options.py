@@ -8,6 +8,8 @@ import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from jax.sharding import AbstractMesh, Mesh
+
 from jipu.errors import check_choice, check_count, refusal
 from jipu.targets import Target
 
@@ -16,6 +18,9 @@ Recompute: TypeAlias = str | Callable[..., Any]
 SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble", "auto")
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
 PATTERNS = ("expand_cast", "slice_cast", "in_place")
+
+# The axes of a mesh that are jipu's. The model names neither.
+STAGE_AXIS, REPLICA_AXIS = "stage", "replica"
 
 # Planning takes time and memory in proportion to these counts, so a slip must be refused at once.
 MOST_MICRO_BATCHES = 1 << 20
@@ -29,7 +34,12 @@ class _Default(str):
     """Equal to its word, yet tells the planner that the user has not asked for it."""
 
 
+class _Implied(int):
+    """A count that the user has not given, so that a mesh may."""
+
+
 DEFAULT_RECOMPUTE: str = _Default("elementwise")
+_ONE_REPLICA: int = _Implied(1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,10 +73,13 @@ class Options:
         offload_optimizer_state: Whether that state is kept in host memory between updates.
         auto_partition: A number of IPUs for each replica, over which jipu cuts the model itself.
             Marks are kept. A stage that does not fit recomputes more, unless `recompute` is given.
+        mesh: A `Mesh`, or for a report an `AbstractMesh`. Its axis "stage" indexes IPUs, and an
+            axis "replica" gives `replicas`. The others shard each micro-batch, as under `jax.jit`.
+            The default is the mesh that `jax.set_mesh` has set.
     """
 
     schedule: str = "1f1b"
-    replicas: int = 1
+    replicas: int = _ONE_REPLICA
     recompute: Recompute | Mapping[int, Recompute] = dataclasses.field(
         default=DEFAULT_RECOMPUTE, hash=False
     )
@@ -81,10 +94,12 @@ class Options:
     shard_optimizer_state: bool = False
     offload_optimizer_state: bool = False
     auto_partition: int | None = None
+    mesh: Mesh | AbstractMesh | None = None
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, SCHEDULES)
         check_count("replicas", self.replicas, minimum=1, maximum=MOST_REPLICAS)
+        object.__setattr__(self, "replicas", _replicas_on(self.mesh, self.replicas))
         check_choice("auto_stage", self.auto_stage, ("same_as_ipu", "increment"))
         if self.auto_partition is not None:
             check_count("auto_partition", self.auto_partition, minimum=1, maximum=MOST_IPUS)
@@ -125,6 +140,30 @@ def may_recompute_more(options: Options, stage_id: int) -> bool:
 def proportion_for(options: Options, ipu: int) -> float:
     proportion = options.available_memory_proportion
     return proportion[ipu] if isinstance(proportion, Sequence) else proportion
+
+
+def _replicas_on(mesh: Any, replicas: int) -> int:
+    if mesh is None:
+        return _ONE_REPLICA if isinstance(replicas, _Implied) else replicas
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise refusal(f"mesh is {mesh!r}.", "Give a Mesh, such as jax.make_mesh makes.")
+    if STAGE_AXIS not in mesh.axis_names:
+        raise refusal(
+            f'The mesh {dict(mesh.shape)} has no axis "stage", so it cannot place the stages.',
+            'Add one, as in jax.make_mesh((2, 4), ("stage", "model")); or leave out the mesh, and '
+            "jax.set_mesh.",
+        )
+    check_count(
+        'The size of the axis "stage"', mesh.shape[STAGE_AXIS], minimum=1, maximum=MOST_IPUS
+    )
+    size = mesh.shape.get(REPLICA_AXIS, 1)
+    check_count('The size of the axis "replica"', size, minimum=1, maximum=MOST_REPLICAS)
+    if replicas != size and not isinstance(replicas, _Implied):
+        raise refusal(
+            f"replicas={replicas} contradicts the mesh {dict(mesh.shape)}.",
+            'Leave replicas out: with a mesh, the size of an axis "replica" gives it.',
+        )
+    return _Implied(size)
 
 
 def _checked_patterns(patterns: Any) -> tuple[str, ...]:

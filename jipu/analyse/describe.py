@@ -18,7 +18,9 @@ from jipu.targets import reserved_ipus
 def describe(
     plan: Plan, options: Options, donated: Collection[int], name: str, device_count: int
 ) -> Report:
-    ipus = reserved_ipus(plan.ipus * plan.replicas, options.target, options.auto_round_ipus)
+    groups = plan.grid.stages if plan.grid else plan.ipus
+    each = plan.device_count // plan.ipus
+    ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)
     model = MemoryModel(plan, options, donated)
     loops, main = plan.all_loops(), plan.main_loop()
     return Report(
@@ -33,7 +35,7 @@ def describe(
         schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
         notes=(*notes(plan, loops, options, device_count), *stack_notes(plan)),
         target=options.target,
-        memory=tuple(map(model.record, range(ipus // plan.replicas))),
+        memory=tuple(map(model.record, range(ipus // each))),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
         unmodelled=model.primitives_without_rule(),
     )

@@ -24,8 +24,10 @@ from jipu.lower.liveness import shard_bases
 from jipu.lower.passes import lower
 from jipu.machines.flat import Flat, flat_form, origin_of
 from jipu.machines.memory import Scratch, tile_bytes
-from jipu.options import Options
-from jipu.plan.types import REPLICA_AXIS, STAGE_AXIS, Buffer, Exchange, Plan, Program, Run, Task
+from jipu.mesh.grid import within_stage
+from jipu.mesh.propagate import on_one_device
+from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
+from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
 
 _CURVE_POINTS = 200
@@ -61,6 +63,8 @@ class MemoryModel:
         self.tasks = list(self._lowered.interfaces)
         regions = {task.program: task.region for task in self.tasks}
         self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
+        if plan.grid:
+            self.flats = self._on_one_device()
         shards = shard_bases(self._plan)
         task_peak = functools.cache(machine.task_peak)
         self._peaks = {
@@ -121,9 +125,23 @@ class MemoryModel:
         nodes = (node for flat in self.flats.values() for node in flat.walk())
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
+    def _on_one_device(self) -> dict[Program, Flat]:
+        """Each program with the shapes of its shards, in a task that runs it."""
+        calls = (call.instruction for call in distinct_calls(self._lowered.calls))
+        runs = {run.task.program: run for run in calls if isinstance(run, Run)}
+        flats, buffers = {}, self._plan.buffers
+        for program, flat in self.flats.items():
+            inputs, outputs = (
+                [within_stage(buffers[slot].placement.spec) for slot in slots]
+                for slots in (runs[program].inputs, runs[program].outputs)
+            )
+            flats[program] = on_one_device(flat, inputs, outputs, self._plan.inner_axes)
+        return flats
+
     def _size(self, buffer: Buffer) -> int:
         """Its bytes on one device."""
         sizes = {STAGE_AXIS: len(buffer.placement.ipus), REPLICA_AXIS: self._plan.replicas}
+        sizes |= self._plan.inner_axes
         parts = math.prod(sizes[name] for names in buffer.placement.spec for name in names)
         return size_bytes(buffer.aval) // parts
 

@@ -21,15 +21,24 @@ def notes(
     yield from _repeated_draws(loops, plan.replicas)
     yield from _uncut_batch(loops, plan.replicas)
     yield from _idle_ipus(plan, loops)
+    yield from _idle_groups(plan)
     yield from shared_devices(plan, device_count)
     yield from _copied_weights(plan)
 
 
 def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
-    if (ipus := plan.ipus * plan.replicas) > device_count:
+    if (ipus := plan.ipus * plan.replicas) > device_count and plan.grid is None:
         yield (
             f"{ipus} virtual IPUs share {counted(device_count, 'device')}: the same numbers, with "
             "less overlap. On a CPU, jipu.configure(devices=...) makes more."
+        )
+
+
+def _idle_groups(plan: Plan) -> Iterator[str]:
+    if plan.grid and plan.ipus < plan.grid.stages:
+        yield (
+            f'The mesh\'s axis "stage" has size {plan.grid.stages}, but the step uses '
+            f"{counted(plan.ipus, 'IPU')}. The other devices idle."
         )
 
 

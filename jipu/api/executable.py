@@ -17,6 +17,7 @@ from jipu.api.staged import ManyPrograms
 from jipu.api.writing import write_steps
 from jipu.archive import file, trees
 from jipu.ir.convert import struct
+from jipu.mesh.grid import no_mesh_set
 from jipu.plan.types import Plan
 from jipu.report.printable import printable
 from jipu.report.report import Report
@@ -53,7 +54,8 @@ class Executable(ManyPrograms):
         self._out_shardings = out_shardings
         self._settings = current_settings()
         load = load_plan if jax.process_count() == 1 else SpreadExecutor
-        self._executor = load(plan, donated)
+        with no_mesh_set():
+            self._executor = load(plan, donated)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._signature.flatten(args, kwargs))
@@ -132,11 +134,13 @@ class Executable(ManyPrograms):
 
     def _measure(self, leaves: Sequence[Any]) -> Report:
         check_alive(leaves, self._signature.names)
-        return replace(self.report, measured=measure_step(self._executor, leaves))
+        with no_mesh_set():
+            return replace(self.report, measured=measure_step(self._executor, leaves))
 
     def _run(self, leaves: Sequence[Any]) -> Any:
         check_alive(leaves, self._signature.names)
-        results = self._executor(leaves)
-        if self._out_shardings is not None:
-            results = move(results, self._out_shardings)
+        with no_mesh_set():
+            results = self._executor(leaves)
+            if self._out_shardings is not None:
+                results = move(results, self._out_shardings)
         return self._signature.out_tree.unflatten(results)

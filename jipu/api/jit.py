@@ -11,11 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import jax
+from jax.sharding import AbstractMesh, Sharding
 
 from jipu import compat
 from jipu.analyse.advice import out_of_memory_message
 from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
+from jipu.api import meshes
 from jipu.api.executable import Executable
 from jipu.api.selection import Selection, select, split_static
 from jipu.api.signature import LeafType, Signature, leaf_types
@@ -23,6 +25,7 @@ from jipu.api.staged import LEFT_OUT_OF_JIT, Lowered, Staged, decorator_or_call
 from jipu.errors import Error, OutOfMemoryError, encodable, refusal
 from jipu.ir.convert import struct
 from jipu.ir.ops import Loop, walk
+from jipu.mesh.grid import Spec, no_mesh_set, tracing_on
 from jipu.options import Options
 from jipu.partition.idle import idle_arguments
 from jipu.planner.planner import Decision, decide
@@ -32,7 +35,6 @@ from jipu.trace.arguments import (
     leaf_names,
     merge_static,
     refuse_keywords,
-    spread_prefix,
 )
 from jipu.trace.naming import reduce_by_name
 from jipu.trace.settings import Settings
@@ -56,6 +58,7 @@ def jit(  # type: ignore[misc]
     donate_argnames: str | Iterable[str] | None = (),
     static_argnums: int | Sequence[int] | None = (),
     static_argnames: str | Iterable[str] | None = (),
+    in_shardings: Any = None,
     out_shardings: Any = None,
     **left_out: Any,
 ) -> Any:
@@ -77,15 +80,17 @@ def jit(  # type: ignore[misc]
         donate_argnames: The same by name. As in `jax.jit`, either alone implies the other.
         static_argnums: Positional arguments that are hashable Python values, fixed at compile time.
         static_argnames: The same by name.
+        in_shardings: With a mesh, a pytree prefix of specs or shardings, which say how arguments
+            are split within their stages. By default each keeps its own `NamedSharding`.
         out_shardings: A pytree prefix of shardings for the results. By default each stays on the
-            devices of the stage that made it.
+            devices of the stage that made it, and so does one that is given a bare spec.
     """
     refuse_keywords("jipu.jit", left_out, LEFT_OUT_OF_JIT)
 
     def make(function: Callable[..., Any], options: Options) -> Jitted:
         donated = select("donate", function, donate_argnums, donate_argnames)
         static = select("static", function, static_argnums, static_argnames)
-        return Jitted(function, options, donated, static, out_shardings)
+        return Jitted(function, options, donated, static, out_shardings, in_shardings)
 
     return decorator_or_call(f, options, make)
 
@@ -104,7 +109,7 @@ class _Planned:
     @functools.cached_property
     def report(self) -> Report:
         plan, options = self.decision.plan, self.decision.options
-        with self.settings.applied():
+        with self.settings.applied(), tracing_on(None):
             report = describe(plan, options, self.donated, self.name, jax.device_count())
         return replace(report, chosen=self.decision.chosen)
 
@@ -118,7 +123,12 @@ class _Planned:
 
     @functools.cached_property
     def executable(self) -> Executable:
-        with self.settings.applied():
+        if isinstance(self.decision.options.mesh, AbstractMesh):
+            raise refusal(
+                "The mesh is abstract, so it has no devices to run on.",
+                "Give a Mesh, such as jax.make_mesh makes. An AbstractMesh is enough for .report.",
+            )
+        with self.settings.applied(), no_mesh_set():
             if self.decision.options.target is not None and not self.report.fits:
                 raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
             return Executable(
@@ -136,11 +146,12 @@ class _Traced:
     """A step that is traced for one set of argument types."""
 
     step: Step
+    options: Options  # with the mesh that was set
     signature: Signature
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
     idle: dict[int, int]  # see `idle_arguments`
-    plans: dict[tuple[int, ...], _Planned]  # by the IPUs that those arguments are on
+    plans: dict[Any, _Planned]  # by the IPUs that those arguments are on, and all the specs
 
 
 class Jitted(Staged):
@@ -153,6 +164,7 @@ class Jitted(Staged):
         donated: Selection,
         static: Selection,
         out_shardings: Any,
+        in_shardings: Any = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.options = options
@@ -160,6 +172,7 @@ class Jitted(Staged):
         self._donated = donated
         self._static = static
         self._out_shardings = out_shardings
+        self._in_shardings = in_shardings
         # JAX's own cache tells its settings apart, so a step is traced again when `jax.jit`'s is.
         self._traces: Callable[[], dict[Any, _Traced]] = compat.per_context(dict)
         self._lock = threading.RLock()
@@ -210,22 +223,34 @@ class Jitted(Staged):
         return f"jipu.jit({self._function!r}{options})"
 
     def __reduce__(self) -> Any:
-        settings = self._function, self.options, self._donated, self._static, self._out_shardings
-        return reduce_by_name(self) or (Jitted, settings)
+        settings = self._function, self.options, self._donated, self._static
+        return reduce_by_name(self) or (
+            Jitted,
+            (*settings, self._out_shardings, self._in_shardings),
+        )
 
     def _compiled(self, planned: _Planned) -> Executable:
         with self._lock:
             return planned.executable
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Planned, list[Any]]:
-        traced, leaves = self._traced(args, kwargs)
+        traced, leaves, shardings = self._traced(args, kwargs)
+        options, step = traced.options, traced.step
+        homes = tuple(_home_of(leaves[i], options) for i in traced.idle.values())
+        specs = meshes.inner_specs(shardings, options.mesh) if options.mesh else ()
         with self._lock:
-            homes = tuple(_ipu_of(leaves[i], self.options.replicas) for i in traced.idle.values())
-            if (planned := traced.plans.get(homes)) is None:
-                planned = traced.plans[homes] = self._plan(traced, homes)
+            if (planned := traced.plans.get((homes, specs))) is None:
+                _check_specs(step.names, traced.signature.types, shardings, options)
+                # The first call's state may lack the specs that it comes back with.
+                settled = meshes.with_state_like_weights(step, specs)
+                planned = traced.plans.get((homes, settled)) or self._plan(traced, homes, settled)
+                traced.plans[homes, specs] = traced.plans[homes, settled] = planned
         return planned, leaves
 
-    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Any]]:
+    def _traced(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Traced, list[Any], list[Any]]:
+        """The trace for these arguments, their leaves, and with a mesh their shardings."""
         moving, keywords, static = split_static(self._static, args, kwargs)
         leaves, tree = jax.tree.flatten((moving, keywords))
 
@@ -234,46 +259,59 @@ class Jitted(Staged):
             positional = dict(zip(labels[0], moving, strict=True))
             return leaf_names(positional | dict(sorted(keywords.items())))
 
-        key = tree, leaf_types(leaves, names), static
+        types, options = leaf_types(leaves, names), meshes.with_current_mesh(self.options)
+        shardings = meshes.argument_shardings(self._in_shardings, moving, leaves, options.mesh)
+        explicit = meshes.explicit_specs(shardings, options.mesh)
+        key = tree, types, static, options.mesh, explicit
         with self._lock:
             traces = self._traces()
             if (traced := traces.get(key)) is None:
+                _check_specs(labels := names(), types, shardings, options)
                 values = {position: value for position, _, value in static}
-                traced = traces[key] = self._trace(tree, key[1], values, names())
-        return traced, leaves
+                with tracing_on(options.mesh):
+                    traced = traces[key] = self._trace(
+                        tree, types, explicit, values, labels, options
+                    )
+        return traced, leaves, shardings
 
     def _trace(
-        self, tree: Any, leaves: tuple[LeafType, ...], static: dict[Any, Any], names: list[str]
+        self,
+        tree: Any,
+        leaves: tuple[LeafType, ...],
+        explicit: Sequence[Spec],
+        static: dict[Any, Any],
+        names: list[str],
+        options: Options,
     ) -> _Traced:
-        if not jax.sharding.get_abstract_mesh().empty:
-            raise refusal(
-                "A mesh is set, but under jipu.jit the stages choose the devices.",
-                "Call it outside jax.set_mesh; for data parallelism, use Options(replicas=...).",
-            )
         donated = self._donated_leaves(tree, static)
-        structs = [jax.ShapeDtypeStruct(*leaf[:2], weak_type=leaf[2]) for leaf in leaves]
+        structs = meshes.traced_types(leaves, explicit, options.mesh)
         token = _being_traced.set(self.options)
         try:
-            step = trace(self._function, tree, structs, names, static, self.options)
+            step = trace(self._function, tree, structs, names, static, options)
         finally:
             _being_traced.reset(token)
         signature = Signature(tree, step.out_tree, step.names, leaves)
         with step.settings.applied():
             idle = idle_arguments(step)
-        return _Traced(step, signature, donated, self._result_shardings(step), idle, {})
+        shardings = meshes.result_shardings(self._out_shardings, step, options)
+        return _Traced(step, options, signature, donated, shardings, idle, {})
 
-    def _plan(self, traced: _Traced, homes: Sequence[int]) -> _Planned:
-        step, donated, shardings = traced.step, traced.donated, traced.out_shardings
-        result_ipus = _ipus_of(shardings or (), step)
+    def _plan(
+        self, traced: _Traced, homes: Sequence[tuple[int, ...]], specs: Sequence[Spec]
+    ) -> _Planned:
+        options, donated, shardings = traced.options, traced.donated, traced.out_shardings
+        out_specs = meshes.result_specs(shardings or (), options)
+        step = replace(traced.step, in_specs=dict(enumerate(specs)), out_specs=out_specs)
+        result_ipus = _ipus_of(shardings or (), step, options)
         staying = dict(zip(traced.idle, homes, strict=True))
-        with step.settings.applied():
+        with step.settings.applied(), tracing_on(options.mesh):
             try:
-                decision = decide(step, self.options, donated, staying | result_ipus)
+                decision = decide(step, options, donated, staying | result_ipus)
             except Error:
-                if not any(homes):
+                if not any(map(any, homes)):
                     raise
                 # The target or the options may not allow the IPUs that idle arguments are on.
-                decision = decide(step, self.options, donated, result_ipus)
+                decision = decide(step, options, donated, result_ipus)
         if _logger.isEnabledFor(logging.DEBUG):
             for op in op_records(decision.plan.ops):
                 _logger.debug(
@@ -285,6 +323,7 @@ class Jitted(Staged):
                     op.source,
                 )
         name = _name_of(self._function)
+        shardings = shardings and [x if isinstance(x, Sharding) else None for x in shardings]
         return _Planned(name, decision, traced.signature, donated, shardings, step.settings)
 
     def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:
@@ -298,34 +337,13 @@ class Jitted(Staged):
         numbered = dict(enumerate(args)) | keywords
         return frozenset(jax.tree.leaves([numbered.get(key) for key in donated]))
 
-    def _result_shardings(self, step: Step) -> Sequence[Any] | None:
-        if self._out_shardings is None:
-            return None
-        results = step.out_tree.unflatten(range(step.out_tree.num_leaves))
-        shardings = spread_prefix("out_shardings", self._out_shardings, results)
-        names = leaf_names({"result": results})
-        for name, atom, sharding in zip(names, step.region.outputs, shardings, strict=True):
-            if sharding is not None:
-                _check_sharding(name, atom.aval.shape, sharding)
-        return shardings
 
-
-def _check_sharding(name: str, shape: tuple[int, ...], sharding: Any) -> None:
-    if not isinstance(sharding, jax.sharding.Sharding):
-        raise refusal(
-            f"out_shardings holds {sharding!r}.",
-            "Give shardings, such as those in an Executable's input_shardings.",
-        )
-    try:
-        sharding.shard_shape(shape)
-        fits = len(getattr(sharding, "spec", ())) <= len(shape)
-    except (ValueError, IndexError, AssertionError):
-        fits = False
-    if not fits:
-        raise refusal(
-            f"out_shardings cannot split {name}, of shape {shape}, as {sharding}.",
-            "Give that result a sharding that divides its axes, or None.",
-        )
+def _check_specs(
+    names: Sequence[str], types: Sequence[LeafType], shardings: Sequence[Any], options: Options
+) -> None:
+    if options.mesh is not None:
+        for name, (shape, *_), sharding in zip(names, types, shardings, strict=True):
+            meshes.check_divides(name, shape, sharding, options.mesh)
 
 
 def _to_default_device(leaf: Any) -> Any:
@@ -338,29 +356,18 @@ def _name_of(function: Any) -> str:
     return encodable(str(getattr(function, "__name__", type(function).__name__)))
 
 
-def _ipus_of(shardings: Sequence[Any], step: Step) -> dict[int, int]:
-    """The IPU on each sharding's first device, so that an initialiser works where it should.
+def _ipus_of(shardings: Sequence[Any], step: Step, options: Options) -> dict[int, tuple[int, ...]]:
+    """The IPUs on each sharding's devices, so that an initialiser works where it should.
 
     A step with a micro-batch loop has the IPUs of its stages, and its results are moved afterwards.
     """
     if not shardings or any(isinstance(node, Loop) for node in walk(step.region.ops)):
         return {}
-    numbers = {device: number for number, device in enumerate(jax.devices())}
-    return {
-        position: min(numbers.get(device, 0) for device in sharding.device_set)
-        for position, sharding in enumerate(shardings)
-        if sharding is not None
-    }
+    held = (meshes.ipus_holding(sharding, options) for sharding in shardings)
+    return {position: ipus for position, ipus in enumerate(held) if ipus}
 
 
-def _ipu_of(leaf: Any, replicas: int) -> int:
-    """The IPU whose devices `leaf` has been put on; 0 if there is none."""
-    sharding = getattr(leaf, "sharding", None)
-    if sharding is None or not getattr(leaf, "committed", True):
-        return 0
-    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return 0
-    devices, everywhere = sharding.device_set, jax.devices()
-    if replicas % len(devices) or not devices.issubset(everywhere):
-        return 0
-    return min(map(everywhere.index, devices)) // len(devices)
+def _home_of(leaf: Any, options: Options) -> tuple[int, ...]:
+    """The IPUs whose devices `leaf` has been put on; the first if there are none."""
+    sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
+    return meshes.ipus_holding(sharding, options) or (0,)

@@ -12,7 +12,6 @@ from jipu.options import Options
 _USE_MARKS = "Marks choose the devices: jipu.stage(0, ipu=2) runs on jax.devices()[2]."
 # Keywords of `jax.jit`, and what to do instead.
 LEFT_OUT_OF_JIT = {
-    "in_shardings": "Marks place the arguments, and .compile(*args).input_shardings says where.",
     "device": _USE_MARKS,
     "backend": "Choose the platform with the environment variable JAX_PLATFORMS.",
     "keep_unused": "Leave it out: a compiled step takes all its arguments, used or not.",

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jipu.archive.programs import LoadedFunction
+from jipu.mesh.grid import Sizes
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.types import (
-    REPLICA_AXIS,
     Buffer,
     Exchange,
     Instruction,
@@ -19,13 +20,11 @@ from jipu.plan.types import (
     Wait,
 )
 
-_MESH_AXES = (REPLICA_AXIS, "stage")
-
 
 def check_plan(plan: Plan) -> None:
     _check_dataflow(plan)
     for buffer in set(plan.buffers):
-        _check_placement(buffer)
+        _check_placement(buffer, plan.inner_axes)
     for slot in (*range(plan.argument_count), *plan.results):
         _require(not plan.buffers[slot].placement.varies, "an argument or a result varies")
     for each in plan.walk():
@@ -79,13 +78,13 @@ def _check_dataflow(plan: Plan) -> None:
     check([*plan.instructions, Wait(plan.results)], known)
 
 
-def _check_placement(buffer: Buffer) -> None:
+def _check_placement(buffer: Buffer, inner: Sizes) -> None:
     place = buffer.placement
     axes = [*itertools.chain(*place.spec), *place.varies]
     _require(0 < len(place.ipus) == len(set(place.ipus)), "a placement has no IPU, or one twice")
     _require(place.memory in ("device", "host"), "a placement names an unknown memory")
     _require(len(place.spec) <= buffer.aval.ndim, "a placement has more axes than its array")
-    are_known = set(axes) <= set(_MESH_AXES) and len(axes) == len(set(axes))
+    are_known = set(axes) <= {STAGE_AXIS, REPLICA_AXIS, *inner} and len(axes) == len(set(axes))
     _require(are_known, "a placement names an unknown mesh axis, or one twice")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jipu.archive.arrays import pick, whole_number
 from jipu.archive.container import compress
-from jipu.plan.types import REPLICA_AXIS
+from jipu.options import REPLICA_AXIS
 
 # The wrapper is a flatbuffer. These are the numbers of the fields that call its module.
 _CODE, _CALLING_CONVENTION, _KEPT = 13, 14, 15

@@ -20,7 +20,7 @@ from jax.extend.core import Primitive, Var, primitives
 
 from jipu import compat
 from jipu.differentiate.pieces import AS_WRITTEN, is_checkpoint, policy_for
-from jipu.ir.convert import as_function, from_jaxpr, identity_op, struct
+from jipu.ir.convert import as_function, entry_struct, from_jaxpr, identity_op, struct
 from jipu.ir.ops import (
     Atom,
     Checkpoint,
@@ -158,7 +158,7 @@ def _body(layered: _Layered) -> Region:
         return body(*args[:start], *(x.squeeze(0) for x in xs))
 
     types = list(map(struct, layered.types))
-    types[start:stop] = [stack.update(shape=stack.shape[1:]) for stack in types[start:stop]]
+    types[start:stop] = map(entry_struct, layered.types[start:stop])
     return from_jaxpr(jax.make_jaxpr(trip)(*types))
 
 

@@ -11,17 +11,20 @@ from jax.extend.core import Var, primitives
 
 from jipu.ir.convert import emit
 from jipu.ir.ops import Atom, Op, Region, needed, rewire, substitute
+from jipu.mesh.grid import inner_axes
 
 
 def tidy(region: Region) -> Region:
     names: dict[Var, Atom] = {}
     made_by: dict[Var, Op] = {}
     ops: list[Op] = []
+    # Merging axes that a mesh splits could make XLA gather them.
+    is_sharded = bool(inner_axes(jax.sharding.get_abstract_mesh()))
     for op in (rewire(op, names) for op in region.ops):
         source = made_by.get(op.inputs[0]) if op.inputs and isinstance(op.inputs[0], Var) else None
         if _rounds_nothing(op):
             names[op.outputs[0]] = op.inputs[0]
-        elif source is not None and _is_weight_gradient(source, op):
+        elif source is not None and not is_sharded and _is_weight_gradient(source, op):
             settings = source.params["precision"], source.params["preferred_element_type"]
             with source.operation.eqn.ctx.manager:
                 direct, (names[op.outputs[0]],) = emit(

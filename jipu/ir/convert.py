@@ -38,7 +38,19 @@ def is_library_call(eqn: JaxprEqn) -> bool:
 
 
 def struct(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    """Under the mesh that `aval` was traced on, Explicit axes are part of its type."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_typed = (
+        bool(mesh.explicit_axes or mesh.manual_axes)
+        and getattr(aval.sharding, "mesh", None) == mesh
+    )
+    sharding = aval.sharding if is_typed else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def entry_struct(stacked: ShapedArray) -> jax.ShapeDtypeStruct:
+    """The type of one entry along axis 0."""
+    return struct(core.mapped_aval(stacked.shape[0], 0, stacked))
 
 
 def with_type(array: jax.Array, like: ShapedArray) -> jax.Array:

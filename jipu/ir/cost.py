@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from jipu import compat
 from jipu.ir.ops import Atom, Op, Operation, inner_code, nested_eqns
 from jipu.ir.primitives import CONTRACTIONS, FUSED_CONTRACTIONS, VIEWS
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
 
 
 def size_bytes(aval: ShapedArray | ShapeDtypeStruct) -> int:
@@ -45,6 +46,10 @@ class Work(NamedTuple):
     bytes: int = 0
     ops: int = 0
 
+    def shared_by(self, devices: int) -> Work:
+        """One device's part, if each op is split evenly."""
+        return Work(*(amount // devices for amount in self[:3]), self.ops)
+
 
 def work(ops: Iterable[Op]) -> Work:
     return total_work(_operation_work(op.operation) for op in ops)
@@ -74,6 +79,10 @@ def _eqn_work(eqn: JaxprEqn) -> Work:
     if bodies := [total_work(map(_eqn_work, jaxpr.jaxpr.eqns)) for jaxpr in inner_code(eqn)]:
         if eqn.primitive is primitives.cond_p:
             return max(bodies, key=sum)
+        if name == "shard_map":  # its body is one device's part
+            own = eqn.params["newly_manual_axes"] - {STAGE_AXIS, REPLICA_AXIS}
+            shards = math.prod(eqn.params["mesh"].shape[axis] for axis in own)
+            return total_work(bodies, shards)._replace(ops=bodies[0].ops)
         return total_work(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
     flops, touched = _flops(eqn), total_bytes([*eqn.invars, *eqn.outvars])
     is_half = flops > 0 and bool(eqn.invars) and eqn.invars[0].aval.dtype.itemsize <= 2

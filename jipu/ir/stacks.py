@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive, Var
 
-from jipu.ir.convert import emit, identity_op
+from jipu.ir.convert import emit, identity_op, struct
 from jipu.ir.ops import Atom, Op, Origin, Stage
 from jipu.ir.slicing import Slice, slice_ops
 
@@ -161,5 +161,5 @@ def _collect(cuts: Cuts, shape: tuple[int, ...], *shards: Any) -> Any:
 def _filled(shard: ShapedArray, axis: int, *pieces: Any) -> Any:
     """`pieces` end to end, and then zeros up to the size of `shard`."""
     missing = shard.shape[axis] - sum(piece.shape[axis] for piece in pieces)
-    padding = [jnp.zeros(_resized(shard, axis, missing).shape, shard.dtype)] if missing else []
+    padding = [jnp.zeros_like(struct(_resized(shard, axis, missing)))] if missing else []
     return jax.lax.concatenate([*pieces, *padding], axis)

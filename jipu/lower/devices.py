@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jipu.plan.resting import trimmed
-from jipu.plan.types import REPLICA_AXIS, STAGE_AXIS, Placement, Plan, Spec
+from jipu.mesh.grid import Spec, trimmed
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
+from jipu.plan.types import Placement, Plan
 
 
 class Location(NamedTuple):
     """A `Placement` on real devices. Arrays in equal ones need no transfer."""
 
     devices: tuple[Any, ...]
-    mesh: tuple[tuple[str, int], ...]  # the names and sizes of its axes that have several devices
+    mesh: tuple[tuple[str, int], ...]  # its axes and their sizes; jipu's own only if above 1
     spec: Spec  # with the axis that `Placement.varies` adds
     memory: str
 
@@ -28,22 +30,29 @@ class DeviceMap:
     replicas: int
     devices: tuple[Hashable, ...]
     has_host_memory: bool = True
+    inner: tuple[tuple[str, int], ...] = ()  # the axes of one replica's devices for one IPU
 
     @staticmethod
     def ample(plan: Plan) -> DeviceMap:
-        """Numbers for devices, one for each IPU of each replica: what a report describes."""
-        return DeviceMap(plan.ipus, plan.replicas, tuple(range(plan.ipus * plan.replicas)))
+        """Numbers for so many devices that none is shared: what a report describes."""
+        numbers, inner = tuple(range(plan.device_count)), tuple(plan.inner_axes.items())
+        return DeviceMap(plan.ipus, plan.replicas, numbers, inner=inner)
+
+    @functools.cached_property
+    def shards(self) -> int:
+        """How many devices work on one micro-batch in one stage."""
+        return math.prod(size for _, size in self.inner)
 
     @functools.cached_property
     def width(self) -> int:
-        """How many devices one IPU's replicas are spread over."""
-        room = max(1, len(self.devices) // self.ipus)
+        """How many of an IPU's replicas run side by side."""
+        room = max(1, len(self.devices) // (self.ipus * self.shards))
         return max(n for n in range(1, room + 1) if self.replicas % n == 0)
 
     @property
     def groups(self) -> int:
         """How many sets of devices there are that work side by side."""
-        return min(self.ipus, len(self.devices) // self.width)
+        return min(self.ipus, len(self.devices) // (self.width * self.shards))
 
     def groups_of(self, ipus: Sequence[int]) -> tuple[int, ...]:
         """The set of devices of each IPU. If any share one, all go to the first's."""
@@ -52,8 +61,10 @@ class DeviceMap:
 
     def resolve(self, placement: Placement) -> Location:
         groups, width = self.groups_of(placement.ipus), self.width
-        devices = tuple(d for group in groups for d in self.devices[group * width :][:width])
+        each = width * self.shards
+        devices = tuple(d for group in groups for d in self.devices[group * each :][:each])
         mesh = {name: n for name, n in ((STAGE_AXIS, len(groups)), (REPLICA_AXIS, width)) if n > 1}
+        mesh |= self.inner
         spec = (placement.varies, *placement.spec) if placement.varies else placement.spec
         spec = trimmed([tuple(name for name in names if name in mesh) for names in spec])
         memory = placement.memory if self.has_host_memory else "device"

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from jipu.lower.calls import Call, distinct_calls
 from jipu.lower.devices import DeviceMap
 from jipu.machines.memory import Interface
+from jipu.mesh.grid import within_stage
 from jipu.plan.types import Plan, Run, Task
 
 
@@ -29,7 +30,10 @@ def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> di
             and outputs[output].varies == inputs[input].varies
             and devices.resolve(outputs[output]) == devices.resolve(inputs[input])
         )
-        split = (frozenset(i for i, p in enumerate(side) if p.spec) for side in (inputs, outputs))
+        split = (
+            frozenset(i for i, p in enumerate(side) if p.spec != within_stage(p.spec))
+            for side in (inputs, outputs)
+        )
         return Interface(free, reuse, *split)
 
     return {task: interface(run, spare[key]) for task, (run, key) in runs.items()}

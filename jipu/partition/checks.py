@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
-from jipu.options import Options
+from jipu.options import STAGE_AXIS, Options
 from jipu.targets import reserved_ipus
 from jipu.trace.effects import DRAWS
 from jipu.trace.numbering import check_marked
@@ -85,13 +85,28 @@ def check_options(region: Region, options: Options) -> None:
                 )
 
 
+def check_on_mesh(stages: Iterable[Stage], options: Options) -> None:
+    """Refuses a stage on an IPU that the mesh does not have."""
+    size = options.mesh.shape[STAGE_AXIS] if options.mesh else None
+    for stage in (stage for stage in stages if size and max(stage.ipus) >= size):
+        raise refusal(
+            f'A stage is on IPU {max(stage.ipus)}, but the mesh\'s axis "stage" has size {size}.',
+            "Make that axis longer, or put several stages on one IPU, as in "
+            "jipu.stages(range(4), ipus=[0, 1, 0, 1]).",
+            stage.source or None,
+        )
+
+
 def check_ipus(ipus: int, options: Options) -> None:
     """Refuses options that do not suit a replica of this many IPUs."""
-    reserved = reserved_ipus(ipus * options.replicas, options.target, options.auto_round_ipus)
+    each = options.replicas
+    if (mesh := options.mesh) is not None:
+        ipus, each = mesh.shape[STAGE_AXIS], mesh.size // mesh.shape[STAGE_AXIS]
+    reserved = reserved_ipus(ipus * each, options.target, options.auto_round_ipus)
     proportion = options.available_memory_proportion
     if isinstance(proportion, tuple) and len(proportion) not in (
         ipus,
-        reserved // options.replicas,
+        reserved // each,
     ):
         raise refusal(
             f"available_memory_proportion has {len(proportion)} entries, but a replica uses "
@@ -109,7 +124,7 @@ def _check_replicas(loops: Sequence[Loop], options: Options) -> None:
                 f"Make micro_batches a multiple of {options.replicas}, or change replicas.",
                 loop.origin.source,
             )
-    if options.replicas > 1 and not loops:
+    if options.replicas > 1 and not loops and options.mesh is None:
         raise refusal(
             f"replicas={options.replicas}, but there is no micro-batch loop to share out.",
             f"{HOW_TO_LOOP} Or leave replicas at 1.",

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from jax.extend.core import Var
 
-from jipu.ir.convert import as_function
+from jipu.ir.convert import as_function, to_jaxpr
 from jipu.ir.cost import total_bytes, work
 from jipu.ir.ops import Op, Region, Stage, free_variables, holds, variables
 from jipu.ir.primitives import VIEWS
+from jipu.mesh.grid import Grid
+from jipu.mesh.rebind import rebound
 from jipu.plan.types import Program, Task
 from jipu.schedule.actions import Lane
 
@@ -44,6 +46,7 @@ class Programs:
 
     share: bool
     in_place: bool = True  # whether results may take over their inputs' memory
+    grid: Grid | None = None
     _known: dict[Hashable, Program] = field(default_factory=dict)
 
     def task(
@@ -55,11 +58,14 @@ class Programs:
             for position, var in enumerate(region.outputs)
             if var in carried and carried[var] in region.inputs
         )
-        key = (region.key, kept) if self.share else region
+        # A file holds a sharded program for one number of devices.
+        width = len(draft.stage.ipus) if self.grid else None
+        key = (region.key, kept, width) if self.share else region
         if key not in self._known:
             reuse = kept + (_reuse(region, kept) if self.in_place else ())
             calls_back = any(holds(op, "pure_callback") for op in region.ops)
-            function, amount = as_function(region), work(region.ops)
+            function = rebound(to_jaxpr(region)) if self.grid else as_function(region)
+            amount = work(region.ops).shared_by(self.grid.inner_size if self.grid else 1)
             self._known[key] = Program(draft.kind, function, reuse, amount, calls_back)
         again = recomputation(region.ops)
         return Task(self._known[key], draft.stage, draft.kind, per_replica, again, region)

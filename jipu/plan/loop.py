@@ -21,7 +21,7 @@ from jipu.options import Options
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
 from jipu.plan.drafts import Draft
 from jipu.plan.outline import outline
-from jipu.plan.pack import before_first_use, pack
+from jipu.plan.pack import before_first_use, may_pack, pack
 from jipu.plan.totals import Total, accumulate, finish
 from jipu.plan.types import Pipeline
 from jipu.schedule.actions import Chain
@@ -88,12 +88,13 @@ def draft_loop(
     terms = defaultdict(list)
     for term in passes.terms:
         terms[term.value].append(term)
-    accumulating = [accumulate(draft, terms, index, count) for draft in drafts]
-    drafts = pack([draft for draft, _ in accumulating], keep=())
+    packs = may_pack(options.mesh)
+    accumulating = [accumulate(draft, terms, index, count, packs) for draft in drafts]
+    drafts = [draft for draft, _ in accumulating]
     totals = {t: _last_value(t, options.replicas) for _, made in accumulating for t in made}
     return DraftedLoop(
         pipeline=pipeline,
-        drafts=tuple(drafts),
+        drafts=tuple(pack(drafts, keep=()) if packs else drafts),
         totals=totals,
         scattered=scattered,
         before=tuple(before),
@@ -130,8 +131,8 @@ def _read_state_once(passes: Passes, loop: Loop, replicas: int) -> Passes:
         raise refusal(
             f"{next(iter(carries.values())).name} is carried state that depends on the batch, "
             f"but with replicas={replicas} consecutive micro-batches run side by side.",
-            'Leave replicas at 1. Or return the statistics as aux, with collect="mean", and leave '
-            "them out of the state.",
+            'Split each micro-batch over a mesh axis "data" instead. Or return the statistics as '
+            'aux, with collect="mean", and leave them out of the state.',
             loop.origin.source,
         )
     read = carries.keys() & free_variables(passes.ops)

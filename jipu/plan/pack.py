@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 from jax.extend.core import Var
+from jax.sharding import AbstractMesh, Mesh
 
 from jipu import compat
 from jipu.ir.convert import emit
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op, free_variables, rename, variables
+from jipu.mesh.grid import inner_axes
 from jipu.plan.drafts import Draft
 
 # Up to this many bytes, copying a value twice costs less than giving it a buffer of its own.
@@ -22,6 +24,11 @@ SMALL = 16 * 1024
 
 def is_small(aval: Any) -> bool:
     return 0 < size_bytes(aval) <= SMALL and not aval.weak_type and not compat.is_key(aval)
+
+
+def may_pack(mesh: Mesh | AbstractMesh | None) -> bool:
+    """Values that are split within a stage would have to be gathered for it."""
+    return not inner_axes(mesh)
 
 
 def pack(drafts: Sequence[Draft], keep: Collection[Var]) -> list[Draft]:

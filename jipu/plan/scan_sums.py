@@ -18,11 +18,12 @@ from jax.extend.core import Var, primitives
 from jipu import compat
 from jipu.ir.convert import emit, identity_op
 from jipu.ir.ops import Op, Operation, free_variables, needed, readers
+from jipu.mesh.rebind import rebound
 from jipu.plan.drafts import Draft
 from jipu.plan.loop import DraftedLoop
 
 
-def sum_inside_scans(loop: DraftedLoop) -> DraftedLoop:
+def sum_inside_scans(loop: DraftedLoop, on_mesh: bool) -> DraftedLoop:
     if not any(op.primitive is primitives.scan_p for draft in loop.drafts for op in draft.ops):
         return loop
     befores = {total.before for total in loop.totals}
@@ -30,10 +31,14 @@ def sum_inside_scans(loop: DraftedLoop) -> DraftedLoop:
         *(t.after for t in loop.totals),
         *(v for d in loop.drafts for v in free_variables(d.ops)),
     }
-    return replace(loop, drafts=tuple(_summing(draft, befores, wanted) for draft in loop.drafts))
+    return replace(
+        loop, drafts=tuple(_summing(draft, befores, wanted, on_mesh) for draft in loop.drafts)
+    )
 
 
-def _summing(draft: Draft, befores: Collection[Var], wanted: Collection[Var]) -> Draft:
+def _summing(
+    draft: Draft, befores: Collection[Var], wanted: Collection[Var], on_mesh: bool
+) -> Draft:
     read_at = readers(draft.ops)
 
     def addition(var: Var) -> Op | None:
@@ -59,21 +64,21 @@ def _summing(draft: Draft, befores: Collection[Var], wanted: Collection[Var]) ->
         replaced.update(sums.values())
         fields = {"origin": op.origin, "stage": op.stage, "phase": op.phase}
         operands = (*op.inputs, *(add.inputs[0] for add in sums.values()))
-        scanning, results = emit(_scan, operands, (op.operation, tuple(sums)), **fields)
+        scanning, results = emit(_scan, operands, (op.operation, tuple(sums), on_mesh), **fields)
         outputs = (sums[i].outputs[0] if i in sums else var for i, var in enumerate(op.outputs))
         ops += [*scanning, *map(functools.partial(identity_op, **fields), results, outputs)]
     return replace(draft, ops=tuple(needed(ops, wanted))) if replaced else draft
 
 
-def _scan(scan: Operation, summed: tuple[int, ...], *args: Any) -> list[Any]:
+def _scan(scan: Operation, summed: tuple[int, ...], on_mesh: bool, *args: Any) -> list[Any]:
     params, count = scan.eqn.params, len(scan.eqn.invars)
     constants, carried = compat.scan_layout(params)
 
+    body = (rebound if on_mesh else core.jaxpr_as_fun)(params["jaxpr"])
+
     def trip(state: Any, entries: Any) -> Any:
         (carry, totals), (index, xs) = state, entries
-        results = dict(
-            enumerate(core.jaxpr_as_fun(params["jaxpr"])(*args[:constants], *carry, *xs))
-        )
+        results = dict(enumerate(body(*args[:constants], *carry, *xs)))
         totals = {i: _add_at(total, index, results.pop(i)) for i, total in totals.items()}
         return ([results.pop(i) for i in range(carried)], totals), results
 

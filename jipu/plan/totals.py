@@ -45,16 +45,17 @@ class Total:
 
 
 def accumulate(
-    draft: Draft, terms: Mapping[Var, list[Term]], index: Var, count: int
+    draft: Draft, terms: Mapping[Var, list[Term]], index: Var, count: int, packs: bool
 ) -> tuple[Draft, list[Total]]:
     """`draft`, adding each of the `terms` that it makes to a total as soon as it is made.
 
-    `index` stands for the number of the micro-batch, out of `count`.
+    `index` stands for the number of the micro-batch, out of `count`. With `packs`, small sums
+    share a total.
     """
     groups: dict[Any, list[Term]] = defaultdict(list)
     for term in (term for op in draft.ops for var in op.outputs for term in terms.get(var, ())):
         aval = term.value.aval
-        shares = term.result.collect == "sum" and is_small(aval)
+        shares = packs and term.result.collect == "sum" and is_small(aval)
         groups[sum_dtype(aval.dtype) if shares else term].append(term)
     ending_at = defaultdict(list)
     for group in groups.values():

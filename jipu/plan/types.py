@@ -16,13 +16,10 @@ from jax.extend.core import Var
 
 from jipu.ir.cost import Work
 from jipu.ir.ops import Op, Origin, Region, Stage
+from jipu.mesh.grid import Grid, Spec
+from jipu.options import STAGE_AXIS
 from jipu.schedule.actions import Lane, Schedule
 from jipu.schedule.simulate import Costs, Timeline, simulate
-
-# The axes of the mesh that a placement's devices form.
-STAGE_AXIS, REPLICA_AXIS = "stage", "replica"
-# For each of an array's first axes, the mesh axes that split it. Along the others it is copied.
-Spec: TypeAlias = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -153,6 +150,10 @@ class Iterate:
     carries: tuple[Carry, ...]
     pipeline: Pipeline | None = None  # how trips overlap; without one, they run in turn
     bundle: int = 1  # how many micro-batches lowering has put into each trip
+    # Whether it goes on for as long as its first carry is true. `trips` is then only a guess.
+    is_while: bool = False
+    # For micro-batches that each hold loops of their own: how many of them take turns at once.
+    in_flight: int = 0
 
     @functools.cached_property
     def invariants(self) -> tuple[int, ...]:
@@ -215,6 +216,17 @@ class Plan:
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
     ops: tuple[Op, ...] = field(default=(), repr=False)  # for the report; a loaded plan has none
+    grid: Grid | None = None  # if it is planned for a mesh
+
+    @property
+    def inner_axes(self) -> dict[str, int]:
+        """The mesh axes that shard one micro-batch, with their sizes."""
+        return dict(self.grid.inner) if self.grid else {}
+
+    @property
+    def device_count(self) -> int:
+        """How many devices it takes for none to be shared."""
+        return self.ipus * self.replicas * (self.grid.inner_size if self.grid else 1)
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:

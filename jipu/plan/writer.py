@@ -13,17 +13,16 @@ from jax.extend.core import Literal, Var
 
 from jipu.ir.ops import Atom, Op, Origin, Region
 from jipu.ir.stacks import unstack_p
+from jipu.mesh.grid import Spec, padded, trimmed, within_stage
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.drafts import Draft, Programs, interfaces
 from jipu.plan.resting import Resting
 from jipu.plan.types import (
-    REPLICA_AXIS,
-    STAGE_AXIS,
     Buffer,
     Exchange,
     Instruction,
     Placement,
     Run,
-    Spec,
     Transfer,
 )
 
@@ -47,6 +46,7 @@ class Writer:
         constants: Mapping[Var, Any],
         labels: Mapping[Var, Label],
         resting: Resting,
+        specs: Mapping[Var, Spec],
     ) -> None:
         self.buffers: list[Buffer] = []
         self.instructions: list[Instruction] = []
@@ -56,6 +56,7 @@ class Writer:
         self.stashed: set[tuple[Var, int]] = set()  # each with the IPU that it waits on
         self._programs = programs
         self._resting = resting
+        self._specs = specs
         self._values = constants
         self._copies: dict[tuple[int, Placement], int] = {}
         self._constant_slots: dict[tuple[Any, Placement], int] = {}
@@ -68,7 +69,8 @@ class Writer:
 
     def working_place(self, atom: Atom, ipus: Ipus, per_replica: bool = False) -> Placement:
         ipus = ipus if isinstance(ipus, tuple) else (ipus,)
-        spec = self._resting.spec(atom.aval.shape, ipus, self.label(atom).over_replicas)
+        inner = self._specs.get(atom, ()) if isinstance(atom, Var) else ()
+        spec = self._resting.spec(atom.aval.shape, ipus, self.label(atom).over_replicas, inner)
         return Placement(ipus, spec, (REPLICA_AXIS,) * per_replica)
 
     def declare(self, var: Var, placement: Placement, origin: Origin | None = None) -> int:
@@ -160,41 +162,48 @@ class Writer:
         """Views of stacks, with one exchange for all that do not rest split by their layers."""
         dealt = [op for op in ops if op.primitive is unstack_p]
         stacks = [self.locate(op.inputs[0], ipus) for op in dealt]
-        for op, slot in zip(
-            dealt, self._reshard(stacks, list(map(_by_layers, dealt))), strict=True
-        ):
+        layered = [_by_layers(op, self._shard_spec(op.outputs[0])) for op in dealt]
+        for op, slot in zip(dealt, self._reshard(stacks, layered), strict=True):
+            spec = self._shard_spec(op.outputs[0])
             label = self.label(op.inputs[0])
             self.labels.update(dict.fromkeys(op.outputs, Label(label.role, label.name)))
-            shards = map(self.declare, op.outputs, (Placement((ipu,)) for ipu in ipus))
+            shards = map(self.declare, op.outputs, (Placement((ipu,), spec) for ipu in ipus))
             self.instructions.append(Exchange("unstack", (slot,), tuple(shards)))
 
         collected = [op for op in ops if op.primitive is not unstack_p]
         outputs, stacks = [op.outputs[0] for op in collected], []
         for op in collected:
-            parts = tuple(map(self.move, op.inputs, (Placement((ipu,)) for ipu in ipus)))
+            spec = self._shard_spec(op.inputs[0])
+            parts = tuple(map(self.move, op.inputs, (Placement((ipu,), spec) for ipu in ipus)))
             self.labels.setdefault(op.outputs[0], self.label(op.inputs[0]))
-            stacks.append(self.declare(op.outputs[0], Placement(ipus, _by_layers(op)), op.origin))
+            place = Placement(ipus, _by_layers(op, spec))
+            stacks.append(self.declare(op.outputs[0], place, op.origin))
             self.instructions.append(Exchange("stack", parts, (stacks[-1],)))
         specs = [self.working_place(var, ipus).spec for var in outputs]
         self.slots.update(zip(outputs, self._reshard(stacks, specs), strict=True))
 
+    def _shard_spec(self, shard: Atom) -> Spec:
+        """How one IPU's part of a stack is split within its stage."""
+        return within_stage(self.working_place(shard, 0).spec)
+
     def _send(self, var: Var, slot: int, ipus: tuple[int, ...]) -> int:
-        """To or from several IPUs, a value goes whole, and from one IPU to another."""
+        """To or from several IPUs, a value goes from one IPU to another, split only within it."""
         own = self.buffers[slot].placement
         if len(own.ipus) == len(ipus) == 1:
             return self._transfer(var, slot, replace(own, ipus=ipus))
-        (slot,) = self._reshard([slot], [()])
-        if len(own.ipus) > 1 and (slot, Placement(own.ipus[:1])) not in self._copies:
-            shards = tuple(self._copy(slot, Placement((ipu,))) for ipu in own.ipus)
+        (slot,) = self._reshard([slot], [spec := within_stage(own.spec)])
+        source, target = Placement(own.ipus[:1], spec), Placement(ipus, spec)
+        if len(own.ipus) > 1 and (slot, source) not in self._copies:
+            shards = tuple(self._copy(slot, Placement((ipu,), spec)) for ipu in own.ipus)
             self.instructions.append(Exchange("unstack", (slot,), shards))
-        first = self._copies.get((slot, Placement(own.ipus[:1])), slot)
+        first = self._copies.get((slot, source), slot)
         parts = tuple(
             self._copies.get((slot, place)) or self._transfer(var, first, place)
-            for place in (Placement((ipu,)) for ipu in ipus)
+            for place in (Placement((ipu,), spec) for ipu in ipus)
         )
-        if len(ipus) > 1 and (slot, Placement(ipus)) not in self._copies:
-            self.instructions.append(Exchange("stack", parts, (self._copy(slot, Placement(ipus)),)))
-        return self._copies[slot, Placement(ipus)] if len(ipus) > 1 else parts[0]
+        if len(ipus) > 1 and (slot, target) not in self._copies:
+            self.instructions.append(Exchange("stack", parts, (self._copy(slot, target),)))
+        return self._copies[slot, target] if len(ipus) > 1 else parts[0]
 
     def _reshard(self, slots: Sequence[int], specs: Sequence[Spec]) -> list[int]:
         places = (self.buffers[slot].placement for slot in slots)
@@ -241,5 +250,7 @@ class Writer:
         return len(self.buffers) - 1
 
 
-def _by_layers(stacking: Op) -> Spec:
-    return (*[()] * stacking.params["axis"], (STAGE_AXIS,))
+def _by_layers(stacking: Op, inner: Spec) -> Spec:
+    spec = list(padded(inner, stacking.outputs[0].aval.ndim))
+    spec[stacking.params["axis"]] = (STAGE_AXIS, *spec[stacking.params["axis"]])
+    return trimmed(spec)

@@ -30,7 +30,10 @@ class Decision:
 
 
 def decide(
-    step: Step, options: Options, donated: Collection[int], result_ipus: Mapping[int, int]
+    step: Step,
+    options: Options,
+    donated: Collection[int],
+    result_ipus: Mapping[int, tuple[int, ...]],
 ) -> Decision:
     is_auto = options.schedule == "auto"
     if options.auto_partition is None and not is_auto:

@@ -48,7 +48,7 @@ class Bench:
     """What all the trials of one step have in common."""
 
     donated: Collection[int]
-    result_ipus: Mapping[int, int]
+    result_ipus: Mapping[int, tuple[int, ...]]
     vjp: Differentiator = field(default_factory=Differentiator)
 
     def plan(self, step: Step, options: Options, scheduler: Scheduler = auto_schedule) -> Plan:

@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jipu.errors import refusal
-from jipu.plan.types import REPLICA_AXIS
+from jipu.options import REPLICA_AXIS
 from jipu.run.devices import mesh_of
 
 # The table's size is fixed, so that processes which compare different things still meet.

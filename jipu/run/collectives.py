@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.convert import with_type
-from jipu.plan.types import REPLICA_AXIS
+from jipu.options import REPLICA_AXIS
 from jipu.run.agreement import agree, everywhere, gather, stacked
 from jipu.run.devices import (
     are_several_cpus,

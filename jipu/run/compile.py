@@ -15,8 +15,10 @@ from tqdm import TqdmWarning
 
 from jipu.lower.calls import Lowered, distinct_calls, is_program
 from jipu.lower.devices import Location
-from jipu.plan.types import REPLICA_AXIS, Exchange, Placement, Program, Run
-from jipu.run.devices import core_count, mesh_of, sharding_of, struct_of
+from jipu.mesh.grid import tracing_on
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
+from jipu.plan.types import Exchange, Placement, Program, Run
+from jipu.run.devices import core_count, sharding_of, struct_of
 
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
@@ -58,6 +60,11 @@ class Unit:
     @property
     def devices(self) -> tuple[Any, ...]:
         return self.location.devices
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its mesh has axes that the model may name."""
+        return any(name not in (STAGE_AXIS, REPLICA_AXIS) for name, _ in self.location.mesh)
 
     @property
     def input_order(self) -> list[int]:
@@ -129,28 +136,30 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
         donate_argnums=range(len(unit.reuse)),
         keep_unused=True,
     )
-    with jax.default_device(unit.devices[0]):  # for a program with no inputs
+    mesh = shardings[-1].mesh if unit.is_sharded else None
+    with tracing_on(mesh), jax.default_device(unit.devices[0]):  # for a program with no inputs
         return jitted.lower(*(unit.inputs[position] for position in input_order))
 
 
 def _for_each_replica(unit: Unit) -> Callable[..., Any]:
     """Not `vmap`, which changes some random numbers, and not a checked `shard_map`, which would
     add up the replicas' gradients in every task."""
-    folded = unit.replicas // len(unit.devices)
+    width = dict(unit.location.mesh).get(REPLICA_AXIS, 1)
 
     def on_one_device(*args: Any) -> Any:
         def one_replica(_: None, own: dict[int, Any]) -> tuple[None, Any]:
             return None, unit.program.function(*(own.get(i, arg) for i, arg in enumerate(args)))
 
         own = {position: args[position] for position in unit.per_replica}
-        return jax.lax.scan(one_replica, None, own, length=folded)[1]
+        return jax.lax.scan(one_replica, None, own, length=unit.replicas // width)[1]
 
-    if len(unit.devices) == 1:
+    if width == 1:
         return on_one_device
     split, whole = PartitionSpec(REPLICA_AXIS), PartitionSpec()
     return jax.shard_map(
         on_one_device,
-        mesh=mesh_of(unit.devices),
+        mesh=sharding_of(unit.location).mesh,  # type: ignore[attr-defined]
+        axis_names={REPLICA_AXIS},
         in_specs=tuple(split if i in unit.per_replica else whole for i in range(len(unit.inputs))),
         out_specs=split,
         check_vma=False,

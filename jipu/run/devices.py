@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jipu import compat
 from jipu.errors import check_count, refusal
 from jipu.lower.devices import DeviceMap, Location
-from jipu.plan.types import REPLICA_AXIS, Buffer, Plan
+from jipu.options import REPLICA_AXIS
+from jipu.plan.types import Buffer, Plan
 
 _HOST_MEMORY = "pinned_host"
 
@@ -45,7 +46,18 @@ def core_count() -> int:
 def local_devices(plan: Plan) -> DeviceMap:
     """`plan`'s IPUs on the devices of this run of JAX."""
     kinds = {memory.kind for memory in jax.local_devices()[0].addressable_memories()}
-    return DeviceMap(plan.ipus, plan.replicas, tuple(jax.devices()), _HOST_MEMORY in kinds)
+    devices, inner = tuple(jax.devices()), tuple(plan.inner_axes.items())
+    if (grid := plan.grid) is not None:
+        if plan.device_count > len(devices):
+            raise refusal(
+                f"The step is planned for {plan.device_count} devices of a mesh, but JAX has "
+                f"{len(devices)}.",
+                "Run it where there are as many; on a CPU, jipu.configure(devices=...) makes more. "
+                "A report needs none.",
+            )
+        if grid.devices and max(grid.devices) < len(devices):
+            devices = tuple(devices[number] for number in grid.devices)
+    return DeviceMap(plan.ipus, plan.replicas, devices, _HOST_MEMORY in kinds, inner)
 
 
 def struct_of(buffer: Buffer, devices: DeviceMap) -> jax.ShapeDtypeStruct:
@@ -110,7 +122,7 @@ def mesh_of(devices: tuple[Any, ...]) -> Mesh:
 @functools.cache
 def sharding_of(location: Location) -> Sharding:
     devices, axes, spec, memory = location
-    if len(devices) == 1:
+    if not axes:
         sharding = compat.single_device_sharding(devices[0])
     else:
         names, sizes = zip(*axes, strict=True)

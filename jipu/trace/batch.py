@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from jipu import compat
 from jipu.errors import refusal
+from jipu.mesh.grid import names_in, parts_in
 from jipu.trace.arguments import describe, is_array, leaf_spans, spread_prefix
 
 PASS_THE_MASK = "Pass its .filled(0), and its .mask as another argument."
@@ -58,14 +61,32 @@ def cut_batch(
     for i, leaf in arrays.items():
         shape, axis = leaf.shape, along[i]
         parts = (*shape[:axis], micro_batches, shape[axis] // micro_batches, *shape[axis + 1 :])
-        cut[i] = jnp.moveaxis(jnp.reshape(leaf, parts), axis, 0)
+        split = _in_parts(leaf, parts, axis, names[i])
+        cut[i] = jnp.moveaxis(jnp.reshape(leaf, parts, out_sharding=split), axis, 0)
     return cut
 
 
 def join_parts(stacked: jax.Array, axis: int) -> jax.Array:
     """The entries of `stacked`, concatenated along their own `axis`."""
     axis %= stacked.ndim - 1
-    return jax.lax.collapse(jnp.moveaxis(stacked, 0, axis), axis, axis + 2)
+    parts = jnp.moveaxis(stacked, 0, axis)
+    shape = (*parts.shape[:axis], math.prod(parts.shape[axis : axis + 2]), *parts.shape[axis + 2 :])
+    spec = jax.typeof(stacked).sharding.spec
+    return jnp.reshape(parts, shape, out_sharding=PartitionSpec(*spec[1:]) if any(spec) else None)
+
+
+def _in_parts(leaf: Any, parts: tuple[int, ...], axis: int, name: str) -> PartitionSpec | None:
+    """If Explicit mesh axes split `leaf`, they split each micro-batch alike."""
+    sharding = jax.typeof(leaf).sharding
+    if not any(spec := sharding.spec):
+        return None
+    if parts[axis + 1] % (shards := parts_in(names_in(spec[axis]), sharding.mesh.shape)):
+        raise refusal(
+            f"A micro-batch of {name} has {parts[axis + 1]} rows, which the {shards} devices of "
+            f"the mesh axis {spec[axis]!r} cannot share.",
+            "Use a larger batch, or fewer micro-batches.",
+        )
+    return PartitionSpec(*spec[:axis], None, *spec[axis:])
 
 
 def axis_within(option: str, axis: int, rank: int, name: str, leaf: Any) -> int:

@@ -25,6 +25,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
 from jipu import compat
 from jipu.errors import is_machinery, refusal
@@ -48,14 +49,17 @@ def collected_aval(aval: ShapedArray, collect: str, count: int) -> ShapedArray:
     """The type that `count` values of type `aval` are collected in."""
     shape = (count, *aval.shape) if collect == "stack" else aval.shape
     dtype = sum_dtype(aval.dtype) if collect in ("sum", "max") else aval.dtype
-    return ShapedArray(shape, dtype)
+    if not any(spec := aval.sharding.spec):
+        return ShapedArray(shape, dtype)
+    spec = PartitionSpec(*[None] * (len(shape) - aval.ndim), *spec)
+    return ShapedArray(shape, dtype, sharding=aval.sharding.update(spec=spec))
 
 
 def starting_total(collect: str, aval: ShapedArray) -> jax.Array:
     """What a total of type `aval` holds before the first micro-batch."""
     if collect == "max":
-        return jnp.full(aval.shape, -jnp.inf, aval.dtype)
-    return jnp.zeros(aval.shape, aval.dtype)
+        return jnp.full_like(struct(aval), -jnp.inf, aval.dtype)
+    return jnp.zeros_like(struct(aval), aval.dtype)
 
 
 def all_results(params: Mapping[str, Any]) -> list[tuple[ShapedArray, str]]:

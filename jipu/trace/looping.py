@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jipu.errors import check_choice, check_count, refusal
-from jipu.ir.convert import struct, with_type
+from jipu.ir.convert import entry_struct, struct, with_type
 from jipu.options import MOST_MICRO_BATCHES
 from jipu.trace.arguments import (
     argument_names,
@@ -176,7 +176,7 @@ class _Call:
             return self._body(self._state.typed(dict(zip(operands, values, strict=True))))
 
         types = [
-            _entry(x) if i in self._cut else struct(jax.typeof(x)) for i, x in operands.items()
+            (entry_struct if i in self._cut else struct)(jax.typeof(x)) for i, x in operands.items()
         ]
         return operands, jax.make_jaxpr(body)(*types)
 
@@ -209,8 +209,3 @@ class _Call:
     def _describe(self, tree: Any, name: str) -> list[Any]:
         loop = self._loop
         return describe_outputs(tree, name, loop.collect, loop.out_axes, loop.reduce)
-
-
-def _entry(stacked: Any) -> jax.ShapeDtypeStruct:
-    aval = jax.typeof(stacked)
-    return jax.ShapeDtypeStruct(aval.shape[1:], aval.dtype, weak_type=aval.weak_type)

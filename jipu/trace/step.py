@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.extend.core import Var
 
 from jipu.errors import refusal
 from jipu.ir.ops import Loop, Region, dependents, needed, variables
+from jipu.mesh.grid import Spec
 from jipu.options import Options
 from jipu.trace.ahead import with_state_ahead
 from jipu.trace.arguments import merge_static
@@ -31,6 +32,9 @@ class Step:
     in_tree: Any  # of `(args, kwargs)`
     out_tree: Any
     settings: Settings  # those that it must be planned and compiled under
+    # How arguments are split within a stage, and how results are to be split; both by position.
+    in_specs: Mapping[int, Spec] = field(default_factory=dict)
+    out_specs: Mapping[int, Spec] = field(default_factory=dict)
 
     @property
     def arguments(self) -> tuple[Var, ...]:

@@ -6,7 +6,9 @@ import jax
 from jax.extend.core import JaxprEqn, primitives
 
 from jipu.errors import Error, refusal
-from jipu.ir.ops import Origin, Stage
+from jipu.ir.ops import Origin, Stage, nested_eqns
+from jipu.mesh.grid import names_in
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.trace.loop_primitive import loop_p
 from jipu.trace.rules import is_custom_rule
 
@@ -30,15 +32,35 @@ def cannot_split(eqn: JaxprEqn, stages: set[Stage], origin: Origin) -> Error:
 
 
 def check_supported(eqn: JaxprEqn, origin: Origin) -> None:
-    if eqn.primitive.name in ("shard_map", "sharding_constraint"):
-        raise refusal(
-            f"A {eqn.primitive.name} chooses devices, which under jipu.jit the stages do.",
-            "Remove it; for data parallelism, use Options(replicas=...).",
-            origin.source,
-        )
+    if eqn.primitive.name in ("shard_map", "sharding_constraint", "reshard"):
+        _check_sharding(eqn, origin)
     if any(not isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
         raise refusal(
             f"{eqn.primitive.name} works on a mutable Ref or a token, which cannot be pipelined.",
             "Pass arrays in and return their new values.",
+            origin.source,
+        )
+
+
+def _check_sharding(eqn: JaxprEqn, origin: Origin) -> None:
+    name, params, mesh = eqn.primitive.name, eqn.params, jax.sharding.get_abstract_mesh()
+    sharding = params.get("sharding", params.get("dst_sharding"))
+    own = params.get("mesh", getattr(sharding, "mesh", None))
+    if mesh.empty and name == "reshard":
+        return
+    if mesh.empty or own is None or dict(own.shape) != dict(mesh.shape):
+        raise refusal(
+            f"A {name} chooses devices of its own, which under jipu.jit the stages do.",
+            'Give its mesh an axis "stage", and pass that mesh as Options(mesh=...).',
+            origin.source,
+        )
+    specs = (sharding.spec,) if sharding else (*params["in_specs"], *params["out_specs"])
+    named = {axis for spec in specs for entry in spec for axis in names_in(entry)}
+    for inner in nested_eqns(eqn):
+        named.update(names_in(inner.params.get("axis_name", inner.params.get("axes"))))
+    for axis in sorted(named & {STAGE_AXIS, REPLICA_AXIS}):
+        raise refusal(
+            f"A {name} names the mesh axis {axis!r}, which is not the model's to use.",
+            'Name only the other axes. Marks place the stages, and an axis "data" splits a batch.',
             origin.source,
         )

@@ -73,7 +73,7 @@ def test_a_methods_report_and_its_kin_bind_self():
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda: jipu.jit(power, in_shardings=jax.P()), "input_shardings"),
+        (lambda: jipu.jit(power, in_shardings=jax.P())(1.0), "input_shardings"),
         (lambda: jipu.jit(power, device=jax.devices()[0]), "jipu.stage"),
         (lambda: jipu.jit(power, static_argname="x"), "no argument 'static_argname'"),
         (lambda: jipu.jit(power, static_argnames="y"), "keywords are x, exponent, negate"),

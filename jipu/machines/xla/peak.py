@@ -130,5 +130,5 @@ def _inside(fused: Fused, replicas: int, breadth_first: bool) -> tuple[Scratch, 
     body = node.bodies[0]
     inner = [*body.avals[: body.input_count], *(body.avals[value] for value in body.outputs)]
     outer = [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
-    slices = sum(size_bytes(a) for a, b in zip(inner, outer, strict=True) if a.shape != b.shape)
+    slices = sum(size_bytes(a) for a, b in zip(inner, outer, strict=True) if a.ndim != b.ndim)
     return (*blocks, Scratch(Footprint(slices, 1), "temporaries", "scan slices", node.site))
