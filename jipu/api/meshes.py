@@ -60,7 +60,7 @@ def argument_shardings(
             )
         return []
     owns = (getattr(leaf, "sharding", None) for leaf in leaves)
-    shardings = [own if isinstance(own, NamedSharding) else None for own in owns]
+    shardings: list[Any] = [own if isinstance(own, NamedSharding) else None for own in owns]
     if in_shardings is not None:
         prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
         for position, given in enumerate(spread_prefix("in_shardings", prefix, args)):

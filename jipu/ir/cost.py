@@ -48,7 +48,8 @@ class Work(NamedTuple):
 
     def shared_by(self, devices: int) -> Work:
         """One device's part, if each op is split evenly."""
-        return Work(*(amount // devices for amount in self[:3]), self.ops)
+        half, full, touched, ops = self
+        return Work(half // devices, full // devices, touched // devices, ops)
 
 
 def work(ops: Iterable[Op]) -> Work:
