@@ -125,6 +125,13 @@ def _check_exchange(
 
 def _check_loop(loop: Iterate, plan: Plan) -> None:
     _require(bool(loop.actions), "a loop has no actions")
+    forms = (loop.pipeline is not None) + loop.is_while + bool(loop.in_flight)
+    _require(forms <= 1, "a loop is of two kinds")
+    _require(loop.in_flight <= loop.trips, "a loop has more trips in flight than it makes")
+    if loop.is_while:
+        first = [plan.buffers[carry.before] for carry in loop.carries[:1]]
+        is_flag = _types(first) == [((), bool)] and _varying(first) == {False}
+        _require(is_flag, "a loop's condition is not one boolean")
     made = {slot for action in loop.actions.values() for each in action for slot in each.outputs}
     for carry in loop.carries:
         buffers = [plan.buffers[slot] for slot in carry]

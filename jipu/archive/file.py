@@ -111,7 +111,7 @@ def current_platform() -> str:
 
 def _encode(path: str, saved: Saved, blobs: container.Blobs) -> dict[str, Any]:
     # A pipeline's timeline grows with its micro-batches, and the plan can make it again.
-    report = replace(saved.report, schedules=()) if saved.plan.all_loops() else saved.report
+    report = replace(saved.report, schedules=saved.report.schedules[len(saved.plan.all_loops()) :])
     shardings = saved.out_shardings
     with saved.settings.applied():
         return {
@@ -135,8 +135,8 @@ def _decode(
     arguments = trees.decode_skeleton(entry["arguments"])
     shardings = entry["out_shardings"]
     report = from_dict(Report, container.decompress(pick(blobs, entry["report"])))
-    if loops := plan.all_loops():
-        report = replace(report, schedules=tuple(schedule_record(x, plan.ipus) for x in loops))
+    remade = tuple(schedule_record(loop, plan.ipus) for loop in plan.all_loops())
+    report = replace(report, schedules=remade + report.schedules)
     return Saved(
         name=str(entry["name"]),
         plan=plan,

@@ -100,6 +100,8 @@ class _Encoder:
             ],
             "carries": loop.carries,
             "pipeline": self._blobs.add(pipeline) if pipeline else None,
+            "while": loop.is_while,
+            "in_flight": int(loop.in_flight),
         }
 
     def _task(self, run: Run, plan: Plan) -> int:
@@ -220,7 +222,8 @@ class _Decoder:
             if [lane for lane in pipeline.schedule.lanes if lane in actions] != list(actions):
                 raise ValueError("a loop's actions are not its schedule's")
         carries = tuple(Carry(*map(whole_number, carry)) for carry in entry["carries"])
-        return Iterate(trips, actions, carries, pipeline)
+        is_while, in_flight = bool(entry.get("while")), whole_number(entry.get("in_flight", 0))
+        return Iterate(trips, actions, carries, pipeline, is_while=is_while, in_flight=in_flight)
 
     def _task(self, entry: Mapping[str, Any]) -> Task:
         return Task(
