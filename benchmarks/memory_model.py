@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.core import ShapedArray
 
 import jipu
 from benchmarks import published
@@ -21,15 +22,17 @@ from jipu.ir.cost import size_bytes
 from jipu.options import RECOMPUTE_MODES
 from jipu.plan.types import Run
 from jipu.run.compile import unit_of
+from jipu.run.devices import struct_of
 
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def xla_peaks(executable: jipu.Executable) -> list[int]:
-    """Bytes on each IPU's device, for a step with one replica and no loop around it."""
+    """Bytes on a device of each IPU, for a step with one replica and no loop around it."""
     executor = executable._executor
     lowered = executor.lowered
-    sizes = [size_bytes(buffer.aval) for buffer in lowered.plan.buffers]
+    arrays = (struct_of(buffer, lowered.devices) for buffer in lowered.plan.buffers)
+    sizes = [size_bytes(ShapedArray(x.sharding.shard_shape(x.shape), x.dtype)) for x in arrays]
     added = {}
     for run in (each for each in lowered.plan.walk() if isinstance(each, Run)):
         analysis = executor.compiled[unit_of(run, lowered)].memory_analysis()

@@ -1,6 +1,7 @@
 """Fine-tune a pretrained Llama as a pipeline, with its embedding tied.
 
 A run with --checkpoints resumes from the latest one there, under any --stages and --replicas.
+With --data or --tensor, each stage runs on a mesh of that many devices.
 Needs the `llama` extra: pip install -e '.[llama]'.
 """
 
@@ -9,6 +10,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import AxisType, Mesh
 from tqdm import tqdm
 
 import jipu
@@ -37,6 +40,27 @@ def load_model(folder: Path, stages: int, context: int) -> llama.Llama:
     if stages > config.layers:
         raise SystemExit(f"--stages is {stages}, but the model has only {config.layers} layers.")
     return llama_checkpoint.load(folder, replace(config, stages=stages))
+
+
+def make_mesh(args: argparse.Namespace) -> Mesh | None:
+    if args.data == args.tensor == 1:
+        return None
+    sizes = args.stages, args.data, args.tensor
+    return jax.make_mesh(sizes, ("stage", "data", "model"), (AxisType.Auto,) * 3)
+
+
+def make_step(mesh: Mesh | None, replicas: int = 1) -> Any:
+    if mesh is None:
+        return jipu.nnx.jit(
+            llama.train_step, jipu.Options(replicas=replicas), donate_argnums=(0, 1)
+        )
+    return jipu.nnx.jit(
+        partial(llama.train_step, rows=mesh.shape["data"]),
+        jipu.Options(mesh=mesh),
+        donate_argnums=(0, 1),
+        # The optimizer's state takes the specs of its weights.
+        in_shardings=(llama.tensor_parallel(), None, jax.P("data")),
+    )
 
 
 def train(
@@ -81,9 +105,8 @@ def run(args: argparse.Namespace) -> tuple[float, float]:
 
     updates = make_optimizer(args.steps)
     optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, updates, wrt=nnx.Param), model)
-    step = jipu.nnx.jit(
-        llama.train_step, jipu.Options(replicas=args.replicas), donate_argnums=(0, 1)
-    ).compile(model, optimizer, next(training.random_batches(seen, args.batch, args.context))[0])
+    batch, _ = next(training.random_batches(seen, args.batch, args.context))
+    step = make_step(mesh := make_mesh(args), args.replicas).compile(model, optimizer, batch)
     print(step.report, flush=True)
 
     shardings = step.input_shardings[:2]
@@ -96,7 +119,8 @@ def run(args: argparse.Namespace) -> tuple[float, float]:
     nnx.update(model, state[0])
     nnx.update(optimizer, state[1])
 
-    evaluate = jipu.jit(llama.evaluate)  # it changes nothing, so plain jipu.jit will do
+    # It changes nothing, so plain jipu.jit will do.
+    evaluate = jipu.jit(llama.evaluate, jipu.Options(mesh=mesh))
     before = math.exp(evaluate(model, windows))
     train(step, (model, optimizer), done, seen, checkpoints, args)
     after = math.exp(evaluate(model, windows))
@@ -111,8 +135,10 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     for name, default, meaning in (
         ("--stages", 4, "parts that the layers are cut into"),
         ("--replicas", 1, "copies of the pipeline"),
+        ("--data", 1, "devices of a stage that share a micro-batch, a window each"),
+        ("--tensor", 1, "devices of a stage that share each matrix"),
         ("--steps", 20, "in all, those before resuming included"),
-        ("--batch", 4, "windows per step, each a micro-batch"),
+        ("--batch", 4, "windows per step"),
         ("--context", 128, "tokens per window"),
         ("--save-every", 10, "steps between checkpoints"),
     ):
@@ -120,12 +146,17 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         parser.add_argument(name, type=training.positive, default=default, help=described)
     parser.add_argument("--checkpoints", type=Path, help="a folder to save to and resume from")
     args = parser.parse_args(argv)
-    if args.batch % args.replicas:
-        parser.error(f"--batch is {args.batch}. Give a multiple of --replicas, {args.replicas}.")
+    for name, count in ("--replicas", args.replicas), ("--data", args.data):
+        if args.batch % count:
+            parser.error(f"--batch is {args.batch}. Give a multiple of {name}, {count}.")
+    if args.replicas > 1 and args.data * args.tensor > 1:
+        parser.error("With --data or --tensor, give --data in place of --replicas.")
     return args
 
 
 if __name__ == "__main__":
     arguments = parse_arguments()
-    jipu.configure(devices=arguments.stages * arguments.replicas)
+    jipu.configure(
+        devices=arguments.stages * arguments.replicas * arguments.data * arguments.tensor
+    )
     run(arguments)

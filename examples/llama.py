@@ -65,9 +65,10 @@ def loss(model: Llama, windows: Array) -> Array:
 # The steps.
 
 
-def train_step(model: Llama, optimizer: nnx.Optimizer, windows: Array) -> Array:
-    """Updates the model in place. Each window is a micro-batch."""
-    value, grads = jipu.nnx.value_and_grad(loss, micro_batches=len(windows))(model, windows)
+def train_step(model: Llama, optimizer: nnx.Optimizer, windows: Array, rows: int = 1) -> Array:
+    """Updates the model in place. A micro-batch has `rows` windows."""
+    gradient = jipu.nnx.value_and_grad(loss, micro_batches=len(windows) // rows)
+    value, grads = gradient(model, windows)
     optimizer.update(model, grads)
     return value
 
@@ -75,6 +76,19 @@ def train_step(model: Llama, optimizer: nnx.Optimizer, windows: Array) -> Array:
 def evaluate(model: Llama, windows: Array) -> Array:
     """The loss on `[micro_batches, time + 1]` windows."""
     return jipu.pipeline(loss, micro_batches=len(windows), collect="mean")(model, windows)
+
+
+def tensor_parallel(axis: str = "model") -> nnx.StateSharding:
+    """Megatron's layout: each block's first matrices are split by column, and its last by row."""
+    named = lambda *names: nnx.Any(*map(nnx.PathContains, names))  # noqa: E731
+    return nnx.StateSharding(
+        {
+            named("query", "key", "value", "gate", "up"): jax.P(None, None, axis),
+            named("out", "down"): jax.P(None, axis),
+            named("embedding"): jax.P(None, axis),
+            ...: jax.P(),
+        }
+    )
 
 
 # The layers.

@@ -13,6 +13,7 @@ from flax import nnx
 
 from jipu.api.adapter import Adapter, Arguments
 from jipu.api.jit import Jitted
+from jipu.api.meshes import FoundLater
 from jipu.api.selection import select, split_static
 from jipu.api.staged import LEFT_OUT_OF_JIT, decorator_or_call
 from jipu.errors import refusal
@@ -36,12 +37,14 @@ def jit(
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
+    in_shardings: Any = None,
     **left_out: Any,
 ) -> Any:
     """`nnx.jit`, with each marked stage on its own device. The arguments are `jipu.jit`'s.
 
     What the step changes in its modules, optimizers, metrics and random streams is written back to
-    them. All their arrays come back on their stages' devices; donate them to spare a copy.
+    them. All their arrays come back on their stages' devices; donate them to spare a copy. For an
+    object, `in_shardings` takes one spec, an `nnx.StateSharding`, or an `nnx.State` of specs.
 
     >>> from flax import nnx
     >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
@@ -58,7 +61,7 @@ def jit(
     def make(function: Callable[..., Any], options: Options) -> _Jitted:
         donated = select("donate", function, donate_argnums, donate_argnames)
         static = select("static", function, static_argnums, static_argnames)
-        return _Jitted(function, options, (donated, static))
+        return _Jitted(function, options, (donated, static, in_shardings))
 
     return decorator_or_call(f, options, make)
 
@@ -131,10 +134,10 @@ class _Flat:
     def __init__(self, graph: Any, values: Any, paths: Any = None) -> None:
         self.graph = graph
         self.values = values
-        self.paths: Callable[[], Sequence[tuple[Any, ...]]] | None = paths
+        self.paths: Callable[[], Sequence[tuple[Any, Any]]] | None = paths  # with its variable
 
     def with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        paths = self.paths() if self.paths else [(i,) for i in range(len(self.values))]
+        paths = [at for at, _ in self.paths()] if self.paths else zip(range(len(self.values)))
         keys = (jax.tree_util.GetAttrKey(".".join(map(str, path)) or "value") for path in paths)
         return list(zip(keys, self.values, strict=True)), self.graph
 
@@ -156,7 +159,7 @@ def _flattened(tree: Any, tag: Any) -> tuple[Any, list[Any]]:
     def paths_of(i: int) -> Any:
         if not paths:
             with nnx.split_context() as context:
-                paths.update((j, context.flatten(x)[1].paths) for j, x in objects.items())
+                paths.update((j, list(context.flatten(x)[1])) for j, x in objects.items())
         return paths[i]
 
     with nnx.split_context(tag) as context:
@@ -182,7 +185,7 @@ def _restored(tree: Any, tag: Any, is_inner: bool) -> Any:
 class _Jitted(Adapter):
     def __init__(self, function: Callable[..., Any], options: Options, settings: Any) -> None:
         super().__init__(function, options, settings)
-        donated, self._static = settings
+        donated, self._static, in_shardings = settings
 
         @functools.wraps(function, updated=())
         def on_arrays(*args: Any, **kwargs: Any) -> Any:
@@ -204,7 +207,8 @@ class _Jitted(Adapter):
                 return [_Flat(None, flat.values) for flat in after], result
             return _flattened((objects, result), self)[0]
 
-        self._step = Jitted(on_arrays, options, donated, self._static, None)
+        later = None if in_shardings is None else FoundLater(_by_array, in_shardings, {})
+        self._step = Jitted(on_arrays, options, donated, self._static, None, later)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._each_traced(nnx.clone, (args, kwargs))
@@ -253,6 +257,38 @@ class _Jitted(Adapter):
         args = tuple(None if i in fixed else arg for i, arg in enumerate(args))
         args, kwargs = change((args, kwargs | dict.fromkeys(named)))
         return tuple(fixed.get(i, arg) for i, arg in enumerate(args)), kwargs | named
+
+
+def _by_array(in_shardings: Any, known: dict[Any, Any], args: tuple[Any, ...]) -> Any:
+    """`in_shardings` as a prefix of `args`, whose objects are `_Flat`s."""
+
+    def spread(entry: Any, tree: Any) -> Any:
+        if isinstance(entry, nnx.State):
+            pairs = nnx.to_flat_state(entry)
+            specs = {path: x.get_raw_value() if _is_object(x) else x for path, x in pairs}
+            find = lambda path, _: specs.get(path)  # noqa: E731
+        elif isinstance(entry, nnx.StateSharding):
+            find = entry.map_prefix
+        else:
+            return entry
+        if not isinstance(tree, _Flat) or tree.paths is None:
+            raise refusal(
+                f"in_shardings has an nnx.{type(entry).__name__} for what is not an NNX object.",
+                "Give a PartitionSpec, a sharding or None there.",
+            )
+        return _Flat(tree.graph, [find(*pair) for pair in tree.paths()])
+
+    if (structure := jax.tree.structure(args)) not in known:
+        prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
+        is_entry = lambda x: x is None or isinstance(x, nnx.State | nnx.StateSharding)  # noqa: E731
+        try:
+            known[structure] = jax.tree.map(spread, prefix, args, is_leaf=is_entry)
+        except ValueError as error:
+            raise refusal(
+                f"in_shardings is not a prefix of the arguments: {error!s:.200}",
+                "Give an entry for each positional argument that is not static.",
+            ) from None
+    return known[structure]
 
 
 def _objects(tree: Any) -> list[Any]:

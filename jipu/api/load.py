@@ -20,6 +20,7 @@ from jipu.archive.file import Saved
 from jipu.archive.frozen import read_frozen
 from jipu.errors import Error
 from jipu.files import path_text
+from jipu.mesh.grid import no_mesh_set
 from jipu.plan.types import Plan
 from jipu.report.printable import printable
 from jipu.report.report import Report
@@ -43,7 +44,8 @@ def load(path: str | os.PathLike[str]) -> Executable:
     path = path_text(path)
     steps = read_runnable(path)
     unfrozen = range(len(steps[0].frozen), max(len(step.names) for step in steps))
-    return Loaded(steps, compile_steps(path, steps, unfrozen))
+    with no_mesh_set():
+        return Loaded(steps, compile_steps(path, steps, unfrozen))
 
 
 def load_frozen(path: str | os.PathLike[str]) -> tuple[Any, ...]:

@@ -31,6 +31,10 @@ from jipu.trace.arguments import leaf_names, spread_prefix
 from jipu.trace.step import Step
 
 
+class FoundLater(functools.partial[Any]):
+    """An `in_shardings` that is a function of the positional arguments."""
+
+
 def with_current_mesh(options: Options) -> Options:
     """`options`, with the mesh that `jax.set_mesh` has set if they name none."""
     if options.mesh is not None or (abstract := jax.sharding.get_abstract_mesh()).empty:
@@ -62,7 +66,8 @@ def argument_shardings(
     owns = (getattr(leaf, "sharding", None) for leaf in leaves)
     shardings: list[Any] = [own if isinstance(own, NamedSharding) else None for own in owns]
     if in_shardings is not None:
-        prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
+        prefix = in_shardings(args) if isinstance(in_shardings, FoundLater) else in_shardings
+        prefix = tuple(prefix) if isinstance(prefix, list) else prefix
         for position, given in enumerate(spread_prefix("in_shardings", prefix, args)):
             if not isinstance(given, Sharding | PartitionSpec | None):
                 raise refusal(

@@ -15,6 +15,7 @@ from jipu.archive import file, trees
 from jipu.archive.file import Saved
 from jipu.errors import Error, check_choice, refusal
 from jipu.files import path_text
+from jipu.mesh.grid import no_mesh_set
 from jipu.run.collectives import is_readable
 from jipu.trace.arguments import describe
 
@@ -39,7 +40,9 @@ def write_steps(
                 "frozen holds arrays that are on another process's devices.",
                 "Fetch them first, with jipu.device_get in every process.",
             )
-    file.write(path, [replace(step, frozen_count=rests[0].start, frozen=leaves) for step in steps])
+    steps = [replace(step, frozen_count=rests[0].start, frozen=leaves) for step in steps]
+    with no_mesh_set():
+        file.write(path, steps)
 
 
 def _check_frozen(frozen: Any, step: Saved) -> None:

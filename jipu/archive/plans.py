@@ -14,6 +14,7 @@ from jipu.archive.container import Blobs, check_limit, compress, decompress
 from jipu.archive.pipelines import decode_pipeline, decode_stage, encode_pipeline, encode_stage
 from jipu.archive.programs import LoadedFunction, Module, check_no_callbacks, export_task
 from jipu.ir.cost import Work
+from jipu.mesh.grid import Grid, tracing_on
 from jipu.plan.types import (
     Buffer,
     Carry,
@@ -68,6 +69,7 @@ class _Encoder:
             ],
             "instructions": [self._instruction(each, plan) for each in plan.instructions],
             "results": list(plan.results),
+            "mesh": plan.grid and dataclasses.asdict(plan.grid),
         }
 
     def _instruction(self, instruction: Instruction, plan: Plan) -> dict[str, Any]:
@@ -120,7 +122,8 @@ class _Encoder:
         if (program := run.task.program) not in self._numbers:
             inputs = [plan.buffers[number].aval for number in run.inputs]
             outputs = [plan.buffers[number].aval for number in run.outputs]
-            module = export_task(run.task, inputs, outputs, self._platforms)
+            with tracing_on(plan.mesh_of(run)):
+                module = export_task(run.task, inputs, outputs, self._platforms)
             entry = {
                 "name": program.name,
                 "blob": self._blobs.add(module.code),
@@ -186,9 +189,20 @@ class _Decoder:
             constants=constants,
             instructions=tuple(map(self._instruction, entry["instructions"])),
             results=tuple(map(whole_number, entry["results"])),
+            grid=self._grid(entry["mesh"]) if entry.get("mesh") else None,
         )
         check_plan(plan)
         return plan
+
+    def _grid(self, entry: Mapping[str, Any]) -> Grid:
+        inner = tuple((str(name), whole_number(size)) for name, size in entry["inner"])
+        grid = Grid(
+            whole_number(entry["stages"]), inner, tuple(map(whole_number, entry["devices"]))
+        )
+        count, devices = grid.stages * self._replicas * grid.inner_size, entry["devices"]
+        if grid.stages < self._ipus or not 0 < count == len(devices) == len(set(devices)):
+            raise ValueError("the mesh does not match its devices")
+        return grid
 
     def _instruction(self, entry: Mapping[str, Any]) -> Instruction:
         if entry["do"] == "iterate":

@@ -1,4 +1,4 @@
-"""A `Program` as StableHLO, for one replica on one device.
+"""A `Program` as StableHLO, for one replica and with whole arrays.
 
 The file holds the bare module. JAX's serialized wrapper around one has a life of months, and
 StableHLO's own bytecode one of years.
@@ -23,6 +23,7 @@ from jipu.archive.arrays import data_struct, from_data, to_data
 from jipu.errors import refusal
 from jipu.ir.convert import with_type
 from jipu.ir.ops import nested_eqns
+from jipu.mesh.grid import tracing_on
 from jipu.plan.types import Task
 
 # The version of StableHLO that JAX 0.10 writes, and so the newest that every supported JAX reads.
@@ -52,9 +53,11 @@ class LoadedFunction:
         """This JAX's wrapper for a function of the same types, around the saved module."""
         results = list(map(data_struct, self.outputs))
         blank = jax.jit(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
-        exported = jax.export.export(blank, platforms=self.platforms)
+        with tracing_on(None):  # a wrapper for one device may be called on any number
+            exported = jax.export.export(blank, platforms=self.platforms)
+            wrapper = exported(*map(data_struct, self.inputs))
         return dataclasses.replace(
-            exported(*map(data_struct, self.inputs)),
+            wrapper,
             mlir_module_serialized=self.module.code,
             module_kept_var_idx=self.module.kept,
             calling_convention_version=self.module.calling_convention,

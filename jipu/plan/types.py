@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Var
+from jax.sharding import AbstractMesh
 
 from jipu.ir.cost import Work
 from jipu.ir.ops import Op, Origin, Region, Stage
-from jipu.mesh.grid import Grid, Spec
-from jipu.options import STAGE_AXIS
+from jipu.mesh.grid import Grid, Spec, auto_mesh
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.schedule.actions import Lane, Schedule
 from jipu.schedule.simulate import Costs, Timeline, simulate
 
@@ -237,6 +238,13 @@ class Plan:
         if isinstance(instruction, Run):
             return instruction.task.stage.ipus
         return self.buffers[instruction.outputs[0]].placement.ipus
+
+    def mesh_of(self, run: Run) -> AbstractMesh | None:
+        """The mesh that its program needs around it, if it may name that mesh's axes."""
+        if not self.inner_axes:
+            return None
+        own = {STAGE_AXIS: len(run.task.stage.ipus), REPLICA_AXIS: self.replicas}
+        return auto_mesh({name: size for name, size in own.items() if size > 1} | self.inner_axes)
 
     def walk(self) -> Iterator[Instruction]:
         return nested(self.instructions)

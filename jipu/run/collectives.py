@@ -31,6 +31,7 @@ from jipu.run.devices import (
     mesh_of,
     put,
 )
+from jipu.run.relocation import can_relocate, relocated
 
 _made_together: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
@@ -70,7 +71,7 @@ def watching_peers() -> Iterator[None]:
 
 
 def move(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
-    """Each value on its sharding, if it has one. What changes process goes through the hosts."""
+    """Each value on its sharding, if it has one. See `relocation` for those that skip the hosts."""
     if jax.process_count() == 1:
         pairs = zip(values, shardings, strict=True)
         return [x if sharding is None else put(x, sharding) for x, sharding in pairs]
@@ -91,6 +92,7 @@ def travellers(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> l
         and isinstance(value, jax.Array)
         and value.sharding != sharding
         and (id(value) in _made_together or not value.is_fully_addressable)
+        and not can_relocate(value, sharding)
     ]
 
 
@@ -116,6 +118,8 @@ def place(value: Any, sharding: Any) -> Any:
     """Puts this process's share of a value that it can read on `sharding`."""
     if isinstance(value, jax.Array) and value.sharding == sharding:
         return value
+    if can_relocate(value, sharding):
+        return made_together(relocated(value, sharding))
     data = key_data(value)
     if not (isinstance(data, jax.Array) and data.is_fully_addressable):
         # A copy, since a device may adopt host memory, which its owner could go on to change.
@@ -232,6 +236,7 @@ def _readable(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> li
     """
     lacking = [
         not (is_readable(value) or value.sharding == sharding)
+        and not (sharding and can_relocate(value, sharding))
         for value, sharding in zip(values, shardings, strict=True)
     ]
     readable = list(values)

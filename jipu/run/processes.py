@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.export
 import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Sharding
@@ -17,12 +18,14 @@ from jipu.errors import refusal
 from jipu.ir.convert import struct
 from jipu.lower.devices import DeviceMap
 from jipu.lower.passes import lower
+from jipu.mesh.grid import tracing_on
 from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run
 from jipu.run import collectives, nans
 from jipu.run.agreement import Agreement, agree
 from jipu.run.compile import Unit, compile_units, units_of
 from jipu.run.devices import local_devices, struct_of
 from jipu.run.executor import Executor, Function, Watcher
+from jipu.run.relocation import from_own_shards
 
 _WHEREABOUTS = "where the arrays that it passes are"
 
@@ -105,7 +108,8 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         if isinstance(instruction, Run):
             if (program := instruction.task.program) not in programs:
                 inputs = [plan.buffers[slot].aval for slot in instruction.inputs]
-                programs[program] = _code_digest(program.function, inputs)
+                with tracing_on(plan.mesh_of(instruction)):
+                    programs[program] = _code_digest(program.function, inputs)
             detail = programs[program]
         elif isinstance(instruction, Exchange):
             detail = instruction.how
@@ -123,6 +127,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         "the call that it makes": b"step",
         "the arguments' shapes or dtypes": _digest(map(_type, plan.arguments)),
         "the number of IPUs or replicas": _digest([plan.ipus, plan.replicas]),
+        "the mesh": _digest([plan.grid]),
         "the function or its options": _digest([*order, *places, plan.results]),
         "the values that the function closes over": _digest(map(_content, plan.constants.values())),
     }
@@ -130,7 +135,8 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
 
 def _code_digest(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> str:
     """A jaxpr's text holds addresses and leaves out constants; StableHLO's does neither."""
-    text = jax.jit(function).lower(*map(struct, avals)).as_text()
+    traced = jax.jit(function).trace(*map(struct, avals))
+    text = traced.lower(lowering_platforms=(jax.export.default_export_platform(),)).as_text()
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -174,6 +180,8 @@ def _sender(
         return lambda _: _absent(result)
     if sources == targets or len({device.process_index for device in sources + targets}) == 1:
         return lambda value: jax.device_put(value, result.sharding)
+    if all(a.process_index == b.process_index for a, b in zip(sources, targets, strict=True)):
+        return functools.partial(from_own_shards, sharding=result.sharding)
     return collectives.sender(sources, targets, result)
 
 

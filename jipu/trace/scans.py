@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jipu import compat
 from jipu.errors import source_line
-from jipu.ir.convert import with_type
+from jipu.ir.convert import struct, with_type
 from jipu.ir.ops import Origin
 from jipu.trace.marks import mark_p
 
@@ -32,7 +32,7 @@ def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
 def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     """What `one_trip` carries at first: the trip count, the scan's carry and room for its ys."""
     _, carry, _ = _split(eqn, operands)
-    ys = [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[len(carry) :]]
+    ys = [_zeros(struct(var.aval)) for var in eqn.outvars[len(carry) :]]
     return [jnp.int32(0), *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
@@ -71,6 +71,10 @@ def name_stacks(eqns: Sequence[JaxprEqn], differentiated: bool) -> list[Any]:
             if not is_whole and scan_line in callers:
                 stacks[position] = outer_scopes + scopes, outer_transforms + transforms
     return stacks
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding)
 
 
 def _typed_as(results: Sequence[core.Var], values: Sequence[Any]) -> list[Any]:

@@ -80,6 +80,32 @@ def test_a_run_on_4_stages_resumes_on_2_stages_with_2_replicas(run, tmp_path, mo
         run("--steps", 5, "--checkpoints", resumed)
 
 
+def test_the_same_model_trains_on_a_mesh_as_under_nnx_jit(tmp_path):
+    write_checkpoint(tmp_path)
+    mesh = jax.make_mesh((2, 2, 2), ("stage", "data", "model"), (jax.sharding.AxisType.Auto,) * 3)
+    windows, _ = next(training.random_batches(np.arange(99) % len(WORDS), 4, context=8))
+
+    def trained(step):
+        model = finetune_llama.load_model(tmp_path, stages=2, context=8)
+        optimizer = nnx.Optimizer(model, finetune_llama.make_optimizer(3), wrt=nnx.Param)
+        return model, [float(step(model, optimizer, windows)) for _ in range(3)]
+
+    model, losses = trained(finetune_llama.make_step(mesh))
+    with jax.set_mesh(mesh):
+        specs = llama.tensor_parallel(), None, jax.P("data")
+        _, expected = trained(nnx.jit(partial(llama.train_step, rows=2), in_shardings=specs))
+
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+    assert losses[0] > losses[-1]
+    kernel = model.layers.mlp.up.kernel.get_raw_value()
+    assert [shard.data.size for shard in kernel.addressable_shards] == [kernel.size // 4] * 8
+
+
+def test_the_script_runs_on_a_mesh(run, capsys):
+    before, after = run("--steps", 2, "--stages", 2, "--data", 2, "--tensor", 2)
+    assert before > after and "8 virtual IPUs" in capsys.readouterr().out
+
+
 def test_a_checkpoint_of_another_model_is_explained(tmp_path):
     checkpoints = Checkpoints(tmp_path)
     checkpoints.save(1, {"weight": jax.numpy.ones(3)})

@@ -109,3 +109,37 @@ def training(step, params, x, steps=2):
         params, state, value = step(params, state, x)
         losses.append(value)
     return params, state, losses
+
+
+EXPERTS = 4
+BY_EXPERT = {"table": P(), "gate": P(), "up": P(None, "model"), "down": P(None, "model")}
+
+
+def expert_parameters():
+    shapes = {
+        "table": (VOCABULARY, WIDTH),
+        "gate": (LAYERS, WIDTH, EXPERTS),
+        "up": (LAYERS, EXPERTS, WIDTH, HIDDEN),
+        "down": (LAYERS, EXPERTS, HIDDEN, WIDTH),
+    }
+    rng = np.random.default_rng(0)
+    return {name: 0.2 * rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
+
+
+def experts(h, w, exchange=lambda x, *_: x):
+    """Each token goes to its best expert. `exchange` trades the expert axis for the token axis."""
+    tokens = h.reshape(-1, WIDTH)
+    scores = jax.nn.softmax(tokens @ w["gate"])
+    chosen = jax.nn.one_hot(scores.argmax(-1), EXPERTS)
+    sent = exchange(jnp.einsum("te,td->etd", chosen, tokens), 0, 1)
+    back = exchange(jax.nn.relu(sent @ w["up"]) @ w["down"], 1, 0)
+    return h + jnp.einsum("te,etd->td", chosen * scores, back).reshape(h.shape)
+
+
+def spread_experts(mesh):
+    def exchange(x, split, join):
+        return jax.lax.all_to_all(x, "model", split, join, tiled=True)
+
+    rows, specs = P("data", "model"), {"gate": P(), "up": P("model"), "down": P("model")}
+    layer = functools.partial(experts, exchange=exchange)
+    return jax.shard_map(layer, mesh=mesh, in_specs=(rows, specs), out_specs=rows)

@@ -73,3 +73,71 @@ def test_jax_jit_runs_the_same_step_on_the_same_mesh(case):
         step = jax.jit(models.step_with(models.loss_with(layer, **cuts)))
         *_, losses = models.training(step, params, x, steps=1)
     assert_close(losses, expected()[1][:1])
+
+
+def test_a_mixture_of_experts_exchanges_its_tokens():
+    start, x = models.expert_parameters(), models.tokens()
+    function = models.step_with(models.loss_with(models.spread_experts(CUBE)))
+    params, rows = models.placed(CUBE, (models.BY_EXPERT, P("data")), (start, x))
+    with jax.set_mesh(CUBE):
+        trained, _, losses = models.training(jipu.jit(function), params, rows)
+        assert_close(losses, models.training(jax.jit(function), params, rows)[2])
+    plain = models.plain_training(models.loss_with(models.experts), start, x)
+    jax.tree.map(assert_close, jax.device_get((trained, losses)), plain)
+    assert {shard.data.size for shard in trained["up"].addressable_shards} == {start["up"].size / 4}
+
+
+@pytest.mark.parametrize("case", ["shard_map", "replicas", "explicit"])
+def test_a_saved_step_keeps_its_shardings(case, tmp_path):
+    mesh, specs, rows, layer, cuts, options = CASES[case]
+    params, x = models.placed(mesh, (specs, rows), (models.parameters(), models.tokens()))
+    step = jipu.jit(models.step_with(models.loss_with(layer, **cuts)), jipu.Options(**options))
+    with jax.set_mesh(mesh):
+        compiled = step.compile(params, models.OPTIMIZER.init(params), x)
+        compiled.save(tmp_path / "step.jipu")
+        loaded = jipu.load(tmp_path / "step.jipu")
+        params, _, losses = models.training(loaded, params, x)
+
+    jax.tree.map(assert_close, jax.device_get((params, losses)), expected())
+    assert loaded.input_shardings[0] == compiled.input_shardings[0]
+    assert params["up"].sharding == compiled.input_shardings[0]["up"]
+
+
+def test_an_initialiser_makes_each_shard_in_place():
+    step = jipu.jit(
+        models.step_with(models.loss_with(mlp)),
+        jipu.Options(mesh=CUBE),
+        in_shardings=(TENSOR, None, P("data")),
+    )
+
+    def initialise(key):
+        shapes = models.parameters()
+        params = {name: jax.random.normal(key, w.shape) for name, w in shapes.items()}
+        return params, models.OPTIMIZER.init(params)
+
+    shapes = jax.eval_shape(initialise, key := jax.random.key(0))
+    wanted = step.compile(*shapes, models.tokens()).input_shardings[:2]
+    initialiser = jipu.jit(initialise, jipu.Options(mesh=CUBE), out_shardings=wanted)
+    made = initialiser(key)
+
+    assert jax.tree.map(lambda x: x.sharding, made) == wanted
+    jax.tree.map(assert_close, jax.device_get(made), initialise(key))
+    whole = sum(x.nbytes for x in jax.tree.leaves(made))
+    assert max(memory.total for memory in initialiser.report(key).memory) < whole
+
+
+def test_a_scan_of_steps_with_explicit_axes_stacks_its_results():
+    step = models.step_with(models.loss_with(models.explicit))
+
+    def several(params, batches):
+        def one(carry, x):
+            *carry, value = step(*carry, x)
+            return tuple(carry), (value, x + 1)
+
+        return jax.lax.scan(one, (params, models.OPTIMIZER.init(params)), batches)[1]
+
+    batches = np.stack([models.tokens()] * 2)
+    args = models.placed(TYPED, (TENSOR, P(None, "data")), (models.parameters(), batches))
+    with jax.set_mesh(TYPED):
+        losses, following = jipu.jit(several)(*args)
+    jax.tree.map(assert_close, (list(np.asarray(losses)), following), (expected()[1], batches + 1))

@@ -8,7 +8,9 @@ import pickle
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,8 @@ import numpy as np
 import optax
 
 import jipu
+from jipu.run import collectives
+from tests.mesh import models as on_mesh
 from tests.oracle import compilations, normal, training_step
 from tests.stacks import models
 
@@ -128,6 +132,72 @@ def initialise_in_place():
     carry = jipu.jit(lambda: start(ipus)[:2], out_shardings=wanted)()
     in_place = jax.tree.map(lambda x, sharding: x.sharding == sharding, carry, wanted)
     return jipu.device_get(carry), all(jax.tree.leaves(in_place))
+
+
+def mesh_of(layout):
+    """Each process holds one stage, or else one half of the "data" axis of both."""
+    devices = np.reshape(jax.devices(), (2, 2, 2))
+    devices = devices if layout == "stage_in_each" else devices.swapaxes(0, 1)
+    return jax.sharding.Mesh(devices, ("stage", "data", "model"))
+
+
+def own_rows(rows):
+    """A global array, of which each process is given only its half."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))
+    own = np.split(rows, jax.process_count())[jax.process_index()]
+    return jax.make_array_from_process_local_data(sharding, own) if jax.process_count() > 1 else own
+
+
+def sharded(layout, jit=jipu.jit):
+    """The weights are made in place, and no array is gathered on a host."""
+
+    def initialise():
+        params = {name: 1 * jnp.asarray(w) for name, w in on_mesh.parameters().items()}
+        return params, on_mesh.OPTIMIZER.init(params)
+
+    function = on_mesh.step_with(on_mesh.loss_with(on_mesh.constrained("data")))
+    specs, losses = (on_mesh.TENSOR, None, jax.P("data")), []
+    x = own_rows(on_mesh.tokens())
+    with (
+        jax.set_mesh(mesh_of(layout)),
+        mock.patch.object(collectives, "share", wraps=collectives.share) as spy,
+    ):
+        step = jit(function, in_shardings=specs, donate_argnums=(0, 1))
+        wanted = step.lower(*jax.eval_shape(initialise), x).compile().input_shardings
+        state = jit(initialise, out_shardings=(wanted if jit is jipu.jit else wanted[0])[:2])()
+        for _ in range(3):
+            *state, value = step(*state, x)
+            losses.append(float(value))
+    return {
+        "values": jipu.device_get((state[0], np.array(losses))),
+        "holders": sorted({d.process_index for d in state[0]["table"].sharding.device_set}),
+        "gathered": spy.call_count,
+    }
+
+
+def stage_in_each():
+    return sharded("stage_in_each")
+
+
+def stages_across():
+    return sharded("stages_across")
+
+
+def llama_across(plain=False):
+    """The example's losses; none where NNX cannot be imported."""
+    try:
+        from flax import nnx
+    except ImportError:
+        return []
+    from examples import finetune_llama, llama
+
+    config = llama.Config(16, 8, 2, 16, 32, 4, 2, 4, stages=2)
+    model = jax.device_get(jax.jit(lambda: llama.Llama(config, nnx.Rngs(0)))())
+    optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
+    windows = own_rows(on_mesh.tokens(8, 9) % 16)
+    mesh = mesh_of("stages_across")
+    step = nnx.jit(partial(llama.train_step, rows=2)) if plain else finetune_llama.make_step(mesh)
+    return [float(step(model, optimizer, windows)) for _ in range(2)]
 
 
 def compiled_programs():

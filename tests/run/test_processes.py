@@ -22,7 +22,7 @@ CASES += " stacked dispatch_ahead part_ways"
 
 def test_two_processes(tmp_path):
     """One test, so that parallel test runners do not each start a pair."""
-    run = launch(tmp_path)
+    run = launch(tmp_path, [*CASES.split(), "differ", "die"])
     check_training_matches_one_process(run, "stages", holders=[[0], [1]])
     check_training_matches_one_process(run, "replicas", holders=[[0, 1], [0, 1]])
     check_loops_keys_and_results_that_change_process(run)
@@ -33,7 +33,18 @@ def test_two_processes(tmp_path):
     check_the_survivor_of_a_killed_process_ends_with_an_error(run)
 
 
-def launch(folder):
+def test_two_processes_share_a_mesh(tmp_path):
+    run = launch(tmp_path, ["stage_in_each", "stages_across", "llama_across"], devices=4)
+    expected = worker.sharded("stages_across", jax.jit)["values"]
+    for case, holders in ("stage_in_each", [0]), ("stages_across", [0, 1]):
+        for seen in run.seen(case):
+            assert_close(seen["values"], expected)
+            assert (seen["holders"], seen["gathered"]) == (holders, 0)
+    for losses in run.seen("llama_across"):
+        np.testing.assert_allclose(losses, worker.llama_across(plain=True), rtol=1e-5)
+
+
+def launch(folder, cases, devices=1):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -46,7 +57,7 @@ def launch(folder):
     processes = []
     try:
         for index in range(2):
-            arguments = map(str, (folder, port, index, 2, 1, *CASES.split(), "differ", "die"))
+            arguments = map(str, (folder, port, index, 2, devices, *cases))
             with open(folder / f"log.{index}", "w") as log:
                 processes.append(
                     subprocess.Popen(
