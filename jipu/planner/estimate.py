@@ -16,7 +16,7 @@ from jipu.planner.profile import Profile
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import depths
 from jipu.schedule.presets import PRESETS
-from jipu.schedule.simulate import Clock, Costs, simulate
+from jipu.schedule.simulate import Costs, run_rows
 
 
 class Layout(NamedTuple):
@@ -63,7 +63,6 @@ class Estimator:
             Chain(ipus, self.micro_batches, self.training)
         )
         self._depths = depths(self.schedule)
-        self._order = list(simulate(self.schedule, Costs.uniform(len(ipus), F=1, B=1, W=1)).spans)
         self._send = modelled_rates(self.options.target).transfer_seconds
 
     def learn(self, layout: Layout, shares: Sequence[float]) -> None:
@@ -102,11 +101,10 @@ class Estimator:
             {(kind, s): x for s, by_kind in enumerate(table) for kind, x in by_kind.items()}
             for table in zip(*costs, strict=True)
         )
-        clock = Clock(self.schedule, Costs(durations, delays), np.maximum)  # type: ignore[arg-type]
-        for action in self._order:
-            clock.run(action, clock.start_of(action))
+        many = Costs(durations, delays)  # type: ignore[arg-type]
+        ends, _ = run_rows(self.schedule, many, self.schedule.rows, np.maximum)
         copied = sum(self.profile.weights[span] for span in spans) - self.profile.weights[0, -1]
-        return functools.reduce(np.maximum, clock.free_at.values()) + self._copying(copied)
+        return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
 
     def _copying(self, size: np.ndarray) -> np.ndarray:
         return self._send(size * (2 if self.training else 1))

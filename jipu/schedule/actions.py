@@ -59,6 +59,13 @@ class Schedule:
         backward = ((kind, stage) for stage in reversed(stages) for kind in self.kinds[1:])
         return [*(("F", stage) for stage in stages), *backward]
 
+    @property
+    def turns_at_once(self) -> bool:
+        """Whether the last stage runs each backward pass straight after its forward pass."""
+        last = self.chain.last
+        pairs = itertools.pairwise(self.rows[self.chain.ipus[last]])
+        return all(b[:2] == ("B", last) for a, b in pairs if a[:2] == ("F", last))
+
     def first(self, micro_batches: int) -> Schedule:
         """This schedule, for fewer micro-batches."""
         rows = {

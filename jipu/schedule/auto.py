@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 from jipu.schedule.actions import Chain, Schedule
-from jipu.schedule.greedy import list_schedule
-from jipu.schedule.presets import PRESETS
-from jipu.schedule.simulate import Costs, simulate
+from jipu.schedule.greedy import list_lanes, with_lanes
+from jipu.schedule.presets import presets_for
+from jipu.schedule.simulate import Costs, duration_of
 
 # A loop's costs, with or without split backward passes.
 CostsFor: TypeAlias = Callable[[bool], Costs]
@@ -22,15 +24,21 @@ _ROUNDING = 1 + 1e-12
 def auto_schedule(chain: Chain, costs: CostsFor, limits: Mapping[int, int] = {}) -> Schedule:
     """`limits` has, by IPU, the most micro-batches that each of its stages may hold."""
     most = [max(1, limits.get(ipu, chain.micro_batches)) for ipu in chain.ipus]
-    presets = [
-        schedule
-        for schedule in (preset(chain) for preset in PRESETS.values())
-        if all(depth <= limit for depth, limit in zip(depths(schedule), most, strict=False))
+    timed = [
+        (duration_of(schedule, costs(schedule.splits_backward)), schedule)
+        for schedule in (preset(chain) for preset in presets_for(chain).values())
+        if not limits or all(d <= limit for d, limit in zip(depths(schedule), most, strict=False))
     ]
-    schedules = [*presets, *_list_schedules(chain, costs, most)]
-    times = [simulate(each, costs(each.splits_backward)).duration for each in schedules]
-    enough = min(_WORTH_MORE * min(times), *times[: len(presets)]) * _ROUNDING
-    fast = (schedule for schedule, time in zip(schedules, times, strict=True) if time <= enough)
+    enough = min(time for time, _ in timed) * _ROUNDING
+    found = []
+    for shape, splits in _shapes(chain, most):
+        shell = Schedule("auto", chain, {}, splits)
+        if _least_time(shell, costs(splits)) <= enough:
+            time, lanes = list_lanes(shell, costs(splits), shape, enough * _ROUNDING)
+            enough = min(enough, _WORTH_MORE * time * _ROUNDING)
+            found.append((time, shell, lanes))
+    fast = [schedule for time, schedule in timed if time <= enough]
+    fast += [with_lanes(shell, lanes) for time, shell, lanes in found if time <= enough]
     return min(fast, key=lambda schedule: (schedule.splits_backward, sum(depths(schedule))))
 
 
@@ -40,9 +48,23 @@ def depths(schedule: Schedule) -> tuple[int, ...]:
     return tuple(schedule.depth(stage, "F", schedule.kinds[-1]) for stage in stages)
 
 
-def _list_schedules(chain: Chain, costs: CostsFor, most: list[int]) -> Iterator[Schedule]:
+def _least_time(shell: Schedule, costs: Costs) -> float:
+    """No schedule is faster: an IPU waits for its first micro-batch, and then does all its work."""
+    chain, busy = shell.chain, Counter[int]()
+    costs = costs if shell.splits_backward else costs.joined()
+    for (_, stage), duration in costs.durations.items():
+        busy[chain.ipus[stage]] += chain.micro_batches * duration  # type: ignore[assignment]
+    # Unless the backward pass is split, the last micro-batch then has to go all the way back.
+    kinds = "F" if shell.splits_backward else shell.kinds
+    trip = (sum(costs.durations.get((k, s), 0.0) for k in kinds) for s in range(chain.last))
+    before = [0.0, *itertools.accumulate(trip)]
+    return max(before[chain.ipus.index(ipu)] + work for ipu, work in busy.items()) if busy else 0.0
+
+
+def _shapes(chain: Chain, most: list[int]) -> Iterator[tuple[tuple[int, ...], bool]]:
+    """The depths of list schedules, and whether they split; those that tend to be fastest first."""
     if not chain.training:
-        yield list_schedule("auto", chain, costs(False), most)
+        yield tuple(most), False
         return
     count = len(chain.ipus)
     ahead = range(count, 0, -1)  # the depths of 1F1B
@@ -54,9 +76,8 @@ def _list_schedules(chain: Chain, costs: CostsFor, most: list[int]) -> Iterator[
         [2 * count] * count,
         most,
     )
-    limited = (
+    limited = dict.fromkeys(
         tuple(min(*pair, chain.micro_batches) for pair in zip(s, most, strict=True)) for s in shapes
     )
-    for shape in dict.fromkeys(limited):
-        for splits in (False, True):
-            yield list_schedule("auto", chain, costs(splits), shape, splits)
+    for splits in (True, False):
+        yield from ((shape, splits) for shape in reversed(limited))

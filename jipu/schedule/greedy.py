@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from jipu.schedule.actions import Action, Chain, Schedule
-from jipu.schedule.simulate import Clock, Costs
+from jipu.schedule.actions import Action, Chain, Lane, Schedule
+from jipu.schedule.simulate import Costs, tracks_of
 
 
 def list_schedule(
@@ -18,47 +20,64 @@ def list_schedule(
     gradients only fill the gaps.
     """
     shell = Schedule(name, chain, {}, splits_backward)
-    clock = Clock(shell, costs)
-    rows: dict[int, list[Action]] = {ipu: [] for ipu in sorted(set(chain.ipus))}
-    lanes = {
-        ipu: [(kind, s) for kind in shell.kinds for s, at in enumerate(chain.ipus) if at == ipu]
-        for ipu in rows
+    return with_lanes(shell, list_lanes(shell, costs, depths)[1])
+
+
+def with_lanes(shell: Schedule, lanes: dict[int, list[Lane]]) -> Schedule:
+    """`shell`, in which each IPU takes these lanes in turn, each for its next micro-batch."""
+    numbers = {lane: iter(range(shell.chain.micro_batches)) for lane in shell.lanes}
+    rows = {
+        ipu: tuple([Action(*lane, next(numbers[lane])) for lane in row])
+        for ipu, row in sorted(lanes.items())
     }
-    done = {lane: 0 for ipu in rows for lane in lanes[ipu]}
+    return Schedule(shell.name, shell.chain, rows, shell.splits_backward)
 
-    def earliest(action: Action) -> float | None:
-        kind, stage, micro_batch = action
-        is_full = kind == "F" and micro_batch - done[shell.kinds[-1], stage] >= depths[stage]
-        if micro_batch == chain.micro_batches or (chain.training and is_full):
-            return None
-        return clock.start_of(action)
 
-    def turn(action: Action) -> int:
-        if action[:2] == ("B", chain.last):
-            return -1  # it may be one task with its forward pass
-        hops = action.stage if action.kind == "F" else 2 * chain.last + 1 - action.stage
-        return 2 * action.micro_batch + hops
+def list_lanes(
+    shell: Schedule, costs: Costs, depths: Sequence[int], limit: float = math.inf
+) -> tuple[float, dict[int, list[Lane]]]:
+    """How long that schedule takes, and its rows. It gives up once it cannot end within `limit`."""
+    chain, tracks = shell.chain, tracks_of(shell, costs)
+    count, never = chain.micro_batches, 3 * (chain.micro_batches + len(chain.ipus))
+    choices: dict[int, list[Any]] = {ipu: [] for ipu in chain.ipus}
+    affected: dict[Lane, set[int]] = {lane: {chain.ipus[lane[1]]} for lane in tracks}
+    left = dict.fromkeys(chain.ipus, 0.0)  # the work that each IPU has yet to do
+    for lane, track in tracks.items():
+        kind, stage = lane
+        ipu, hops = chain.ipus[stage], stage if kind == "F" else 2 * chain.last + 1 - stage
+        # The last stage's backward pass may be one task with its forward pass.
+        turn = -never if lane == ("B", chain.last) else hops + never * (kind == "W")
+        room = depths[stage] if kind == "F" and chain.training else count
+        choices[ipu].append((lane, *track[:3], turn, room, tracks[shell.kinds[-1], stage].ends))
+        left[ipu] += count * track.duration
+        if before := shell.prerequisite(Action(*lane, 0)):
+            affected[before[:2]].add(ipu)
 
-    def best(ipu: int) -> tuple[float, bool, int, Action] | None:
-        actions = (Action(kind, stage, done[kind, stage]) for kind, stage in lanes[ipu])
-        options = [
-            (start, action.kind == "W", turn(action), action)
-            for action in actions
-            if (start := earliest(action)) is not None
-        ]
-        return min(options, default=None)
-
-    queue = [choice for ipu in rows if (choice := best(ipu))]
-    heapq.heapify(queue)
-    while queue:
-        choice = heapq.heappop(queue)
-        start, *_, action = choice
-        if choice != best(ipu := chain.ipus[action.stage]):
-            continue  # something better came up after it was queued
-        rows[ipu].append(action)
-        done[action[:2]] += 1
-        clock.run(action, start)
-        for neighbour in set(chain.ipus[max(0, action.stage - 1) : action.stage + 2]):
-            if choice := best(neighbour):
-                heapq.heappush(queue, choice)
-    return Schedule(name, chain, {ipu: tuple(row) for ipu, row in rows.items()}, splits_backward)
+    clocks = dict.fromkeys(chain.ipus, 0.0)
+    rows: dict[int, list[Lane]] = {ipu: [] for ipu in chain.ipus}
+    offers: dict[int, Any] = {}
+    queue: list[Any] = []
+    changed = set(chain.ipus)
+    while True:
+        for ipu in changed:
+            now, best = clocks[ipu], None
+            for lane, ends, awaited, delay, turn, room, finished in choices[ipu]:
+                if (number := len(ends)) < len(awaited) and number - len(finished) < room:
+                    start = awaited[number] + delay
+                    offer = (start if start > now else now), 2 * number + turn, lane, ipu
+                    best = offer if best is None or offer < best else best
+            offers[ipu] = best
+            if best:
+                heapq.heappush(queue, best)
+        while queue and offers[queue[0][3]] is not queue[0]:
+            heapq.heappop(queue)  # something better came up after it was queued
+        if not queue:
+            return max(clocks.values()), rows
+        start, _, lane, ipu = heapq.heappop(queue)
+        if start + left[ipu] > limit:
+            return math.inf, rows
+        track, changed = tracks[lane], affected[lane]
+        clocks[ipu] = end = start + track.duration
+        left[ipu] -= track.duration
+        track.ends.append(end)
+        rows[ipu].append(lane)

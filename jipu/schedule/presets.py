@@ -1,6 +1,6 @@
 """The named schedules. Each is a plain function from a chain of stages to a `Schedule`.
 
-In all of them the last stage runs a micro-batch's backward pass straight after its forward pass.
+In these four the last stage runs a micro-batch's backward pass straight after its forward pass.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from jipu.schedule.actions import Action, Chain, Schedule
 from jipu.schedule.greedy import list_schedule
 from jipu.schedule.simulate import Costs
+from jipu.schedule.v_shapes import V_PRESETS, is_v_shaped
 
 
 def sequential(chain: Chain) -> Schedule:
@@ -64,6 +65,11 @@ PRESETS: dict[str, Callable[[Chain], Schedule]] = {
     "sequential": sequential,
     "zero_bubble": zero_bubble,
 }
+
+
+def presets_for(chain: Chain) -> dict[str, Callable[[Chain], Schedule]]:
+    """Those that suit the way in which the stages are placed."""
+    return PRESETS | V_PRESETS if is_v_shaped(chain) else PRESETS
 
 
 def _rows(chain: Chain, order: Iterable[Action]) -> dict[int, tuple[Action, ...]]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jipu.errors import Error
-from jipu.schedule.actions import Action, Schedule
+from jipu.schedule.actions import Action, Lane, Schedule
 
 
 @dataclass(frozen=True)
@@ -52,66 +52,95 @@ class Timeline:
         return max(0.0, self.idle / self.duration) if self.duration else 0.0
 
 
-class Clock:
-    """Times actions one by one. With `np.maximum` for `later`, the costs may be arrays."""
+class Track(NamedTuple):
+    """A lane while it is timed. Each list has an entry for every micro-batch so far."""
 
-    def __init__(
-        self, schedule: Schedule, costs: Costs, later: Callable[[Any, Any], Any] = max
-    ) -> None:
-        self.spans: dict[Action, tuple[float, float]] = {}
-        self.free_at = dict.fromkeys(schedule.chain.ipus, 0.0)
-        self._schedule = schedule
-        self._costs = costs if schedule.splits_backward else costs.joined()
-        self._later = later
+    ends: list[Any]
+    awaited: list[Any]  # the ends of its prerequisites
+    delay: Any
+    duration: Any
+    waiting: list[Hashable]  # the rows that are held up until it goes on
 
-    def start_of(self, action: Action) -> Any:
-        """When `action` could start next on its IPU; None until its prerequisite has run."""
-        start = self.free_at[self._schedule.chain.ipus[action.stage]]
-        if (before := self._schedule.prerequisite(action)) is None:
-            return start
-        if (span := self.spans.get(before)) is None:
-            return None
-        return self._later(start, span[1] + self._costs.delays.get(action[:2], 0.0))
 
-    def run(self, action: Action, start: float) -> None:
-        end = start + self._costs.durations.get(action[:2], 0.0)
-        self.spans[action] = start, end
-        self.free_at[self._schedule.chain.ipus[action.stage]] = end
+def tracks_of(schedule: Schedule, costs: Costs) -> dict[Lane, Track]:
+    costs = costs if schedule.splits_backward else costs.joined()
+    ends: dict[Lane, list[Any]] = {lane: [] for lane in schedule.lanes}
+    tracks = {}
+    for lane in ends:
+        before = schedule.prerequisite(Action(*lane, 1))
+        awaited = ends[before[:2]] if before else [0.0] * schedule.chain.micro_batches
+        delay = costs.delays.get(lane, 0.0) if before else 0.0
+        tracks[lane] = Track(ends[lane], awaited, delay, costs.durations.get(lane, 0.0), [])
+    return tracks
+
+
+def run_rows(
+    schedule: Schedule,
+    costs: Costs,
+    rows: Mapping[Any, Sequence[Action]],
+    later: Callable[[Any, Any], Any] = max,
+    spans: dict[Action, tuple[float, float]] | None = None,
+) -> tuple[dict[Any, Any], dict[Any, Action]]:
+    """When each row ends, and where any are stuck. It adds each action to `spans` as it runs.
+
+    With `np.maximum` for `later`, the costs may be arrays.
+    """
+    tracks = tracks_of(schedule, costs)
+    lag = 0 if schedule.overlaps else 1  # a micro-batch may wait for the one before it
+    clocks, done = dict.fromkeys(rows, 0.0), dict.fromkeys(rows, 0)
+    ready = list(rows)
+    while ready:
+        key = ready.pop()
+        row, now, position = rows[key], clocks[key], done[key]
+        while position < len(row):
+            kind, stage, number = action = row[position]
+            ends, awaited, delay, duration, waiting = tracks[kind, stage]
+            number -= lag and kind == "F" and not stage
+            if number >= len(awaited):
+                tracks[schedule.prerequisite(action)[:2]].waiting.append(key)  # type: ignore[index]
+                break
+            start = later(now, awaited[number] + delay) if number >= 0 else now
+            ends.append(now := start + duration)
+            if spans is not None:
+                spans[action] = start, now
+            if waiting:
+                ready += waiting
+                waiting.clear()
+            position += 1
+        clocks[key], done[key] = now, position
+    return clocks, {key: row[done[key]] for key, row in rows.items() if done[key] < len(row)}
+
+
+def duration_of(schedule: Schedule, costs: Costs) -> float:
+    """The length of a schedule that is known to be right."""
+    return max(run_rows(schedule, costs, schedule.rows)[0].values(), default=0.0)
 
 
 def simulate(schedule: Schedule, costs: Costs) -> Timeline:
     """Starts each action as soon as it can. Refuses a schedule that is wrong or deadlocks."""
-    _check_rows(schedule)
-    clock = Clock(schedule, costs)
-    queues = {ipu: deque(row) for ipu, row in schedule.rows.items()}
-    waiting: dict[Action | None, list[int]] = {}
-    ready = list(queues)
-    while ready:
-        queue = queues[ipu := ready.pop()]
-        while queue:
-            if (start := clock.start_of(action := queue[0])) is None:
-                waiting.setdefault(schedule.prerequisite(action), []).append(ipu)
-                break
-            clock.run(queue.popleft(), start)
-            ready += waiting.pop(action, ())
-    if stuck := [f"IPU {ipu} waits at {queue[0]}" for ipu, queue in queues.items() if queue]:
-        raise Error(f"The schedule {schedule.name!r} deadlocks: {', '.join(stuck)}.")
-    spans = sorted(clock.spans.items(), key=lambda item: item[1][0])
-    return Timeline(dict(spans), max(1, len(queues)))
+    if fault := find_fault(schedule, schedule.lanes):
+        raise Error(f"The schedule {schedule.name!r} {fault[0]} {fault[1]} on IPU {fault[2]}.")
+    spans: dict[Action, tuple[float, float]] = {}
+    if stuck := run_rows(schedule, costs, schedule.rows, spans=spans)[1]:
+        waits = ", ".join(f"IPU {ipu} waits at {action}" for ipu, action in stuck.items())
+        raise Error(f"The schedule {schedule.name!r} deadlocks: {waits}.")
+    ordered = sorted(spans.items(), key=lambda item: item[1][0])
+    return Timeline(dict(ordered), max(1, len(schedule.rows)))
 
 
-def _check_rows(schedule: Schedule) -> None:
-    """Each pass of a stage must take every micro-batch once, in order: totals rely on that."""
-    chain, name = schedule.chain, f"The schedule {schedule.name!r}"
-    taken: dict[tuple[int, str, int], list[int]] = {
-        (ipu, kind, stage): [] for kind in schedule.kinds for stage, ipu in enumerate(chain.ipus)
-    }
+def find_fault(schedule: Schedule, lanes: Sequence[Lane]) -> tuple[str, Action, int] | None:
+    """What is wrong, with which action, on which IPU.
+
+    Each of `lanes` must take every micro-batch once, in order: totals rely on that.
+    """
+    ipus = schedule.chain.ipus
+    taken: dict[tuple[int, str, int], list[int]] = {(ipus[s], kind, s): [] for kind, s in lanes}
     for ipu, row in schedule.rows.items():
         for action in row:
-            if (numbers := taken.get((ipu, action.kind, action.stage))) is None:
-                raise Error(f"{name} has an extra {action} on IPU {ipu}.")
-            numbers.append(action.micro_batch)
-    required = list(range(chain.micro_batches))
+            if (numbers := taken.get((ipu, action[0], action[1]))) is None:
+                return "has an extra", action, ipu
+            numbers.append(action[2])
+    required = list(range(schedule.chain.micro_batches))
     for (ipu, kind, stage), numbers in taken.items():
         if numbers != required:
             given, wanted = Counter(numbers), Counter(required)
@@ -122,4 +151,5 @@ def _check_rows(schedule: Schedule) -> None:
                 ("has too early", early),
             )
             fault, number = next((fault, m) for fault, culprits in faults for m in culprits)
-            raise Error(f"{name} {fault} {Action(kind, stage, number)} on IPU {ipu}.")
+            return fault, Action(kind, stage, number), ipu
+    return None

@@ -8,6 +8,7 @@ import jipu
 from jipu.schedule.actions import Chain
 from jipu.schedule.presets import PRESETS, gpipe, one_f_one_b, sequential, zero_bubble
 from jipu.schedule.simulate import Costs, simulate
+from jipu.schedule.v_shapes import V_PRESETS, v_shape
 
 TWO_STAGES = Chain((0, 1), micro_batches=3, training=True)
 
@@ -90,3 +91,32 @@ def test_a_v_shape_is_interleaved():
 
     assert simulate(schedule, Costs.uniform(8, F=1, B=2)).bubble < 0.06
     assert all(schedule.depth(stage) <= 8 - stage for stage in range(8))
+
+
+@pytest.mark.parametrize("name", V_PRESETS)
+def test_a_v_schedule_is_right_for_any_count_and_keeps_to_its_memory(name):
+    for p, count, training in itertools.product(range(1, 7), range(1, 15), (True, False)):
+        schedule = V_PRESETS[name](Chain(v_shape(p), count, training))
+
+        assert simulate(schedule, Costs.uniform(2 * p, F=1, B=1, W=1)).duration >= 2 * count
+        assert not training or most_held(schedule) <= 2 * p + (name == "dualpipe_v")
+
+
+def most_held(schedule):
+    """The most stages' activations that any IPU holds."""
+    change = {"F": 1, schedule.kinds[-1]: -1}
+    rows = ([change.get(action.kind, 0) for action in row] for row in schedule.rows.values())
+    return max(max(itertools.accumulate(row)) for row in rows)
+
+
+@pytest.mark.parametrize("name", V_PRESETS)
+def test_a_v_schedule_hardly_idles(name):
+    schedule = V_PRESETS[name](Chain(v_shape(8), 32, True))
+
+    assert simulate(schedule, Costs.uniform(16, F=1, B=1, W=1)).bubble < 0.05
+
+
+def test_zero_bubble_v_holds_what_1f1b_does_with_stages_twice_as_large():
+    halves = V_PRESETS["zero_bubble_v"](Chain(v_shape(8), 32, True))
+
+    assert most_held(halves) == 2 * most_held(one_f_one_b(Chain(tuple(range(8)), 32, True)))
