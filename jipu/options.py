@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import numbers
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from jipu.targets import Target
 Recompute: TypeAlias = str | Callable[..., Any]
 
 SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble", "auto")
+V_SCHEDULES = ("zero_bubble_v", "dualpipe_v")  # these need two stages on each IPU
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
 PATTERNS = ("expand_cast", "slice_cast", "in_place")
 
@@ -49,6 +51,9 @@ class Options:
     Attributes:
         schedule: "1f1b", "gpipe", "sequential", "zero_bubble", or "auto" for the fastest in the
             model that fits the target. "1f1b" interleaves where an IPU holds several stages.
+            "zero_bubble_v" and "dualpipe_v" are for stages placed 0, 1, .., n-1, n-1, .., 0. Or a
+            table with a row of actions for each IPU, as in `report.schedule.actions`; an action
+            may also be written `("F", stage, micro_batch)` or "0F3", and a row "0F0 0F1 0B0 0B1".
         replicas: Copies of the pipeline. Micro-batch `i` goes to replica `i % replicas`.
         recompute: What is computed again in the backward pass: "none"; "elementwise", all but
             matmuls and convolutions; "stage", all but a stage's inputs and the checkpoints; a
@@ -60,8 +65,8 @@ class Options:
         place: Sticky marks for code that cannot be edited: from a `jax.named_scope` path, such as
             "Net/Block_4", to an IPU; or for a scope with a scan over layers, to a list of IPUs, as
             in `jipu.stages`.
-        target: The chip whose limits hold, such as `jipu.targets.MK2`. With None there are no
-            limits, and the report predicts bytes per device.
+        target: The chip whose limits hold, such as `jipu.targets.MK2` or `H100`. With None the
+            report checks no limit, and predicts bytes per device.
         auto_round_ipus: With a target, whether to reserve the next power of two of IPUs rather
             than refuse another count.
         outlining: Whether repeated work is compiled once.
@@ -78,7 +83,7 @@ class Options:
             The default is the mesh that `jax.set_mesh` has set.
     """
 
-    schedule: str = "1f1b"
+    schedule: str | Sequence[Sequence[Any]] = "1f1b"
     replicas: int = _ONE_REPLICA
     recompute: Recompute | Mapping[int, Recompute] = dataclasses.field(
         default=DEFAULT_RECOMPUTE, hash=False
@@ -97,7 +102,7 @@ class Options:
     mesh: Mesh | AbstractMesh | None = None
 
     def __post_init__(self) -> None:
-        check_choice("schedule", self.schedule, SCHEDULES)
+        object.__setattr__(self, "schedule", _checked_schedule(self.schedule))
         check_count("replicas", self.replicas, minimum=1, maximum=MOST_REPLICAS)
         object.__setattr__(self, "replicas", _replicas_on(self.mesh, self.replicas))
         check_choice("auto_stage", self.auto_stage, ("same_as_ipu", "increment"))
@@ -164,6 +169,36 @@ def _replicas_on(mesh: Any, replicas: int) -> int:
             'Leave replicas out: with a mesh, the size of an axis "replica" gives it.',
         )
     return _Implied(size)
+
+
+def _checked_schedule(schedule: Any) -> str | tuple[tuple[tuple[str, int, int], ...], ...]:
+    """A name, or a table of plain tuples. Only the loop can tell whether a table suits it."""
+    if not isinstance(schedule, list | tuple):
+        check_choice("schedule", schedule, (*SCHEDULES, *V_SCHEDULES))
+        return schedule
+    rows = [row.split() if isinstance(row, str) else row for row in schedule]
+    if not all(isinstance(row, list | tuple) for row in rows) or not any(rows):
+        raise refusal(
+            f"schedule is {schedule!r:.80}.",
+            'Give a name, or a row of actions for each IPU, as in ["0F0 0B0", "1F0 1B0"].',
+        )
+    return tuple(tuple(_checked_action(x, ipu) for x in row) for ipu, row in enumerate(rows))
+
+
+def _checked_action(action: Any, ipu: int) -> tuple[str, int, int]:
+    parts = action
+    if isinstance(action, str) and (match := re.fullmatch(r"([0-9]{1,9})(.)([0-9]{1,9})", action)):
+        parts = match[2], int(match[1]), int(match[3])
+    elif hasattr(action, "micro_batch"):
+        parts = action.kind, action.stage, action.micro_batch
+    if not (isinstance(parts, list | tuple) and len(parts) == 3 and parts[0] in ("F", "B", "W")):
+        raise refusal(
+            f"The schedule's table has {action!r:.80} on IPU {ipu}, which is no action.",
+            'Write stage, pass (F, B or W) and micro-batch, as in "1F3" or ("F", 1, 3).',
+        )
+    for name, number in zip(("stage", "micro-batch"), parts[1:], strict=True):
+        check_count(f"The {name} of the action {action!r}", number, minimum=0)
+    return parts[0], int(parts[1]), int(parts[2])
 
 
 def _checked_patterns(patterns: Any) -> tuple[str, ...]:

@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 
-from jipu.errors import check_count, refusal
+import jax
 
-__all__ = ["BOW", "C600", "MK1", "MK2", "Target"]
+from jipu import probes
+from jipu.errors import check_choice, check_count, refusal
+
+__all__ = ["A100", "BOW", "C600", "H100", "H200", "MK1", "MK2", "TPU_V5P", "Target", "local"]
+
+_MAY_BE_ZERO = ("kernel_seconds", "call_seconds", "link_seconds")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
     """A model of a chip. The defaults are MK2's; `dataclasses.replace` makes variants.
 
-    Rates are for the whole chip, in FLOPs or bytes per second.
+    Rates are for the whole chip, in FLOPs or bytes per second. A GPU, a TPU or a CPU has one
+    memory, so it is one tile, and its `exchange_bandwidth` is that memory's.
+
+    >>> import dataclasses
+    >>> half = dataclasses.replace(jipu.targets.A100, name="A100 40GB", bytes_per_tile=40e9)
+    >>> x = jax.ShapeDtypeStruct((80_000, 80_000), "float32")
+    >>> chips = jipu.targets.A100, half
+    >>> [jipu.jit(jnp.sin, jipu.Options(target=chip)).report(x).fits for chip in chips]
+    [True, False]
     """
 
     name: str = "custom"
@@ -23,17 +38,44 @@ class Target:
     float16_flops: float = 249.6e12
     float32_flops: float = 62.4e12
     exchange_bandwidth: float = 8e12  # between tiles
-    link_bandwidth: float = 320e9  # between IPUs
+    link_bandwidth: float = 320e9  # from one chip to another
     host_bandwidth: float = 5.5e9
     max_ipus: int = 64
+    kind: str = "ipu"  # or "gpu", "tpu" or "cpu". The rest is for those three alone.
+    vector_flops: float = 1e12  # simple operations on elements
+    matrix_units: int = 1  # that share the tiles of a matmul
+    devices_per_host: int = 8  # those that `link_bandwidth` joins
+    network_bandwidth: float = 50e9  # from one chip to another host's
+    # The shares of those peaks that a large matmul, a copy and a long message reach.
+    matmul_efficiency: float = 1.0
+    memory_efficiency: float = 1.0
+    link_efficiency: float = 1.0
+    kernel_seconds: float = 0.0  # on the device, however small a kernel is
+    call_seconds: float = 0.0  # on the host, to start a program
+    link_seconds: float = 0.0  # however short a message is
+    # A CPU's rates are one core's. All its devices share `cores`, and one that has them to itself
+    # is `thread_gain` times as fast.
+    cores: float = 1.0
+    thread_gain: float = 1.0
 
     def __post_init__(self) -> None:
+        check_choice("Target.kind", self.kind, ("ipu", "gpu", "tpu", "cpu"))
+        if isinstance(size := self.bytes_per_tile, float) and size.is_integer():  # as in 40e9
+            object.__setattr__(self, "bytes_per_tile", int(size))
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+            name, value = f"Target.{field.name}", getattr(self, field.name)
             if field.type == "int":
-                check_count(f"Target.{field.name}", value, minimum=1)
+                check_count(name, value, minimum=1)
+            elif field.name in _MAY_BE_ZERO:
+                if not (isinstance(value, int | float) and 0 <= value < math.inf):
+                    raise refusal(f"{name} is {value!r}.", "Give a number of seconds, 0 or more.")
             elif field.type == "float" and not (isinstance(value, int | float) and value > 0):
-                raise refusal(f"Target.{field.name} is {value!r}.", "Give a number above 0.")
+                raise refusal(f"{name} is {value!r}.", "Give a number above 0.")
+        if self.kind != "ipu" and self.tiles != 1:
+            raise refusal(
+                f"Target.tiles is {self.tiles}, but a {self.kind.upper()} has one memory.",
+                "Give tiles=1, and the size of that memory as bytes_per_tile.",
+            )
 
 
 # Only MK2's exchange, link and host rates are confirmed, so the other chips borrow them.
@@ -49,10 +91,92 @@ MK1 = Target(
 BOW = Target(name="BOW", clock_hz=1.85e9, float16_flops=350e12, float32_flops=87e12)
 C600 = Target(name="C600", clock_hz=1.5e9, float16_flops=280e12, float32_flops=70e12)
 
+# The peaks are the makers'. The efficiencies and fixed costs are those of an H200, where
+# docs/planner.md says how they were found; the other chips borrow them.
+H100 = Target(
+    name="H100",
+    kind="gpu",
+    tiles=1,
+    bytes_per_tile=80 * 10**9,
+    clock_hz=1.98e9,
+    float16_flops=989e12,
+    float32_flops=495e12,  # as TensorFloat-32, which is JAX's default
+    vector_flops=33e12,
+    matrix_units=132,
+    exchange_bandwidth=3.35e12,
+    link_bandwidth=450e9,
+    host_bandwidth=64e9,
+    max_ipus=1 << 20,
+    matmul_efficiency=0.81,
+    memory_efficiency=0.9,
+    link_efficiency=0.8,
+    kernel_seconds=2e-6,
+    call_seconds=150e-6,
+    link_seconds=10e-6,
+)
+H200 = dataclasses.replace(H100, name="H200", bytes_per_tile=141 * 10**9, exchange_bandwidth=4.8e12)
+A100 = dataclasses.replace(
+    H100,
+    name="A100",
+    clock_hz=1.41e9,
+    float16_flops=312e12,
+    float32_flops=156e12,
+    vector_flops=9.7e12,
+    matrix_units=108,
+    exchange_bandwidth=2.04e12,
+    link_bandwidth=300e9,
+    host_bandwidth=32e9,
+    network_bandwidth=25e9,
+)
+TPU_V5P = dataclasses.replace(
+    A100,
+    name="TPU v5p",
+    kind="tpu",
+    bytes_per_tile=95 * 10**9,
+    clock_hz=1.75e9,
+    float16_flops=459e12,
+    float32_flops=459e12,  # by default JAX multiplies float32 as bfloat16
+    matrix_units=8,
+    exchange_bandwidth=2.77e12,
+    link_bandwidth=600e9,
+    devices_per_host=4,
+    network_bandwidth=600e9,  # the same links join the hosts of a slice
+)
+
+
+def local() -> Target:
+    """The devices that JAX runs on here, with rates from a measurement of about two seconds.
+
+    It is made once for each process, so that plans do not change from call to call.
+
+    >>> here = jipu.targets.local()
+    >>> jipu.jit(jnp.sin, jipu.Options(target=here)).report(jnp.ones(1000)).seconds < 1
+    True
+    """
+    return _measured(tuple(jax.local_devices()))
+
+
+@functools.cache
+def _measured(devices: tuple[probes.Device, ...]) -> Target:
+    first = devices[0]
+    like = {"cpu": Target(kind="cpu", tiles=1), "tpu": TPU_V5P}.get(first.platform, H100)
+    return dataclasses.replace(
+        like,
+        name=f"local {first.device_kind}",
+        max_ipus=H100.max_ipus if like.kind == "cpu" else jax.device_count(),
+        devices_per_host=H100.max_ipus if like.kind == "cpu" else len(devices),
+        **probes.measure(devices),
+    )
+
 
 def reserved_ipus(used: int, target: Target | None, round_up: bool) -> int:
-    """How many IPUs a program that uses `used` of them takes. Chips come in powers of two."""
-    if target is None:
+    """How many IPUs a program that uses `used` of them takes. IPUs come in powers of two."""
+    if target is not None and target.kind != "ipu" and used > target.max_ipus:
+        raise refusal(
+            f"{used} devices are used, replicas included, but {target.name} has {target.max_ipus}.",
+            "Use fewer IPUs or replicas, or no target.",
+        )
+    if target is None or target.kind != "ipu":
         return used
     reserved = 1 << (used - 1).bit_length()
     if reserved > target.max_ipus:

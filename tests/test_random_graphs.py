@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jipu
-from jipu.options import SCHEDULES
+from jipu.options import SCHEDULES, V_SCHEDULES
 from tests.oracle import assert_close, device_ids, normal, python_loop, training_step
 
 WIDTH = 3
@@ -114,3 +114,39 @@ def test_a_random_graph_trains_as_a_python_loop_does(seed):
     assert_close((trained, result), (expected, value))
     wanted = [devices_of(ipu, used, replicas) for ipu in homes]
     assert [device_ids(weight) for weight in trained] == wanted
+
+
+def random_table(rng, schedule):
+    """The actions of a report's `schedule`, in any order that keeps what each has to wait for."""
+    homes = {(a.kind, a.stage): ipu for ipu, row in enumerate(schedule.actions) for a in row}
+    lanes = sorted(homes, key=lambda x: (x[0] != "F", x[1] if x[0] == "F" else -x[1], x[0]))
+    done, rows = [0] * len(lanes), [[] for _ in schedule.actions]
+    while ready := [i for i, n in enumerate(done) if n < [schedule.micro_batches, *done][i]]:
+        lane = rng.choice(ready)
+        rows[homes[lanes[lane]]].append((*lanes[lane], done[lane]))
+        done[lane] += 1
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_the_v_schedules_and_any_table_give_the_numbers_of_jax_jit(seed):
+    rng, count = random.Random(seed), 1 + seed // 3
+    ipus, replicas = [*range(count), *reversed(range(count))], 1 + seed % 2
+    micro_batches = replicas * rng.randint(1, 7)
+    x, y = (normal(seed + i, 2 * micro_batches, WIDTH) for i in (100, 200))
+    while True:  # a stage that the loss does not need is dropped, and then the rest make no V
+        loss, params, _, _ = random_model(rng, len(ipus), ipus)
+        gradients = jipu.value_and_grad(loss, micro_batches=micro_batches)
+        if len(jipu.jit(gradients).report(params, x, y).stages) == len(ipus):
+            break
+    options = functools.partial(jipu.Options, replicas=replicas, recompute=RECOMPUTE[seed % 4])
+    if seed % 3 < 2:
+        schedule = V_SCHEDULES[seed % 3]
+    else:
+        like = options(schedule=rng.choice(["1f1b", "zero_bubble"]))
+        schedule = random_table(rng, jipu.jit(gradients, like).report(params, x, y).schedule)
+
+    step = jipu.jit(gradients, options(schedule=schedule))
+
+    assert_close(step(params, x, y), jax.jit(gradients)(params, x, y))
+    assert step.report(params, x, y).schedule.name == (schedule if seed % 3 < 2 else "table")

@@ -13,7 +13,7 @@ from jipu.errors import Error
 from jipu.options import PATTERNS, Options, proportion_for
 from jipu.plan.types import Plan
 from jipu.report.report import Report
-from jipu.report.text import buffer_table, format_bytes
+from jipu.report.text import buffer_table, format_bytes, has_tiles
 
 _BUFFERS_NAMED = 6
 _PROPORTIONS = (0.3, 0.15, 0.05)
@@ -56,10 +56,13 @@ def out_of_memory_message(
         *([f"Other IPUs that do not fit: {', '.join(others)}."] if others else []),
         "What to try:",
         *(f"  {line}" for line in _advice(changes, share, worst.max_tile / capacity)),
-        "The error's .report has every buffer and tile; .report.save(path) writes it.",
+        "The error's .report has every buffer; .report.save(path) writes it.",
     ]
+    part = f"tile {worst.tiles.index(worst.max_tile)}" if has_tiles(report) else "a device"
+    if not has_tiles(report):
+        lines = [line.replace("% of a tile", "% of a device") for line in lines]
     return (
-        f"Out of memory on IPU {worst.ipu}: tile {worst.tiles.index(worst.max_tile)} needs "
+        f"Out of memory on IPU {worst.ipu}: {part} needs "
         f"{worst.max_tile:,} bytes and holds {capacity:,}.\n"
     ) + textwrap.indent("\n".join(lines), "  ")
 
@@ -86,7 +89,7 @@ def _changes(report: Report, plan: Plan, options: Options) -> Iterator[tuple[str
         if options.schedule != "1f1b":
             yield "schedule", "1f1b"
         yield "schedule", "sequential"
-    if report.kernels:
+    if report.kernels and has_tiles(report):
         lowest = min(proportion_for(options, ipu) for ipu in range(plan.ipus))
         yield from ((_PROPORTION, share) for share in _PROPORTIONS if share < lowest)
     if options.patterns != PATTERNS:

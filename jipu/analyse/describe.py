@@ -9,6 +9,7 @@ from jipu.analyse.kernels import kernel_records
 from jipu.analyse.memory import MemoryModel
 from jipu.analyse.notes import notes
 from jipu.analyse.stacks import stack_notes
+from jipu.analyse.time import TimeModel, step_flops
 from jipu.options import Options
 from jipu.plan.types import Pipeline, Plan
 from jipu.report.report import Report
@@ -22,7 +23,9 @@ def describe(
     each = plan.device_count // plan.ipus
     ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)
     model = MemoryModel(plan, options, donated)
-    loops, main = plan.all_loops(), plan.main_loop()
+    time = TimeModel(plan, options, donated, model)
+    loops = list(map(time.retimed, plan.all_loops()))
+    main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
     return Report(
         name=name,
         ipus=ipus,
@@ -38,6 +41,9 @@ def describe(
         memory=tuple(map(model.record, range(ipus // each))),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
         unmodelled=model.primitives_without_rule(),
+        seconds=float(time.seconds),
+        flops=step_flops(plan),
+        mesh=None if options.mesh is None else placement.mesh_record(options.mesh),
     )
 
 

@@ -58,9 +58,9 @@ def peaks(plan: Plan, options: Options, donated: Collection[int] = ()) -> tuple[
 class MemoryModel:
     def __init__(self, plan: Plan, options: Options, donated: Collection[int]) -> None:
         self._machine = machine = machines.modelled(options)
-        self._lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
-        self._plan = self._lowered.plan
-        self.tasks = list(self._lowered.interfaces)
+        self.lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
+        self._plan = self.lowered.plan
+        self.tasks = list(self.lowered.interfaces)
         regions = {task.program: task.region for task in self.tasks}
         self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
         if plan.grid:
@@ -69,19 +69,19 @@ class MemoryModel:
         task_peak = functools.cache(machine.task_peak)
         self._peaks = {
             task: task_peak(
-                self.flats[task.program], interface, task.stage.ipu, self._parts_of(task)
+                self.flats[task.program], interface, task.stage.ipu, self.parts_of(task)
             )
-            for task, interface in self._lowered.interfaces.items()
+            for task, interface in self.lowered.interfaces.items()
         }
         self._footprints = [
             machine.footprint(
-                self._size(b) if b.placement.memory == "device" and slot not in shards else 0
+                self.size(b) if b.placement.memory == "device" and slot not in shards else 0
             )
             for slot, b in enumerate(self._plan.buffers)
         ]
         sizes = [footprint.bytes for footprint in self._footprints]
         self._levels = Levels(
-            self._lowered, sizes, lambda task: self._peaks[task].extra, machine.frees_arguments
+            self.lowered, sizes, lambda task: self._peaks[task].extra, machine.frees_arguments
         )
 
     def peak(self, ipu: int) -> Peak:
@@ -109,7 +109,7 @@ class MemoryModel:
             bytes_per_tile=self._machine.bytes_per_tile,
             always_live=sum(buffer.bytes for buffer in buffers if buffer.always_live),
             offloaded=sum(
-                self._size(b)
+                self.size(b)
                 for b in self._plan.arguments
                 if b.placement.memory == "host" and ipu in b.placement.ipus
             ),
@@ -127,7 +127,7 @@ class MemoryModel:
 
     def _on_one_device(self) -> dict[Program, Flat]:
         """Each program with the shapes of its shards, in a task that runs it."""
-        calls = (call.instruction for call in distinct_calls(self._lowered.calls))
+        calls = (call.instruction for call in distinct_calls(self.lowered.calls))
         runs = {run.task.program: run for run in calls if isinstance(run, Run)}
         flats, buffers = {}, self._plan.buffers
         for program, flat in self.flats.items():
@@ -138,14 +138,14 @@ class MemoryModel:
             flats[program] = on_one_device(flat, inputs, outputs, self._plan.inner_axes)
         return flats
 
-    def _size(self, buffer: Buffer) -> int:
+    def size(self, buffer: Buffer) -> int:
         """Its bytes on one device."""
         sizes = {STAGE_AXIS: len(buffer.placement.ipus), REPLICA_AXIS: self._plan.replicas}
         sizes |= self._plan.inner_axes
         parts = math.prod(sizes[name] for names in buffer.placement.spec for name in names)
         return size_bytes(buffer.aval) // parts
 
-    def _parts_of(self, task: Task) -> int:
+    def parts_of(self, task: Task) -> int:
         """Into how many parts its split values are cut."""
         return len(task.stage.group) or self._plan.replicas
 
@@ -169,7 +169,7 @@ class MemoryModel:
         plan = self._plan
         programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
         ends = (*plan.arguments, *(plan.buffers[slot] for slot in plan.results))
-        streamed = sum(self._size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
+        streamed = sum(self.size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
         for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
             yield Scratch(part, "code", name)
 
@@ -178,7 +178,7 @@ class MemoryModel:
         return tile_bytes(footprints, self._machine.tiles)
 
     def _slot_records(self, slots: list[int]) -> Iterator[BufferRecord]:
-        plan, donated = self._plan, self._lowered.donated
+        plan, donated = self._plan, self.lowered.donated
         # A donated weight and its next value are one resident, whichever is there at the moment.
         given = (plan.buffers[slot] for slot in donated)
         residents = {(b.name, b.ipu) for b in given if b.placement.memory == "device"}
@@ -206,7 +206,7 @@ class MemoryModel:
     def _makers(self) -> dict[int, str]:
         """The primitive that makes each buffer, on whichever IPU, or the argument behind it."""
         names = {slot: buffer.name for slot, buffer in enumerate(self._plan.arguments)}
-        for call in distinct_calls(self._lowered.calls):
+        for call in distinct_calls(self.lowered.calls):
             each = call.instruction
             if isinstance(each, Run):
                 names.update(zip(each.outputs, self.flats[each.task.program].makers, strict=True))

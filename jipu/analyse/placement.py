@@ -6,14 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
 from jipu import compat
 from jipu.ir.convert import called_jaxpr, is_identity, is_library_call
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import FIRST_STAGE, Op, Origin, inner_code
+from jipu.machines.wiring import device_numbers
+from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.types import Pipeline
 from jipu.report.records import (
     ActionRecord,
     FlowRecord,
+    MeshRecord,
     OpRecord,
     ScheduleRecord,
     StageRecord,
@@ -95,3 +101,11 @@ def schedule_record(loop: Pipeline, ipus: int) -> ScheduleRecord:
     )
     count = schedule.chain.micro_batches
     return ScheduleRecord(schedule.name, count, tuple(rows), timeline.duration, timeline.bubble)
+
+
+def mesh_record(mesh: Mesh | AbstractMesh) -> MeshRecord:
+    own = [mesh.axis_names.index(name) for name in (STAGE_AXIS, REPLICA_AXIS) if name in mesh.shape]
+    numbers = np.moveaxis(device_numbers(mesh), own, range(len(own)))
+    stages = numbers.reshape(mesh.shape[STAGE_AXIS], mesh.shape.get(REPLICA_AXIS, 1), -1).tolist()
+    groups = tuple(tuple(map(tuple, replicas)) for replicas in stages)
+    return MeshRecord(tuple(mesh.shape.items()), groups, not isinstance(mesh, Mesh))

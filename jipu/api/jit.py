@@ -36,6 +36,7 @@ from jipu.trace.arguments import (
     merge_static,
     refuse_keywords,
 )
+from jipu.trace.attention import attention_for
 from jipu.trace.naming import reduce_by_name
 from jipu.trace.settings import Settings
 from jipu.trace.step import Step, trace
@@ -287,7 +288,8 @@ class Jitted(Staged):
         structs = meshes.traced_types(leaves, explicit, options.mesh)
         token = _being_traced.set(self.options)
         try:
-            step = trace(self._function, tree, structs, names, static, options)
+            with attention_for(options.target):
+                step = trace(self._function, tree, structs, names, static, options)
         finally:
             _being_traced.reset(token)
         signature = Signature(tree, step.out_tree, step.names, leaves)

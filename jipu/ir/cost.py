@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -81,34 +82,73 @@ def _eqn_work(eqn: JaxprEqn) -> Work:
         if eqn.primitive is primitives.cond_p:
             return max(bodies, key=sum)
         if name == "shard_map":  # its body is one device's part
-            own = eqn.params["newly_manual_axes"] - {STAGE_AXIS, REPLICA_AXIS}
-            shards = math.prod(eqn.params["mesh"].shape[axis] for axis in own)
-            return total_work(bodies, shards)._replace(ops=bodies[0].ops)
+            return total_work(bodies, _shards(eqn))._replace(ops=bodies[0].ops)
         return total_work(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
-    flops, touched = _flops(eqn), total_bytes([*eqn.invars, *eqn.outvars])
+    flops, touched = flops_of(eqn), total_bytes([*eqn.invars, *eqn.outvars])
     is_half = flops > 0 and bool(eqn.invars) and eqn.invars[0].aval.dtype.itemsize <= 2
     return Work(flops, 0, touched, 1) if is_half else Work(0, flops, touched, 1)
+
+
+def _shards(eqn: JaxprEqn) -> int:
+    """How many of a stage's devices run the body of a `shard_map`."""
+    own = eqn.params["newly_manual_axes"] - {STAGE_AXIS, REPLICA_AXIS}
+    return math.prod(eqn.params["mesh"].shape[axis] for axis in own)
 
 
 def _kernel_flops(params: Mapping[str, Any]) -> int:
     """Those of a Pallas kernel, over its grid. A size that is not known yet counts as 1."""
     eqns = (inner for eqn in params["jaxpr"].eqns for inner in nested_eqns(eqn))
     grid = math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
-    return grid * sum(map(_flops, eqns))
+    return grid * sum(map(flops_of, eqns))
+
+
+def attention_width(eqn: JaxprEqn) -> int:
+    """The width of a head, if `eqn` is fused attention or its gradient; else 0."""
+    is_attention = eqn.primitive.name.startswith(("dot_product_attention", "jipu_attention"))
+    return eqn.invars[0].aval.shape[-1] if is_attention else 0
+
+
+def useful_flops(ops: Iterable[Op]) -> int:
+    """Those of the contractions, without any that are computed again for a backward pass."""
+    counts = Counter(op.operation for op in ops if op.phase != "recompute")
+    return sum(count * _useful_flops(operation.eqn) for operation, count in counts.items())
+
+
+def _useful_flops(eqn: JaxprEqn) -> int:
+    bodies = [
+        sum(
+            _useful_flops(inner)
+            for inner in jaxpr.jaxpr.eqns
+            if "rematted_computation" not in compat.name_stack(inner)[0]
+        )
+        for jaxpr in inner_code(eqn)
+    ]
+    if not bodies:
+        # A fifth of the work in the gradient of fused attention makes the scores again.
+        repeats = attention_width(eqn) and "bwd" in eqn.primitive.name
+        return flops_of(eqn) * (4 if repeats else 5) // 5
+    if eqn.primitive is primitives.cond_p:
+        return max(bodies)
+    times = _shards(eqn) if eqn.primitive.name == "shard_map" else eqn.params.get("length", 1)
+    return times * sum(bodies)
 
 
 def _fused_flops(eqn: JaxprEqn) -> int:
     name, (first, second, *_) = eqn.primitive.name, (atom.aval for atom in eqn.invars)
     result = eqn.outvars[0].aval
-    if name.startswith("dot_product_attention"):
-        keys = second.shape[2 if eqn.params["layout"] else 1]  # BNTH or BTNH
-        return (10 if "bwd" in name else 4) * first.size * keys
+    if attention_width(eqn):
+        keys = second.shape[-2 if eqn.params.get("layout") else -3]  # BNTH or BTNH
+        mask = getattr(eqn.params.get("mask_type"), "name", "")
+        is_causal = (
+            "CAUSAL" in mask or eqn.params.get("is_causal") or eqn.params.get("use_causal_mask")
+        )
+        return (10 if "bwd" in name else 4) * first.size * keys // (2 if is_causal else 1)
     if name.startswith("scaled"):
         return 2 * result.size * first.shape[-1]
     return 2 * first.size * (result.shape[-1] if result.ndim > 1 else 1)  # `first` is the nonzeros
 
 
-def _flops(eqn: JaxprEqn) -> int:
+def flops_of(eqn: JaxprEqn) -> int:
     if eqn.primitive.name == "pallas_call":
         return _kernel_flops(eqn.params)
     if eqn.primitive.name in FUSED_CONTRACTIONS:

@@ -46,6 +46,7 @@ CONTRACTIONS = _names("dot_general conv_general_dilated ragged_dot_general")
 FUSED_CONTRACTIONS = _names(
     "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper "
     "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_bwd_wrapper "
+    "jipu_attention jipu_attention_bwd "
     "scaled_dot scaled_matmul_wrapper bcoo_dot_general bcsr_dot_general coo_matmat csr_matmat"
 )
 # These need nothing but their results.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax
 
 from jipu.machines.ipu.machine import Ipu, rates_of
 from jipu.machines.machine import Machine, Rates
-from jipu.machines.xla.machine import CPU, H100
+from jipu.machines.wiring import wiring_of
+from jipu.machines.xla.machine import CPU, H100, kernel_rates
 from jipu.options import Options
 from jipu.targets import MK2, Target
 
@@ -20,6 +23,8 @@ def modelled(options: Options) -> Machine:
     """The machine whose memory a report predicts."""
     if (target := options.target) is None:
         return local()
+    if target.kind != "ipu":
+        return replace(CPU if target.kind == "cpu" else H100, bytes_per_tile=target.bytes_per_tile)
     return Ipu(
         rates=rates_of(target),
         tiles=target.tiles,
@@ -36,5 +41,8 @@ def timed_on(target: Target | None) -> Target:
     return target or MK2
 
 
-def modelled_rates(target: Target | None) -> Rates:
-    return rates_of(timed_on(target))
+def modelled_rates(options: Options) -> Rates:
+    target, wiring = timed_on(options.target), wiring_of(options)
+    if target.kind == "ipu":
+        return replace(rates_of(target), wiring=wiring)
+    return kernel_rates(target, wiring)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
 import numpy as np
+from jax.extend.core import Var
 
 from jipu.ir.cost import Work, work
 from jipu.ir.ops import Op
 from jipu.machines.flat import Flat
 from jipu.machines.memory import Footprint, Interface, TaskPeak
+from jipu.machines.wiring import Wiring
+from jipu.options import STAGE_AXIS
 
 _Bytes = TypeVar("_Bytes", float, np.ndarray)
 
@@ -30,17 +34,39 @@ class Rates:
     link_bandwidth: float  # between devices
     op_seconds: float = 0.0  # on the device, however small the op is
     call_seconds: float = 0.0  # on the host
+    link_seconds: float = 0.0  # for each message between devices
+    host_bandwidth: float = math.inf  # between a device and host memory
+    devices_per_host: int | None = None  # None: there is one host
+    network_bandwidth: float = math.inf  # of each device, to those of other hosts
+    wiring: Wiring = field(default_factory=Wiring)
 
     def seconds(self, amount: Work) -> float:
         """A device computes and moves data in turn."""
         computing = amount.half_flops / self.half_flops + amount.full_flops / self.full_flops
         return computing + amount.bytes / self.bandwidth + amount.ops * self.op_seconds
 
-    def ops_seconds(self, ops: Iterable[Op]) -> float:
-        return self.seconds(work(ops))
+    def ops_seconds(self, ops: Iterable[Op], kept: Collection[Var] = ()) -> float:
+        """`kept` has those of their results that other ops read."""
+        return self.seconds(work(ops).shared_by(self.wiring.shards))
 
-    def transfer_seconds(self, size: _Bytes) -> _Bytes:
-        return size / self.link_bandwidth
+    def transfer_seconds(self, size: _Bytes, source: int = 0, target: int = 0) -> _Bytes:
+        """From one device of an IPU to its like in another."""
+        each, stride = self.devices_per_host, self.wiring.stride(STAGE_AXIS)
+        is_far = each is not None and source * stride // each != target * stride // each
+        return self.link_seconds + size / (
+            self.network_bandwidth if is_far else self.link_bandwidth
+        )
+
+    def collective_seconds(self, size: float, devices: int, stride: int = 1) -> float:
+        """For `size` bytes to go round `devices` that lie `stride` apart, as in an all-gather.
+
+        They go round each host first, and then each device takes its share round the hosts.
+        """
+        near = min(devices, max(1, (self.devices_per_host or devices * stride) // stride))
+        hosts = -(-devices // near)
+        inside = size * (near - 1) / near / self.link_bandwidth
+        between = size / near * (hosts - 1) / hosts / self.network_bandwidth
+        return inside + between + self.link_seconds * math.log2(devices)
 
     def free_calls(self, seconds: float, devices: int) -> float:
         """Into how many calls `seconds` of work may be cut, if one host feeds `devices` alike."""

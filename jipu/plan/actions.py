@@ -55,21 +55,29 @@ def flows(actions: Actions) -> dict[tuple[str, int, int], int]:
 def model_costs(actions: Actions, stages: Sequence[Stage], rates: Rates) -> Costs:
     delays: dict[Lane, float] = defaultdict(float)
     for (kind, source, position), size in flows(actions).items():
-        if stages[source].ipu != stages[position].ipu:
-            delays[kind, position] += rates.transfer_seconds(size)
-    durations = {action: rates.ops_seconds(ops) for action, ops in _flat(actions).items()}
-    return Costs(durations, dict(delays))
+        ends = stages[source].ipu, stages[position].ipu
+        if ends[0] != ends[1]:
+            lane = awaiting((kind, position))
+            delays[lane] += rates.transfer_seconds(size / rates.wiring.shards, *ends)
+    lanes = _flat(actions)
+    kept = {var for ops in lanes.values() for var in free_variables(ops)}
+    return Costs({lane: rates.ops_seconds(ops, kept) for lane, ops in lanes.items()}, dict(delays))
+
+
+def awaiting(lane: Lane) -> Lane:
+    """The lane that waits for what is sent to `lane`: "W" follows only its own stage's "B"."""
+    return ("B", lane[1]) if lane[0] == "W" else lane
 
 
 def waiting_values(
-    lanes: Mapping[Lane, Sequence[Op]], last_stage: int
+    lanes: Mapping[Lane, Sequence[Op]], last_stage: int, turns_at_once: bool = True
 ) -> dict[tuple[Var, int], tuple[Op, str, str]]:
     """The values that wait in a stage: their makers, and the kinds of action that they span."""
     makers = {v: (op, kind) for (kind, _), ops in lanes.items() for op in ops for v in op.outputs}
     waiting = {}
     for position in range(last_stage + 1):
-        # The last stage's "B" follows its "F" at once, so there only "W" waits for anything.
-        for until in "W" if position == last_stage else "BW":
+        # Where the last stage's "B" follows its "F" at once, only "W" waits for anything.
+        for until in "W" if position == last_stage and turns_at_once else "BW":
             for var in free_variables(lanes.get((until, position), ())):
                 if var in makers and makers[var][1] != until:
                     waiting[var, position] = *makers[var], until
@@ -78,7 +86,7 @@ def waiting_values(
 
 def find_stashes(actions: Actions, stages: Sequence[Stage], schedule: Schedule) -> list[Stash]:
     depth_of = functools.cache(schedule.depth)
-    waiting = waiting_values(_flat(actions), len(stages) - 1)
+    waiting = waiting_values(_flat(actions), len(stages) - 1, schedule.turns_at_once)
     return [
         Stash(stages[position], var.aval, maker.origin, depth_of(position, since, until))
         for (var, position), (maker, since, until) in waiting.items()
@@ -93,7 +101,9 @@ def by_lane(drafts: Sequence[Draft]) -> dict[Lane, list[Op]]:
     return lanes
 
 
-def action_drafts(actions: Actions, stages: Sequence[Stage]) -> list[Draft]:
+def action_drafts(
+    actions: Actions, stages: Sequence[Stage], turns_at_once: bool = True
+) -> list[Draft]:
     """A task for each action, cut wherever XLA must be kept from undoing the recomputation.
 
     Within one program XLA merges a recomputation with the forward pass, and is free to recompute
@@ -112,7 +122,7 @@ def action_drafts(actions: Actions, stages: Sequence[Stage]) -> list[Draft]:
     last = len(stages) - 1
     forward = next((d for d in drafts if d.lane == ("F", last)), None)
     backward = next((d for d in drafts if d.lane == ("B", last)), None)
-    if forward and backward and not any(map(recomputation, actions["B", last])):
+    if turns_at_once and forward and backward and not any(map(recomputation, actions["B", last])):
         fused = Draft(forward.stage, "forward_backward", forward.ops + backward.ops, ("B", last))
         drafts = [fused if d is backward else d for d in drafts if d is not forward]
     return drafts

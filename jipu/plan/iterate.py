@@ -63,7 +63,8 @@ def _write_actions(
     """Each action's tasks, and after them the transfers of what they make for other IPUs."""
     stages, carried = loop.pipeline.stages, {total.after: total.before for total in loop.totals}
     regions = dict(zip(loop.drafts, interfaces(loop.drafts, carried), strict=True))
-    waiting = waiting_values(by_lane(loop.drafts), len(stages) - 1)
+    turns_at_once = loop.pipeline.schedule.turns_at_once
+    waiting = waiting_values(by_lane(loop.drafts), len(stages) - 1, turns_at_once)
     writer.stashed = {(var, stages[position].ipu) for var, position in waiting}
     made = {var for region in regions.values() for var in region.outputs}
     read_on: dict[Var, dict[int, None]] = defaultdict(dict)

@@ -26,7 +26,7 @@ from jipu.plan.totals import Total, accumulate, finish
 from jipu.plan.types import Pipeline
 from jipu.schedule.actions import Chain
 from jipu.schedule.auto import Scheduler
-from jipu.schedule.presets import PRESETS
+from jipu.schedule.tables import schedule_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +66,9 @@ def draft_loop(
     stages = tuple(stage.stage for stage in passes.stages) or (FIRST_STAGE,)
     chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
     split = functools.cache(functools.partial(split_actions, passes))
-    timed = functools.cache(
-        lambda how: model_costs(split(how), stages, modelled_rates(options.target))
-    )
-    preset = PRESETS.get(options.schedule)
-    schedule = preset(chain) if preset else scheduler(chain, timed)
+    timed = functools.cache(lambda how: model_costs(split(how), stages, modelled_rates(options)))
+    ids = [stage.id for stage in stages]
+    schedule = schedule_for(options.schedule, chain, ids, timed, scheduler, loop.origin.source)
     actions, costs = split(schedule.splits_backward), timed(schedule.splits_backward)
     pipeline = Pipeline(
         stages=stages,
@@ -82,7 +80,7 @@ def draft_loop(
         flows=flows(actions),
     )
 
-    drafts = action_drafts(actions, stages)
+    drafts = action_drafts(actions, stages, schedule.turns_at_once)
     if options.outlining:
         drafts = outline(drafts, constants)
     terms = defaultdict(list)

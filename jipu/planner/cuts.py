@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,13 @@ from jipu.planner.profile import profile_of
 from jipu.planner.propose import Proposal, balance, propose
 from jipu.planner.segments import find_segments
 from jipu.planner.trials import Bench, Trial, best_schedule
+from jipu.schedule.tables import stages_asked_for
 from jipu.trace.step import Step
 
 # A cut inside a repeated layer costs compile time and code, so it has to gain this factor.
 SPLIT_LAYER_PENALTY = 1.2
+# Twice as many stages cost as much, so under "auto" a V has to gain this one.
+_WORTH_A_V = 1.03
 # Once a plan fits, more are made only while their ops and actions stay within this in all.
 # It is a count and not a time, so that the choice does not depend on the machine.
 _EFFORT = 16_000
@@ -62,16 +66,16 @@ class Partitioner:
         self._step = replace(step, region=region)
         self._options = replace(options, auto_partition=None, strict_stages=False)
         self._bench = bench
-        rates = modelled_rates(options.target)
+        rates = modelled_rates(options)
         self.main = max(loops, key=lambda segments: _weight(segments.loop, rates))
         self._others = {o: counterparts(region, self.main, o) for o in loops if o is not self.main}
         self._profile = profile_of(self.main, options, bench.vjp)
         self._copies = _copies_of_weights(self._step, options)
-        self._sightings: dict[str, list[Sighting]] = defaultdict(list)
+        self._sightings: dict[Any, list[Sighting]] = defaultdict(list)
 
     def partition(self, ipus: int) -> Partition:
         """The fastest that fits, or else the one that comes closest."""
-        slots = self._slots(ipus)
+        slots = self._slots(ipus, self._options.schedule)
         if self._options.schedule != "auto":
             return self._search(slots, self._options)
         found: list[Partition] = []
@@ -83,11 +87,30 @@ class Partitioner:
                 found.append(replace(cut, trial=trial))
             if cut.trial.fits and (preset == "1f1b" or not self._is_cramped(cut, slots)):
                 break
-        return min(found, key=self._rank)
+        best = min(found, key=self._rank)
+        if (folded := self._as_a_v(ipus, best)) is None:
+            return best
+        gains = _WORTH_A_V * self._rank(folded)[1] < self._rank(best)[1]
+        return folded if folded.trial.fits and (gains or not best.trial.fits) else best
+
+    def _as_a_v(self, ipus: int, rival: Partition) -> Partition | None:
+        """Two stages on each IPU, if the model allows it and the estimates give it a chance."""
+        if ipus == 1 or self.main.loop.objective is None or 2 * ipus > self.main.count:
+            return None
+        if any(op.stage for op in self.main.ops) or isinstance(self._options.recompute, Mapping):
+            return None  # the user has numbered the stages
+        options = replace(self._options, schedule="zero_bubble_v")
+        slots = self._slots(ipus, options.schedule)
+        hope = self._proposals(self._estimator(slots, options), slots, Doubt(1.15))[0]
+        if hope.overflow > 1 or (rival.trial.fits and hope.seconds > self._rank(rival)[1]):
+            return None
+        cut = self._search(slots, options)
+        trial = best_schedule(self._bench, cut.trial.step, cut.trial.options, cut.trial)
+        return replace(cut, trial=trial)
 
     def may_fit(self, ipus: int) -> bool:
         """Whether the estimates leave any hope, which costs no plan."""
-        slots, options = self._slots(ipus), self._options
+        slots, options = self._slots(ipus, self._options.schedule), self._options
         leanest = "sequential" if options.schedule == "auto" else options.schedule
         estimator = self._estimator(slots, replace(options, schedule=leanest))
 
@@ -99,9 +122,9 @@ class Partitioner:
             return False
         return balance(slots.starts, too_big) is not None
 
-    def _slots(self, ipus: int) -> Slots:
+    def _slots(self, ipus: int, schedule: Any) -> Slots:
         check_marks(self._step.region, ipus)
-        slots = find_slots(self.main, ipus)
+        slots = find_slots(self.main, ipus, stages_asked_for(schedule, ipus))
         check_ipus(ipus, self._options)
         return slots
 
@@ -143,9 +166,8 @@ class Partitioner:
         loop = self.main.loop
         count = max(1, loop.micro_batches // options.replicas)
         training, sightings = loop.objective is not None, self._sightings[options.schedule]
-        return Estimator(
-            self._profile, slots.stages, count, training, options, self._copies, sightings
-        )
+        facts = count, training, options, self._copies, sightings, loop.origin.source
+        return Estimator(self._profile, slots.stages, *facts)
 
     def _proposals(self, estimator: Estimator, slots: Slots, doubt: Doubt) -> list[Proposal]:
         whole = [[k for k in starts if not self.main.splits_layer[k]] for starts in slots.starts]

@@ -14,9 +14,9 @@ from jipu.machines import modelled_rates
 from jipu.options import Options, may_recompute_more, recompute_for
 from jipu.planner.profile import Profile
 from jipu.schedule.actions import Chain, Schedule
-from jipu.schedule.auto import depths
-from jipu.schedule.presets import PRESETS
+from jipu.schedule.auto import auto_schedule
 from jipu.schedule.simulate import Costs, run_rows
+from jipu.schedule.tables import schedule_for
 
 
 class Layout(NamedTuple):
@@ -52,18 +52,24 @@ class Estimator:
     stages: Sequence[Stage]
     micro_batches: int  # of one replica
     training: bool
-    options: Options  # with a preset for their schedule
+    options: Options  # with any schedule but "auto"
     copies: float  # of each weight's bytes that are held: itself and its optimizer state
     sightings: list[Sighting]
+    source: str  # the line of the loop
     schedule: Schedule = field(init=False)
 
     def __post_init__(self) -> None:
         ipus = tuple(stage.ipu for stage in self.stages)
-        self.schedule = PRESETS[self.options.schedule](
-            Chain(ipus, self.micro_batches, self.training)
+        chain, ids = Chain(ipus, self.micro_batches, self.training), [s.id for s in self.stages]
+        self.schedule = schedule_for(
+            self.options.schedule, chain, ids, lambda _: Costs({}), auto_schedule, self.source
         )
-        self._depths = depths(self.schedule)
-        self._send = modelled_rates(self.options.target).transfer_seconds
+        # A stage's IPU is taken to hold as much for each of its other stages.
+        self._sharing = [ipus.count(ipu) for ipu in ipus]
+        held = {ipu: self.schedule.most_held(ipu) for ipu in self.schedule.rows}
+        self._depths = [held[ipu] for ipu in ipus]
+        self._turns_at_once = self.schedule.turns_at_once
+        self._rates = modelled_rates(self.options)
 
     def learn(self, layout: Layout, shares: Sequence[float]) -> None:
         """Takes note of the share of a tile that each IPU needs in the plan for `layout`."""
@@ -107,26 +113,33 @@ class Estimator:
         return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
 
     def _copying(self, size: np.ndarray) -> np.ndarray:
-        return self._send(size * (2 if self.training else 1))
+        return self._send(size * (2 if self.training else 1), 0, len(self.stages) - 1)
+
+    def _send(self, size: np.ndarray, source: int, target: int) -> np.ndarray:
+        """Between two stages."""
+        ends = [self.stages[min(max(s, 0), len(self.stages) - 1)].ipu for s in (source, target)]
+        if ends[0] == ends[1]:
+            return 0 * size
+        return self._rates.transfer_seconds(size / self._rates.wiring.shards, *ends)
 
     def _costs(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Durations and delays, by kind of action."""
         p, span = self.profile, (start, stop)
-        durations, delays = {"F": p.forward[span]}, {"F": self._send(p.received[span])}
+        durations, delays = {"F": p.forward[span]}, {"F": self._send(p.received[span], s - 1, s)}
         if not self.training:
             return durations, delays
         mode = recompute_for(self.options, self.stages[s].id)
         whole = p.forward[span]
         again = whole if mode == "stage" else p.again[span] * (mode != "none")
         again = np.where(recomputes, whole, again)
-        if s == len(self.stages) - 1:  # its backward pass follows at once
+        if s == len(self.stages) - 1 and self._turns_at_once:
             again = np.where(p.checkpoints[span] > 0, again, np.minimum(again, p.again[span]))
         backward = p.backward[span] + again
         late = (p.weight_gradients[span] if s else backward) * self.schedule.splits_backward
         durations |= {"B": backward - late, "W": late}
-        return durations, delays | {"B": self._send(p.cotangents[stop])}
+        return durations, delays | {"B": self._send(p.cotangents[stop], s + 1, s)}
 
     def _raw_share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool
@@ -134,14 +147,15 @@ class Estimator:
         p, span, target = self.profile, (start, stop), self.options.target
         if target is None:
             return np.zeros(np.broadcast(start, stop).shape)
-        held = self.copies * p.weights[span] + p.sums[span] + p.batch[span] + p.working[span]
+        held = self._sharing[s] * (self.copies * p.weights[span] + p.sums[span])
+        held += p.batch[span] + p.working[span]
         mode = "stage" if recomputes else recompute_for(self.options, self.stages[s].id)
         if self.training and mode == "stage":
             held += self._depths[s] * (p.received[span] + p.checkpoints[span])
             held += p.between_checkpoints[span]
         elif self.training:
             held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
-        return held / (target.tiles * target.bytes_per_tile)
+        return held / (self._rates.wiring.shards * target.tiles * target.bytes_per_tile)
 
     def _share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: Doubt

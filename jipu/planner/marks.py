@@ -45,19 +45,33 @@ def check_marks(region: Region, ipus: int) -> None:
             )
 
 
-def find_slots(segments: Segments, ipus: int) -> Slots:
-    """The marked stages, and a stage `i` on each IPU `i` that they leave free."""
+def find_slots(segments: Segments, ipus: int, asked: Mapping[int, int]) -> Slots:
+    """The marked stages, and a stage `i` on each IPU `i` that they leave free.
+
+    If the marks agree, the schedule's stages take the place of those: `asked` has their IPUs.
+    """
     marks = {k: stage for k in range(segments.count) if (stage := segments.mark(k))}
     given = set(marks.values())
     if 0 not in marks and all(stage.id for stage in given):
         given.add(FIRST_STAGE)  # as without the planner, it takes what precedes the first mark
-    stages = _stages(given, ipus, segments.loop)
+    if asked and set(asked.values()) != set(range(ipus)):
+        raise refusal(
+            f"auto_partition is {ipus}, but the schedule's table has actions for IPU "
+            f"{', '.join(map(str, sorted(set(asked.values()))))}.",
+            "Give the table a row for each IPU.",
+        )
+    if asked and all(asked.get(stage.id) == stage.ipu for stage in given):
+        stages = tuple(sorted(given | {Stage(*pair) for pair in asked.items()}))
+    else:
+        stages = _stages(given, ipus, segments.loop)
     if len(stages) > segments.count and not marks:
         raise refusal(
-            f"auto_partition is {ipus}, but the model has only {segments.count - 1} place(s) to "
-            "cut: one between each matmul, convolution or table look-up and the next.",
-            f"Use auto_partition={segments.count} or fewer, and replicas for the other IPUs. A "
-            "scan over stacked weights is cut between its trips; any other loop is one op.",
+            f"auto_partition is {ipus}{f', in {len(stages)} stages' * (len(stages) > ipus)}, but "
+            f"the model has only {segments.count - 1} place(s) to cut: one between each matmul, "
+            "convolution or table look-up and the next.",
+            f"Use auto_partition={max(1, segments.count * ipus // len(stages))} or fewer, and "
+            "replicas for the other IPUs. A scan over stacked weights is cut between its trips; "
+            "any other loop is one op.",
             segments.ops[0].origin.source if segments.ops else None,
         )
     earliest, latest = [0], [segments.count]

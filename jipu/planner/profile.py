@@ -48,7 +48,7 @@ class Profile:
 
 
 def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Profile:
-    loop, count, rates = segments.loop, segments.count, machines.modelled_rates(options.target)
+    loop, count, rates = segments.loop, segments.count, machines.modelled_rates(options)
     own = [[*segments.feeders(k), *segments[k]] for k in range(count)]
     forward, backward = _passes(segments, own, options, vjp)
     made_forward = {var for ops in forward for op in ops for var in op.outputs}

@@ -15,8 +15,8 @@ from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler, auto_schedule, depths
-from jipu.schedule.presets import PRESETS
-from jipu.schedule.simulate import simulate
+from jipu.schedule.presets import presets_for
+from jipu.schedule.simulate import duration_of
 from jipu.trace.step import Step
 
 
@@ -69,7 +69,7 @@ def step_seconds(plan: Plan, options: Options) -> float:
     loops = plan.all_loops()
     copied = sum(size_bytes(sent.aval) for sent, _ in plan.transfers() if sent.role == "weight")
     trips = 2 if any(loop.schedule.chain.training for loop in loops) else 1
-    copying = modelled_rates(options.target).transfer_seconds(float(trips * copied))
+    copying = modelled_rates(options).transfer_seconds(float(trips * copied))
     return sum(loop.timeline.duration for loop in loops) + copying
 
 
@@ -82,13 +82,13 @@ def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | Non
     if options.target is None:
         return bench.trial(step, options)
     limits = _depth_limits(known) if known else {}
-    preset_seconds: dict[str, float] = {}
+    preset_seconds: dict[str, list[float]] = defaultdict(list)  # for each loop that it suits
 
     def within_limits(chain: Chain, costs: CostsFor) -> Schedule:
-        for name, preset in PRESETS.items():
+        for name, preset in presets_for(chain).items():
             schedule = preset(chain)
-            seconds = simulate(schedule, costs(schedule.splits_backward)).duration
-            preset_seconds[name] = preset_seconds.get(name, 0.0) + seconds
+            seconds = duration_of(schedule, costs(schedule.splits_backward))
+            preset_seconds[name].append(seconds)
         return auto_schedule(chain, costs, limits)
 
     trials = [known] if known else []
@@ -101,10 +101,12 @@ def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | Non
         limits |= lower
     best = min(reversed(trials), key=lambda trial: trial.rank)
     # Depth is only a guide to memory, so a preset that the limits shut out may fit all the same.
-    for name in sorted(PRESETS, key=preset_seconds.__getitem__) if preset_seconds else ():
+    loops = len(preset_seconds["1f1b"])
+    totals = {name: sum(own) for name, own in preset_seconds.items() if 0 < len(own) == loops}
+    for name in sorted(totals, key=totals.__getitem__):
         taken = sum(loop.timeline.duration for loop in best.plan.all_loops())
         is_new = known is None or name != known.options.schedule
-        if is_new and (not best.fits or preset_seconds[name] < taken * (1 - 1e-9)):
+        if is_new and (not best.fits or totals[name] < taken * (1 - 1e-9)):
             preset_trial = bench.trial(step, replace(options, schedule=name))
             best = min(preset_trial, best, key=lambda trial: trial.rank)
     return best

@@ -26,7 +26,8 @@ def to_dict(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: to_dict(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        return {f.name: to_dict(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        saved = (f for f in dataclasses.fields(value) if f.metadata.get("saved", True))
+        return {f.name: to_dict(getattr(value, f.name)) for f in saved}
     return value.item()  # a NumPy scalar
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jipu.report.memory import CATEGORIES
 from jipu.report.step import StepRecord
-from jipu.report.text import counted, format_bytes, format_seconds, format_share, fullest
+from jipu.report.text import counted, format_bytes, format_seconds, format_share, fullest, has_tiles
 
 
 class Difference(NamedTuple):
@@ -48,6 +48,9 @@ def differences(a: StepRecord, b: StepRecord) -> Iterator[Difference]:
     yield from fact("stages", lambda r: len(r.stages))
     yield from fact("schedule", lambda r: r.schedule.name)
     yield from fact("micro-batches of a replica", lambda r: r.schedule.micro_batches)
+    yield from fact("mesh", lambda r: r.mesh.shape if r.mesh else "none")
+    if a.seconds and b.seconds:
+        yield cost("modelled step time", lambda r: r.seconds, format_seconds)
     if a.schedules and b.schedules:
         yield cost("modelled loop time", lambda r: r.schedule.modelled_seconds, format_seconds)
         yield cost("modelled bubble", lambda r: r.schedule.bubble, "{:.0%}".format)
@@ -58,7 +61,7 @@ def differences(a: StepRecord, b: StepRecord) -> Iterator[Difference]:
     if a.target and b.target:
         yield from fact("fits", lambda r: "yes" if r.fits else "no")
         yield cost(
-            "modelled fullest tile",
+            "modelled fullest tile" if has_tiles(a) else "modelled share of the limit",
             lambda r: fullest(r).max_tile / r.target.bytes_per_tile,
             format_share,
         )

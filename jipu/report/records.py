@@ -121,3 +121,18 @@ class MeasuredStep:
         """The share of the step in which an IPU had no task, on average."""
         busy = sum(task.end - task.start for row in self.tasks for task in row)
         return 1 - busy / (self.seconds * len(self.tasks))
+
+
+@dataclass(frozen=True)
+class MeshRecord:
+    """The mesh that a step is planned for."""
+
+    axes: tuple[tuple[str, int], ...]  # names and sizes, in the mesh's order
+    # For each IPU, and in it for each replica, the devices that share a micro-batch: positions in
+    # `jax.devices()`. Those of an abstract mesh are numbered in its own order.
+    groups: tuple[tuple[tuple[int, ...], ...], ...]
+    is_abstract: bool
+
+    @property
+    def shape(self) -> str:
+        return " x ".join(f"{name} {size}" for name, size in self.axes)

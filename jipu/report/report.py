@@ -38,6 +38,11 @@ class Report(StepRecord):
             results and nothing more.
         chosen: What `auto_partition` and `schedule="auto"` chose; None without them.
         measured: The times of a real step, in a report from `measure`; otherwise None.
+        seconds: The modelled time of the whole step.
+        flops: Those of its matmuls, convolutions and attention in all replicas, without what is
+            computed again. `utilization` is their share of the peak of all the devices.
+        mesh: With `Options.mesh`, its axes and the devices of each IPU; otherwise None.
+        options: In a report from `explore`, the `Options` that give this layout; otherwise None.
     """
 
     def compare(self, other: Report, labels: tuple[str, str] = ("before", "after")) -> Comparison:
@@ -53,9 +58,10 @@ class Report(StepRecord):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one self-contained .html file, or as .json."""
+        derived = {"fits": self.fits, "utilization": self.utilization}
         views = {
             ".html": lambda: document(self.name, self._repr_html_()),
-            ".json": lambda: json.dumps({"fits": self.fits, **to_dict(self)}),
+            ".json": lambda: json.dumps(derived | to_dict(self)),
         }
         save_view(path, "A report", views)
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from jipu.options import Options
 from jipu.report.choices import ChoiceRecord
 from jipu.report.memory import KernelRecord, MemoryRecord
 from jipu.report.records import (
     FlowRecord,
     MeasuredStep,
+    MeshRecord,
     OpRecord,
     ScheduleRecord,
     StageRecord,
     StashRecord,
 )
-from jipu.targets import Target
+from jipu.targets import MK2, Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,10 +39,22 @@ class StepRecord:
     unmodelled: tuple[str, ...] = ()
     chosen: ChoiceRecord | None = None
     measured: MeasuredStep | None = None
+    seconds: float = 0.0
+    flops: int = 0
+    mesh: MeshRecord | None = None
+    # Options may hold functions and devices, so they are neither saved nor compared.
+    options: Options | None = field(default=None, compare=False, metadata={"saved": False})
+
+    @property
+    def utilization(self) -> float:
+        """The useful FLOPs, as a share of what all the devices could do in 16 bits meanwhile."""
+        target = self.target or MK2
+        devices = target.cores if target.kind == "cpu" else self.ipus
+        return self.flops / (self.seconds * devices * target.float16_flops) if self.seconds else 0.0
 
     @property
     def fits(self) -> bool:
-        """Whether every tile holds what it must. With no target, it does."""
+        """Whether every tile holds what it must. With no target, no limit is checked."""
         return all(memory.fits for memory in self.memory)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import textwrap
@@ -14,8 +15,14 @@ from jipu.targets import MK2
 
 
 def render(report: StepRecord) -> str:
-    sections = [_headline(report), _stages(report), _chosen(report), *_schedules(report)]
-    sections += [_measured(report), _memory(report), _notes(report)]
+    sections = [_headline(report), _mesh(report), _stages(report), _chosen(report)]
+    sections += [
+        *_schedules(report),
+        _step(report),
+        _measured(report),
+        _memory(report),
+        _notes(report),
+    ]
     return "\n\n".join(filter(None, sections))
 
 
@@ -32,6 +39,21 @@ def format_seconds(seconds: float) -> str:
         if seconds >= scale:
             return f"{seconds / scale:.1f} {unit}"
     return f"{seconds * 1e9:.0f} ns"
+
+
+def format_flops(flops: float) -> str:
+    for unit in ("", "k", "M", "G", "T", "P"):
+        if flops < 1000:
+            return f"{flops:.3g} {unit}FLOP"
+        flops /= 1000
+    return f"{flops:,.1f} EFLOP"
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    """Such as "0-3, 7", in the order given."""
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans)
 
 
 def format_share(share: float) -> str:
@@ -55,6 +77,17 @@ def fullest(report: StepRecord) -> MemoryRecord:
 def modelled_chip(report: StepRecord) -> str:
     """The chip whose rates give the modelled times."""
     return (report.target or MK2).name
+
+
+def has_tiles(report: StepRecord) -> bool:
+    """Whether its target is an IPU. Any other has one memory."""
+    return report.target is not None and report.target.kind == "ipu"
+
+
+def device_noun(report: StepRecord) -> str:
+    """What `report.ipus` counts."""
+    is_ipu = report.mesh is None and (report.target or MK2).kind == "ipu"
+    return "virtual IPU" if is_ipu else "device"
 
 
 def counted(count: int, noun: str) -> str:
@@ -84,7 +117,33 @@ def buffer_table(buffers: Iterable[BufferRecord]) -> str:
 def _headline(report: StepRecord) -> str:
     replicas = f" in {report.replicas} replicas" if report.replicas > 1 else ""
     overlap = "pipelined" if report.pipelined else "not pipelined"
-    return f"{printable(report.name)}: {counted(report.ipus, 'virtual IPU')}{replicas}, {overlap}"
+    devices = counted(report.ipus, device_noun(report))
+    return f"{printable(report.name)}: {devices}{replicas}, {overlap}"
+
+
+def _mesh(report: StepRecord) -> str:
+    if (mesh := report.mesh) is None:
+        return ""
+    rows = [
+        (
+            ipu,
+            format_ranges(stage.id for stage in report.stages if stage.ipu == ipu) or "none",
+            textwrap.shorten(" | ".join(map(format_ranges, group)), 80, placeholder=" …"),
+        )
+        for ipu, group in enumerate(mesh.groups)
+    ]
+    header = "IPU", "stages", "devices, by replica" if report.replicas > 1 else "devices"
+    title = "Abstract mesh" if mesh.is_abstract else "Mesh"
+    return f"{title}: {printable(mesh.shape)}\n{table(header, rows)}"
+
+
+def _step(report: StepRecord) -> str:
+    if not report.seconds:  # a file of format 1 has none
+        return ""
+    return (
+        f"Modelled step on {printable(modelled_chip(report))}: {format_seconds(report.seconds)} "
+        f"for {format_flops(report.flops)}, {report.utilization:.0%} of the peak"
+    )
 
 
 def _stages(report: StepRecord) -> str:
@@ -133,8 +192,9 @@ def _memory(report: StepRecord) -> str:
         for m in report.memory
     ]
     if report.target is None:
-        return f"Modelled memory per device\n{table(header, rows)}"
-    header.insert(2, "max tile")
+        title = "Modelled memory per device: with no target, no limit was checked"
+        return f"{title}\n{table(header, rows)}"
+    header.insert(2, "max tile" if has_tiles(report) else "of limit")
     for row, memory in zip(rows, report.memory, strict=True):
         row.insert(2, format_share(memory.max_tile / report.target.bytes_per_tile))
     verdict = "fits" if report.fits else "does not fit"

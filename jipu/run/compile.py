@@ -18,7 +18,8 @@ from jipu.lower.devices import Location
 from jipu.mesh.grid import tracing_on
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.types import Exchange, Placement, Program, Run
-from jipu.run.devices import core_count, sharding_of, struct_of
+from jipu.probes import core_count
+from jipu.run.devices import sharding_of, struct_of
 
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):

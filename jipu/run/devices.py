@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,11 +34,6 @@ def configure(*, devices: int) -> None:
                 "Call jipu.configure before creating any array; in a notebook, restart the kernel. "
                 "Or leave it out: IPUs share the devices that there are.",
             ) from None
-
-
-def core_count() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def local_devices(plan: Plan) -> DeviceMap:

@@ -11,6 +11,7 @@ from jipu.schedule.actions import Action, Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler
 from jipu.schedule.presets import presets_for
 from jipu.schedule.simulate import find_fault, run_rows
+from jipu.schedule.v_shapes import V_PRESETS, v_shape
 
 _FIXES = {
     "lacks": "Each pass of a stage takes every micro-batch of a replica.",
@@ -44,6 +45,13 @@ def schedule_for(
     return preset(chain)
 
 
+def stages_asked_for(wanted: str | Sequence[Sequence[Any]], ipus: int) -> dict[int, int]:
+    """The IPU of each stage id, if the schedule itself says where the stages are."""
+    if isinstance(wanted, str):
+        return dict(enumerate(v_shape(ipus))) if wanted in V_PRESETS else {}
+    return {stage: ipu for ipu, row in enumerate(wanted) for _, stage, _ in row}
+
+
 def _from_table(
     table: Sequence[Sequence[Any]], chain: Chain, ids: Sequence[int], costs: CostsFor, source: str
 ) -> Schedule:
@@ -66,10 +74,9 @@ def _from_table(
                 raise refuse(f"has {action} on IPU {ipu}", fix)
             if action.kind != "F" and not chain.training:
                 raise refuse(f"has {action} on IPU {ipu}", "This loop has only forward passes.")
-    rows = {
-        ipu: tuple(Action(kind, positions[stage], number) for kind, stage, number in row)
-        for ipu, row in enumerate(table)
-    }
+    rows: dict[int, tuple[Action, ...]] = dict.fromkeys(chain.ipus, ())
+    for ipu, row in enumerate(table):
+        rows[ipu] = tuple(Action(kind, positions[stage], number) for kind, stage, number in row)
     given = {action[:2] for row in rows.values() for action in row}
     schedule = Schedule("table", chain, rows, any(kind == "W" for kind, _ in given))
     own = costs(schedule.splits_backward)
@@ -85,13 +92,15 @@ def _from_table(
     stuck = run_rows(schedule, own, {**rows, **idle}, spans=spans)[1]
     if waits := [(ipu, action) for ipu, action in stuck.items() if ipu in rows]:
         words = (
-            f"IPU {ipu} waits at {named(action)} for {named(schedule.prerequisite(action) or action)}"
-            for ipu, action in waits[:_WAITS_NAMED]
+            f"IPU {ipu} waits at {named(at)} for {named(schedule.prerequisite(at) or at)}"
+            for ipu, at in waits[:_WAITS_NAMED]
         )
         raise refuse(
             f"deadlocks: {', '.join(words)}",
             "A micro-batch goes forward through the stages and then back, and W follows its B.",
         )
+    if schedule.turns_at_once and chain.training:  # no idle action may come between the two
+        spans |= {Action("B", chain.last, m): spans[Action("F", chain.last, m)] for m in numbers}
     whole: dict[int, list[Action]] = {ipu: [] for ipu in sorted(set(chain.ipus))}
     for action in sorted(spans, key=lambda action: spans[action][0]):
         whole[chain.ipus[action.stage]].append(action)

@@ -147,15 +147,15 @@ def test_loops_over_the_same_weights_are_cut_alike():
     assert not any("Copied" in note for note in planned.notes)
 
 
-def scanned(weights, x):
-    return jax.lax.scan(lambda x, w: (x @ w, None), x, jnp.stack(weights))[0]
+def looped(weights, x):
+    return jax.lax.fori_loop(0, 3, lambda _, x: x @ weights[0], x)
 
 
 @pytest.mark.parametrize(
     ("function", "options", "words"),
     [
         (step_of(), {"auto_partition": 4}, "only 2 place.*auto_partition=3 or fewer"),
-        (jipu.pipeline(scanned, micro_batches=2), {"auto_partition": 2}, "as a Python loop"),
+        (jipu.pipeline(looped, micro_batches=2), {"auto_partition": 2}, "any other loop is one op"),
         (functools.partial(forward, ()), {"auto_partition": 2}, "has none.*jipu.pipeline"),
         (step_of((1, 2)), {"auto_partition": 2}, "marked for IPU 2.*auto_partition=3"),
         (step_of((1,)), {"auto_partition": 3}, r"too few places to cut for stage\(s\) 0, 2"),

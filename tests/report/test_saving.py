@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jipu
+from jipu.errors import encodable
 from jipu.report.choices import ChoiceRecord, CutRecord
 from tests.report.samples import HOSTILE, hostile, training
 
@@ -71,6 +72,6 @@ def test_any_name_can_be_printed_and_saved(tmp_path):
         assert r"\x00\x1b\u202e\ud800" in str(view)
     for name, saver in SAVERS.items():
         saver(report)(tmp_path / name)
-    assert json.loads((tmp_path / "report.json").read_bytes())["name"] == HOSTILE
+    assert json.loads((tmp_path / "report.json").read_bytes())["name"] == encodable(HOSTILE)
     events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]
     assert HOSTILE in events[0]["args"]["name"]

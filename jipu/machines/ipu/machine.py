@@ -21,6 +21,7 @@ def rates_of(target: Target) -> Rates:
         full_flops=target.float32_flops,
         bandwidth=target.exchange_bandwidth,
         link_bandwidth=target.link_bandwidth,
+        host_bandwidth=target.host_bandwidth,
     )
 
 

@@ -1,4 +1,4 @@
-"""CPUs and accelerators under XLA. Their rates only decide what is worth a call."""
+"""CPUs and accelerators under XLA."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from jipu.machines.flat import Flat
 from jipu.machines.machine import Machine, Rates
 from jipu.machines.memory import Footprint, Interface, TaskPeak
+from jipu.machines.wiring import Wiring
 from jipu.machines.xla.peak import peak_on_device
+from jipu.machines.xla.timing import KernelRates
+from jipu.targets import Target
 
 # XLA fuses about this many ops into a kernel, and only a kernel is launched or touches memory.
 _OPS_IN_A_KERNEL = 4
@@ -16,7 +19,8 @@ _OPS_IN_A_KERNEL = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Xla(Machine):
-    breadth_first: bool = False  # whether it runs each op as early as it can, not in program order
+    # A CPU runs each op as early as it can, and fuses less than an accelerator does.
+    breadth_first: bool = False
     frees_arguments = False
 
     def footprint(self, size: int) -> Footprint:
@@ -29,6 +33,25 @@ class Xla(Machine):
         return iter(())
 
 
+def kernel_rates(target: Target, wiring: Wiring) -> KernelRates:
+    """For a target that is no IPU."""
+    return KernelRates(
+        target=target,
+        wiring=wiring,
+        half_flops=target.float16_flops,
+        full_flops=target.float32_flops,
+        bandwidth=target.exchange_bandwidth * _OPS_IN_A_KERNEL,
+        link_bandwidth=target.link_bandwidth * target.link_efficiency,
+        op_seconds=target.kernel_seconds / _OPS_IN_A_KERNEL,
+        call_seconds=target.call_seconds,
+        link_seconds=target.link_seconds,
+        host_bandwidth=target.host_bandwidth * target.link_efficiency,
+        devices_per_host=target.devices_per_host,
+        network_bandwidth=target.network_bandwidth * target.link_efficiency,
+    )
+
+
+# The rates of these two only decide what is worth a call, on the devices that really run a step.
 # One core. XLA's CPU compiler widens half precision, and under JAX 0.10 it drops barriers.
 CPU = Xla(
     rates=Rates(

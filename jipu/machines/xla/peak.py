@@ -23,6 +23,7 @@ from jipu.machines.memory import (
     value_sizes,
 )
 from jipu.machines.xla.fusion import Fused, by_depth, fuse
+from jipu.machines.xla.kernels import fuse_on_accelerator
 
 # When a value is first written and last read, as positions among the fused ops.
 _Span = tuple[int, int]
@@ -33,7 +34,7 @@ def peak_on_device(
 ) -> TaskPeak:
     sizes = value_sizes(flat, interface, replicas)
     output_sizes = [sizes[value] for value in flat.outputs]
-    fused, outputs = fuse(flat, sizes)
+    fused, outputs = (fuse if breadth_first else fuse_on_accelerator)(flat, sizes)
     fused = by_depth(fused) if breadth_first else fused
     spans = _spans(fused, sizes)
     donors = dict(interface.reuse)

@@ -13,7 +13,7 @@ from jipu.report.html.style import CATEGORY_COLOURS, GREY, HEAT, RED
 from jipu.report.html.tiles import heat_map
 from jipu.report.memory import MemoryRecord
 from jipu.report.step import StepRecord
-from jipu.report.text import buffer_type, format_bytes, fullest, short_source
+from jipu.report.text import buffer_type, format_bytes, fullest, has_tiles, short_source
 
 _LARGEST, _LARGEST_OF_OTHERS = 8, 5
 _MOST_OTHERS = 7
@@ -38,7 +38,7 @@ def memory_section(report: StepRecord) -> Markup | None:
         category_legend(report.memory),
         tag("h4", f"Live memory through the step, on IPU {worst.ipu}"),
         liveness(worst, others, reach),
-        heat_map(report.memory) if report.target else None,
+        heat_map(report.memory) if has_tiles(report) else None,
         tag("h4", f"Largest buffers at the peak of IPU {worst.ipu}"),
         _buffers(worst, _LARGEST),
         _other_buffers(others) if others else None,
@@ -125,9 +125,11 @@ def liveness(
 def _summary(memories: Sequence[MemoryRecord], reach: int) -> str:
     limit = _limit(memories[0])
     if not limit:
-        text = "With no target there is no limit, and no code or tiles are modelled."
+        text = "With no target, no limit was checked, and no code or tiles are modelled."
     elif limit > reach:
         text = f"Each IPU at its own peak, all far below the limit of {format_bytes(limit)}."
+    elif len(memories[0].tiles) == 1:
+        text = "One device of each IPU, at its own peak."
     elif any(not memory.fits and memory.total <= limit for memory in memories):
         text = "An IPU can be under its limit in all, yet have a tile that is over: see Tiles."
     else:

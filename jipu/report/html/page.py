@@ -18,12 +18,13 @@ from jipu.report.html.markup import (
     tag,
 )
 from jipu.report.html.memory import memory_section
+from jipu.report.html.mesh import mesh_section
 from jipu.report.html.stages import stages_section
 from jipu.report.html.style import CSS, PAGE_CSS
 from jipu.report.html.summary import summary
 from jipu.report.html.timeline import measured_section, schedule_section
 from jipu.report.step import StepRecord
-from jipu.report.text import counted, short_source
+from jipu.report.text import counted, format_ranges, has_tiles, short_source
 
 _FEW_KERNELS, _FEW_CHOICES = 4, 10
 _HEAD = Markup(
@@ -34,7 +35,8 @@ _HEAD = Markup(
 
 
 def report_fragment(report: StepRecord) -> Markup:
-    time = [stages_section(report), schedule_section(report), measured_section(report)]
+    time = [mesh_section(report), stages_section(report)]
+    time += [schedule_section(report), measured_section(report)]
     memory = memory_section(report)
     sections = [time, memory] if report.fits else [memory, time]
     return fragment(summary(report), _choices(report), sections, _kernels(report))
@@ -67,7 +69,7 @@ def _choices(report: StepRecord) -> Markup | None:
 
 
 def _kernels(report: StepRecord) -> Markup | None:
-    if not report.kernels:
+    if not report.kernels or (report.target and not has_tiles(report)):
         return None
     alike = defaultdict(list)
     for k in report.kernels:
@@ -83,7 +85,7 @@ def _kernels(report: StepRecord) -> Markup | None:
                 code(", ".join(dict.fromkeys(k.dtypes))),
                 len(group),
                 sum(each.calls for each in group),
-                _ranges(sorted({each.ipu for each in group})),
+                format_ranges(sorted({each.ipu for each in group})),
                 code(short_source(k.source)),
             )
         )
@@ -102,10 +104,3 @@ def _kernels(report: StepRecord) -> Markup | None:
             is_open=len(rows) <= _FEW_KERNELS,
         ),
     )
-
-
-def _ranges(numbers: list[int]) -> str:
-    """Such as "0-3, 7"."""
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

@@ -12,10 +12,13 @@ from jipu.report.step import StepRecord
 from jipu.report.text import (
     all_notes,
     counted,
+    device_noun,
     format_bytes,
+    format_flops,
     format_seconds,
     format_share,
     fullest,
+    has_tiles,
     modelled_chip,
     short_source,
 )
@@ -43,18 +46,21 @@ def verdict(report: StepRecord, *more: Any) -> Markup:
 
 def _judgement(report: StepRecord) -> tuple[str, str, str]:
     how = "pipelined" if report.pipelined else "not pipelined"
+    devices = counted(report.ipus, device_noun(report))
     if report.target is None or not report.memory:
-        headline = f"{how.capitalize()}, on {counted(report.ipus, 'virtual IPU')}"
-        return "", headline, "No target is set, so no memory limit applies."
+        detail = "No target is set, so no memory limit was checked."
+        return "", f"{how.capitalize()}, on {devices}", detail
     worst, chip = fullest(report), report.target
     need = (
-        f"In the model of {chip.name}, the fullest tile is on IPU {worst.ipu}. It needs "
-        f"{format_bytes(worst.max_tile)}, and has room for {format_bytes(chip.bytes_per_tile)}."
+        f"In the model of {chip.name}, the fullest {'tile' if has_tiles(report) else 'device'} is "
+        f"on IPU {worst.ipu}. It needs {format_bytes(worst.max_tile)}, and has room for "
+        f"{format_bytes(chip.bytes_per_tile)}."
     )
     if report.fits:
-        return "jipu-fits", f"✓ Fits on {counted(report.ipus, 'virtual IPU')}, {how}", need
+        return "jipu-fits", f"✓ Fits on {devices}, {how}", need
     over = sum(not memory.fits for memory in report.memory)
-    where = f"IPU {worst.ipu}" if over == 1 else f"{over * report.replicas} of {report.ipus} IPUs"
+    many = f"{over * report.ipus // len(report.memory)} of {report.ipus}"
+    where = f"IPU {worst.ipu}" if over == 1 else f"{many} {device_noun(report).split()[-1]}s"
     return "jipu-overflows", f"✕ Out of memory on {where}", need
 
 
@@ -73,19 +79,25 @@ def _cause(report: StepRecord) -> Markup:
 def _figures(report: StepRecord) -> Iterator[tuple[str, str, str]]:
     stages = counted(len(report.stages), "stage")
     replicas = f", {report.replicas} replicas" if report.replicas > 1 else ""
-    yield "Virtual IPUs", str(report.ipus), stages + replicas
+    yield (
+        "Devices" if device_noun(report) == "device" else "Virtual IPUs",
+        str(report.ipus),
+        stages + replicas,
+    )
     if report.schedules:
         schedule = report.schedule
         count = counted(schedule.micro_batches * report.replicas, "micro-batch")
         yield "Schedule", schedule.name, count
-        seconds = format_seconds(schedule.modelled_seconds)
-        yield "Modelled loop", seconds, f"at {modelled_chip(report)}'s rates"
-        yield "Modelled bubble", f"{schedule.bubble:.0%}", "of the time is idle"
+        yield "Modelled bubble", f"{schedule.bubble:.0%}", "of the loop is idle"
+    if report.seconds:
+        yield "Modelled step", format_seconds(report.seconds), f"at {modelled_chip(report)}'s rates"
+        yield "Modelled utilization", f"{report.utilization:.0%}", format_flops(report.flops)
     if report.memory:
         worst = fullest(report)
         detail = f"on IPU {worst.ipu}"
         if worst.bytes_per_tile:
-            detail = f"fullest tile {format_share(worst.max_tile / worst.bytes_per_tile)}"
+            share = format_share(worst.max_tile / worst.bytes_per_tile)
+            detail = f"fullest tile {share}" if has_tiles(report) else f"{share} of the limit"
         yield "Modelled peak", format_bytes(worst.total), detail
     if measured := report.measured:
         yield "Measured step", format_seconds(measured.seconds), f"on {measured.devices}"

@@ -1,0 +1,96 @@
+"""The time model against measured steps: those of an H200, and this machine's.
+
+The H200's figures were measured under `jax.jit`, and the model's constants were fitted to them.
+This machine's steps run here, in turn with the probes of `jipu.targets.local()`.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jipu
+from benchmarks.gpu import SIZES
+from benchmarks.transformer import NARROW, OPTIMIZER, UNEVEN, WIDE, Transformer
+from benchmarks.workers import machine
+
+ON_AN_H200 = {"small": (19.0e-3, 0.25e9), "gpt2": (151e-3, 5.0e9), "0.9b": (394e-3, 22.0e9)}
+LOCAL_CASES: dict[str, tuple[Transformer, dict[str, Any]]] = {
+    "width 256, 2 stages": (replace(WIDE, layers=4, cuts=(2,)), {}),
+    "width 256, 1 stage": (replace(WIDE, layers=4, cuts=()), {"recompute": "none"}),
+    "width 384, 2 replicas": (replace(WIDE, width=384, layers=2, cuts=()), {"replicas": 2}),
+    "width 128, 4 stages": (UNEVEN, {}),
+    "width 32, 2 stages": (replace(NARROW, layers=4, cuts=(2,)), {}),
+}
+
+
+def predict_on_an_h200(size: str) -> jipu.Report:
+    model = SIZES[size]
+    options = jipu.Options(target=jipu.targets.H200, recompute="none")
+    step = jipu.jit(jipu.remove_stages(model.pipelined_step), options, donate_argnums=(0, 1))
+    return step.report(*jax.eval_shape(model.init), jax.eval_shape(model.batch))
+
+
+def show_h200() -> None:
+    for size, (seconds, peak) in ON_AN_H200.items():
+        report = predict_on_an_h200(size)
+        total = report.memory[0].total
+        print(
+            f"{size}: modelled {1e3 * report.seconds:.1f} ms, {report.seconds / seconds - 1:+.0%}; "
+            f"{total / 1e9:.2f} GB, {total / peak - 1:+.0%}; {report.utilization:.0%} of the peak"
+        )
+
+
+class Training:
+    """A step, with its state where the step leaves it."""
+
+    def __init__(self, model: Transformer, options: jipu.Options) -> None:
+        params = jax.device_put(model.init())
+        self.state, self.batch = (params, OPTIMIZER.init(params)), jax.device_put(model.batch())
+        step = jipu.jit(model.train_step, options, donate_argnums=(0, 1))
+        self.step = step.compile(*self.state, *self.batch)
+        self.seconds()
+
+    def seconds(self) -> float:
+        """For one step, over a fifth of a second or more."""
+        start, steps = time.perf_counter(), 0
+        while (taken := time.perf_counter() - start) < 0.2:
+            self.state = jax.block_until_ready(self.step(*self.state, *self.batch))[:2]
+            steps += 1
+        return taken / steps
+
+
+def show_local(rounds: int) -> None:
+    options = partial(jipu.Options, target=jipu.targets.local())
+    for name, (model, settings) in LOCAL_CASES.items():
+        training = Training(model, options(**settings))
+        measured = np.median([training.seconds() for _ in range(rounds)])
+        modelled = training.step.report.seconds
+        print(
+            f"{name}: measured {1e3 * measured:.1f} ms, modelled {1e3 * modelled:.1f} ms, "
+            f"{modelled / measured - 1:+.0%}"
+        )
+
+
+PARTS = ("h200", "local")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args(argv)
+    jipu.configure(devices=2)
+    print(machine())
+    if "h200" in args.parts:
+        show_h200()
+    if "local" in args.parts:
+        show_local(args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Which of a target's devices an IPU, a replica or a shard is, and so what link joins two."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Devices are numbered host by host."""
+
+    # For each axis of the mesh: its size, and how far apart two neighbours along it are.
+    axes: tuple[tuple[str, int, int], ...] = ((STAGE_AXIS, 1, 1),)
+
+    @property
+    def inner(self) -> list[tuple[str, int, int]]:
+        return [axis for axis in self.axes if axis[0] not in (STAGE_AXIS, REPLICA_AXIS)]
+
+    @property
+    def shards(self) -> int:
+        """How many devices work together on one micro-batch."""
+        return math.prod(size for _, size, _ in self.inner)
+
+    def stride(self, name: str) -> int:
+        return next((stride for own, _, stride in self.axes if own == name), 1)
+
+    def stride_of_shards(self, count: int, outermost: bool = False) -> int:
+        """That of `count` shards, when only their number tells which axis they lie along."""
+        strides = [stride for _, size, stride in self.inner if size == count]
+        if strides and outermost:
+            return max(strides)
+        return min(strides or [stride for *_, stride in self.inner], default=1)
+
+
+def wiring_of(options: Options) -> Wiring:
+    """Without a mesh, an IPU's replicas are neighbours, as they are when the step runs."""
+    if options.mesh is None:
+        return Wiring(((STAGE_AXIS, 1, options.replicas), (REPLICA_AXIS, options.replicas, 1)))
+    numbers = device_numbers(options.mesh)
+    spans = (int(np.ptp(numbers, axis).max()) for axis in range(numbers.ndim))
+    return Wiring(
+        tuple(
+            (name, size, max(1, span // max(1, size - 1)))
+            for (name, size), span in zip(options.mesh.shape.items(), spans, strict=True)
+        )
+    )
+
+
+def device_numbers(mesh: Mesh | AbstractMesh) -> np.ndarray:
+    """Positions in `jax.devices()`, in the mesh's shape. An abstract mesh takes them in order."""
+    if not isinstance(mesh, Mesh):
+        return np.arange(mesh.size).reshape(tuple(mesh.shape.values()))
+    numbers = {device: number for number, device in enumerate(jax.devices())}
+    return np.array([numbers[device] for device in mesh.devices.flat]).reshape(mesh.devices.shape)

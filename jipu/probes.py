@@ -1,0 +1,153 @@
+"""A short measurement of JAX's devices: each probe is a small program that one rate bounds."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Device: TypeAlias = Any
+
+_ROUNDS = 7
+_SMALL_KERNELS, _CALLS, _BUFFERS = 400, 20, 16
+
+
+def measure(devices: Sequence[Device]) -> dict[str, Any]:
+    """Fields of a `Target` for `devices`, which are alike."""
+    # In a thread of its own, no trace, mesh or `with` block of the caller's applies.
+    with ThreadPoolExecutor(1) as thread:
+        how = _on_cpus if devices[0].platform == "cpu" else _on_an_accelerator
+        return thread.submit(how, devices).result()
+
+
+def core_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
+    """The rates are those of one device while as many work as there are cores for."""
+    busy = devices[: min(core_count(), 8)]
+    rows, width, trips = 256, 256, 8
+    weights = [(width, 4 * width), (4 * width, width)]
+    probes = {
+        "matmul": _Probe(_matmuls, trips, busy, "float32", (rows, width), *weights),
+        "memory": _Probe(_sweeps, 4 * trips, busy, "float32", *[(rows, 4 * width)] * 3),
+        "vector": _Probe(_curves, 4 * trips, busy, "float32", (rows, width)),
+        "kernel": _Probe(_matmuls, _SMALL_KERNELS, busy, "float32", *[(8, 8)] * 3),
+    }
+    runs: dict[str, Callable[[], Any]] = {**probes, "call": _calls(devices[0])}
+    runs |= {f"{name} alone": probes[name].alone for name in ("matmul", "memory")}
+    seconds = _timed(runs)
+    flops = trips * _matmul_flops(rows, width) / seconds["matmul"]
+    bandwidth = 4 * trips * _sweep_bytes(rows * 4 * width) / seconds["memory"]
+    together, alone = (seconds["matmul" + end] + seconds["memory" + end] for end in ("", " alone"))
+    return {
+        "bytes_per_tile": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "float16_flops": flops,  # XLA widens them
+        "float32_flops": flops,
+        "vector_flops": 4 * trips * rows * width * _CURVE_OPERATIONS / seconds["vector"],
+        "exchange_bandwidth": bandwidth,
+        **dict.fromkeys(("link_bandwidth", "host_bandwidth"), bandwidth / 2),
+        "kernel_seconds": seconds["kernel"] / (_SMALL_KERNELS * _MATMULS),
+        **dict.fromkeys(("call_seconds", "link_seconds"), seconds["call"] / _CALLS),
+        "cores": float(len(busy)),
+        "thread_gain": max(1.0, together / alone),
+    }
+
+
+def _on_an_accelerator(devices: Sequence[Device]) -> dict[str, Any]:
+    """What is measured takes the place of a peak, with an efficiency of 1."""
+    first, rows, width, trips = devices[:1], 4096, 2048, 4
+    shapes = (rows, width), (width, 4 * width), (4 * width, width)
+    seconds = _timed(
+        {
+            "float16_flops": _Probe(_matmuls, trips, first, "bfloat16", *shapes),
+            "float32_flops": _Probe(_matmuls, trips, first, "float32", *shapes),
+            "memory": _Probe(_sweeps, 4 * trips, first, "float32", *[(rows, 4 * width)] * 3),
+            "call": _calls(devices[0]),
+        }
+    )
+    flops = trips * _matmul_flops(rows, width)
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+    return {
+        **({"bytes_per_tile": limit} if limit else {}),
+        **{name: flops / seconds[name] for name in ("float16_flops", "float32_flops")},
+        "exchange_bandwidth": 4 * trips * _sweep_bytes(rows * 4 * width) / seconds["memory"],
+        **dict.fromkeys(("matmul_efficiency", "memory_efficiency"), 1.0),
+        "call_seconds": seconds["call"] / _CALLS,
+    }
+
+
+class _Probe:
+    """`trips` of `body` in one program, on each of `devices` at once."""
+
+    def __init__(
+        self, body: Any, trips: int, devices: Sequence[Device], dtype: str, *shapes: tuple[int, ...]
+    ) -> None:
+        random = np.random.default_rng(0)
+        arrays = [(random.random(s, np.float32) - 0.5).astype(jnp.dtype(dtype)) for s in shapes]
+        self._operands = [jax.device_put(arrays, device) for device in devices]
+        self._run = jax.jit(
+            lambda *state: jax.lax.fori_loop(0, trips, lambda _, old: body(*old), state)
+        )
+
+    def __call__(self) -> Any:
+        return [self._run(*operands) for operands in self._operands]
+
+    def alone(self) -> Any:
+        return self._run(*self._operands[0])
+
+
+_MATMULS, _CURVE_OPERATIONS = 6, 44
+
+
+def _matmuls(x: Any, up: Any, down: Any) -> Any:
+    """Two layers and their gradients, so that each way to read a matrix has its turn."""
+    y, back = jax.vjp(lambda x, up, down: x @ up @ down, x, up, down)
+    return tuple(jnp.clip(each, -0.5, 0.5) for each in back(y))
+
+
+def _matmul_flops(rows: int, width: int) -> int:
+    return _MATMULS * 2 * rows * width * 4 * width
+
+
+def _sweeps(a: Any, b: Any, c: Any) -> Any:
+    """A sum along rows, and two loops over arrays, as in a norm."""
+    a = b - a.mean(-1, keepdims=True)
+    return a, c - b, c
+
+
+def _sweep_bytes(elements: int) -> int:
+    return 4 * elements * 6
+
+
+def _curves(x: Any) -> Any:
+    """Four transcendental functions and four simple ones."""
+    return (jnp.tanh(jnp.exp(jnp.tanh(jnp.exp(x * 0.5) - 1) * 0.5) + x),)
+
+
+def _calls(device: Device) -> Callable[[], Any]:
+    """Programs that do next to nothing, on as many arrays as a small task has."""
+    arrays = [jax.device_put(np.ones(4, np.float32), device) for _ in range(_BUFFERS)]
+    step = jax.jit(lambda arrays: [array + 1 for array in arrays])
+    return lambda: [step(arrays) for _ in range(_CALLS)]
+
+
+def _timed(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Medians. The runs take turns, so that a busy moment spoils no one of them."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(1 + _ROUNDS):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(own[1:]) for name, own in times.items()}

@@ -1,0 +1,117 @@
+"""Lets a step with cuDNN's fused attention be planned for a GPU on a machine that has none.
+
+JAX refuses even to trace it there. So a primitive stands in for it, which has the same operands and
+keeps the same values for its gradient. It can be reported on, and never compiled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jipu.errors import refusal, users_line
+from jipu.targets import Target
+
+attention_p, gradient_p = Primitive("jipu_attention"), Primitive("jipu_attention_bwd")
+attention_p.multiple_results = gradient_p.multiple_results = True
+_one_at_a_time = threading.RLock()
+
+
+@contextlib.contextmanager
+def attention_for(target: Target | None) -> Iterator[None]:
+    """For a GPU `target`, `jax.nn.dot_product_attention` needs no cuDNN in this block."""
+    if target is None or target.kind != "gpu" or jax.default_backend() == "gpu":
+        yield
+        return
+    with _one_at_a_time:
+        original = jax.nn.dot_product_attention
+        standing_in = functools.partial(_attention, original, threading.get_ident())
+        jax.nn.dot_product_attention = functools.wraps(original)(standing_in)  # type: ignore[assignment]
+        try:
+            yield
+        except RuntimeError as error:
+            if "cuDNN is not detected" not in str(error):
+                raise
+            raise refusal(
+                "The step calls cuDNN, which this machine lacks, by a name that was bound earlier.",
+                "To plan it here, write jax.nn.dot_product_attention(...) in full at the call.",
+                _line_of(error),
+            ) from error
+        finally:
+            jax.nn.dot_product_attention = original
+
+
+def _line_of(error: BaseException) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    return users_line(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
+
+
+def _attention(original: Any, thread: int, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("implementation") != "cudnn" or threading.get_ident() != thread:
+        return original(*args, **kwargs)
+    jax.eval_shape(lambda: original(*args, **kwargs | {"implementation": "xla"}))  # JAX's checks
+    given = dict(zip(("query", "key", "value", "bias", "mask"), args, strict=False)) | kwargs
+    query, key, value = (jnp.asarray(given[name]) for name in ("query", "key", "value"))
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        raise refusal(
+            f"cuDNN's attention is given {query.dtype}.",
+            "Cast its operands to bfloat16 or float16.",
+        )
+    others = ("bias", "mask", "query_seq_lengths", "key_value_seq_lengths")
+    extras = [jnp.asarray(given[name]) for name in others if given.get(name) is not None]
+    result, sums = _fused(bool(given.get("is_causal")), query, key, value, *extras)
+    return (result, sums.astype(result.dtype)) if given.get("return_residual") else result
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(is_causal: bool, *operands: Any) -> Any:
+    return tuple(attention_p.bind(*operands, is_causal=is_causal))
+
+
+def _forward(is_causal: bool, *operands: Any) -> Any:
+    results = tuple(attention_p.bind(*operands, is_causal=is_causal))
+    return results, (operands, results)
+
+
+def _backward(is_causal: bool, kept: Any, cotangents: Any) -> Any:
+    operands, results = kept
+    count = 3 + (len(operands) > 3 and jnp.issubdtype(operands[3].dtype, jnp.floating))  # a bias
+    gradients = gradient_p.bind(
+        *operands, *results, cotangents[0], is_causal=is_causal, count=count
+    )
+    return *gradients, *[None] * (len(operands) - count)
+
+
+def _results(query: Any, *_: Any, is_causal: bool) -> list[Any]:
+    """The mixed values, and for each query the logarithm of its softmax's sum."""
+    return [query, jax.core.ShapedArray(query.shape[:-1], jnp.float32)]
+
+
+def _batched(primitive: Primitive, axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+    args = [batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args, dims, strict=True)]
+    results = primitive.bind(*args, **params)
+    return results, [0] * len(results)
+
+
+def _refuse(*args: Any, **params: Any) -> Any:
+    raise refusal(
+        "The step uses cuDNN's attention, which this machine can plan for and cannot run.",
+        'Use .report or .explore here, and run it on a GPU; or give implementation="xla".',
+    )
+
+
+_fused.defvjp(_forward, _backward)
+attention_p.def_abstract_eval(_results)
+gradient_p.def_abstract_eval(lambda *operands, is_causal, count: list(operands[:count]))
+for _primitive in attention_p, gradient_p:
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batched, _primitive)
+    mlir.register_lowering(_primitive, _refuse)
