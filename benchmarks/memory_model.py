@@ -19,6 +19,7 @@ from benchmarks import published
 from benchmarks.transformer import OPTIMIZER, Transformer
 from jipu.analyse.levels import Levels
 from jipu.ir.cost import size_bytes
+from jipu.lower.liveness import shard_bases
 from jipu.options import RECOMPUTE_MODES
 from jipu.plan.types import Run
 from jipu.run.compile import unit_of
@@ -33,6 +34,8 @@ def xla_peaks(executable: jipu.Executable) -> list[int]:
     lowered = executor.lowered
     arrays = (struct_of(buffer, lowered.devices) for buffer in lowered.plan.buffers)
     sizes = [size_bytes(ShapedArray(x.sharding.shard_shape(x.shape), x.dtype)) for x in arrays]
+    for slot in shard_bases(lowered.plan):  # a stage's part of a stack is no copy
+        sizes[slot] = 0
     added = {}
     for run in (each for each in lowered.plan.walk() if isinstance(each, Run)):
         analysis = executor.compiled[unit_of(run, lowered)].memory_analysis()

@@ -35,7 +35,7 @@ POLICIES = {
 
 def specs_of(model: llama.Llama, layer_axis: str | None = None) -> Any:
     def spec(path: jax.tree_util.KeyPath, weight: Any) -> P:
-        names = tuple(jax.tree_util.keystr(path, simple=True, separator=" ").split())
+        names = tuple(jax.tree_util.keystr(path[:-1], simple=True, separator=" ").split())
         own = llama.tensor_parallel().map_prefix(names, weight)
         return P(layer_axis, *own[1:]) if names[0] == "layers" else own
 
@@ -129,7 +129,7 @@ def show_planning() -> None:
     model = jax.eval_shape(lambda: llama.Llama(LLAMA_3_70B, nnx.Rngs(0)))
     report = jipu.jit(
         partial(jipu_step, 32),
-        jipu.Options(mesh=AbstractMesh((8, 8), ("stage", "model"))),
+        jipu.Options(mesh=AbstractMesh((8, 1, 8), AXES, (AxisType.Auto,) * 3)),
         donate_argnums=(0, 1),
         in_shardings=(specs_of(model), None, None),
     ).report(

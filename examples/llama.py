@@ -85,7 +85,7 @@ def tensor_parallel(axis: str = "model") -> nnx.StateSharding:
         {
             named("query", "key", "value", "gate", "up"): jax.P(None, None, axis),
             named("out", "down"): jax.P(None, axis),
-            named("embedding"): jax.P(None, axis),
+            named("embedding"): jax.P(axis),
             ...: jax.P(),
         }
     )

@@ -1,9 +1,22 @@
 import gc
 
 import jax
+import pytest
+
+from tests.frameworks.available import needs_nnx, nnx
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests compile much and run little, and machine code that is not optimized takes half the time.
 jax.config.update("jax_disable_most_optimizations", True)
 # Tracing makes many small objects, and with the default threshold collecting them takes a tenth.
 gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Skips a module of tests that needs NNX, if that cannot be imported."""
+    report = yield
+    if nnx is None and report.failed and "flax/nnx/" in str(report.longrepr):
+        reason = str(collector.path), 0, needs_nnx.kwargs["reason"]
+        return pytest.CollectReport(report.nodeid, "skipped", reason, None)
+    return report

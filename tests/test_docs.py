@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import pytest
 
 import jipu
+from tests.frameworks.available import nnx
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -21,7 +22,7 @@ PUBLIC = [
     *jipu.__all__,
     *(
         f"{module}.{name}"
-        for module in ("nnx", "equinox")
+        for module in (("nnx", "equinox") if nnx else ("equinox",))
         for name in getattr(jipu, module).__all__
     ),
 ]
@@ -46,6 +47,8 @@ def test_the_readme_example_trains_on_two_devices(tmp_path):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_a_pages_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "nnx" in code_of(page):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "__page__"})
 

@@ -74,10 +74,18 @@ class Updates:
 def passed_through(jaxpr: Jaxpr) -> dict[Var, Atom]:
     """For each variable that a call or a loop hands back unchanged, what it was at first.
 
-    NNX's transforms return all of a module's state, whether or not it has changed.
+    NNX's transforms return all of a module's state, whether or not it has changed. For a scan
+    over another axis than 0 they move that axis to the front, and back.
     """
     sources: dict[Var, Atom] = {}
+    transposes: dict[Var, JaxprEqn] = {}
     for eqn in jaxpr.eqns:
+        if eqn.primitive is primitives.transpose_p:
+            transposes[eqn.outvars[0]], given = eqn, source_of(eqn.invars[0], sources)
+            if isinstance(given, Var) and (first := transposes.get(given)):
+                order = [first.params["permutation"][axis] for axis in eqn.params["permutation"]]
+                if order == sorted(order):
+                    sources[eqn.outvars[0]] = source_of(first.invars[0], sources)
         for output, position in _unchanged(eqn):
             sources[eqn.outvars[output]] = source_of(eqn.invars[position], sources)
     return sources

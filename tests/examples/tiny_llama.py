@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "again"]
 LAYERS, WIDTH, MLP_WIDTH, HEADS, KEY_VALUE_HEADS, HEAD_WIDTH = 6, 16, 24, 4, 2, 4
 ROPE_BASE, EPSILON = 50, 1e-2
 SETTINGS = {

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jipu
+from tests.frameworks.available import needs_nnx, nnx
 from tests.mesh import models
 from tests.mesh.models import mesh_of
 from tests.oracle import assert_close, normal
@@ -56,10 +57,9 @@ def test_linen_logical_axes():
     assert shard_sizes(kernel) == {kernel.size // 4}
 
 
+@needs_nnx
 @pytest.mark.parametrize("is_abstract", [False, True])
 def test_nnx_partitioning(is_abstract):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
     def build():
         initial = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
         rngs = nnx.Rngs(0)

@@ -19,6 +19,7 @@ import optax
 
 import jipu
 from jipu.run import collectives
+from tests.frameworks.available import nnx
 from tests.mesh import models as on_mesh
 from tests.oracle import compilations, normal, training_step
 from tests.stacks import models
@@ -185,9 +186,7 @@ def stages_across():
 
 def llama_across(plain=False):
     """The example's losses; none where NNX cannot be imported."""
-    try:
-        from flax import nnx
-    except ImportError:
+    if nnx is None:
         return []
     from examples import finetune_llama, llama
 

@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 
 import jipu
+from tests.frameworks.available import needs_nnx, nnx
 from tests.oracle import check, normal
 from tests.stacks.models import layer, model, scan, scanned, shares
 
@@ -71,6 +71,7 @@ def test_linen(axis):
     assert shares(kernel) == HALVES and kernel.sharding.shard_shape(kernel.shape)[axis] == 2
 
 
+@needs_nnx
 @pytest.mark.parametrize("axis", [0, 1])
 def test_nnx(axis):
     make = nnx.vmap(lambda key: nnx.Linear(6, 6, rngs=nnx.Rngs(key)), out_axes=axis)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from flax import linen, nnx, struct
+from flax import linen, struct
 
 import jipu
+from tests.frameworks.available import nnx
 
 
 class EquinoxLayer(eqx.Module):
@@ -19,7 +20,7 @@ class EquinoxLayer(eqx.Module):
         return x * self.w
 
 
-class NnxLayer(nnx.Module):
+class NnxLayer(nnx.Module if nnx else object):
     """Scales."""
 
     def __init__(self, w):
@@ -77,7 +78,8 @@ class PlainLayer:
         return x * self.w
 
 
-LAYERS = [EquinoxLayer, NnxLayer, LinenLayer, StructLayer, DataclassLayer, TupleLayer, PlainLayer]
+NNX = [NnxLayer] if nnx else []
+LAYERS = [EquinoxLayer, *NNX, LinenLayer, StructLayer, DataclassLayer, TupleLayer, PlainLayer]
 
 
 def double(x):

@@ -11,9 +11,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import jipu
+from tests.frameworks.available import needs_nnx, nnx
 from tests.oracle import assert_close, check, device_ids, normal
 from tests.trace import models
 from tests.trace.placement import X, looped, places, run
@@ -103,7 +104,6 @@ def test_a_parent_shows_the_marks_of_its_layers():
     activation = eqx.nn.Lambda(jipu.stage(2)(models.double))
     shown = repr(eqx.nn.Sequential([layer, activation]))
     assert "stage(1)(EquinoxLayer(w=f32[2]))" in shown and "stage(2)(<function double" in shown
-    assert "stage(1)(NnxLayer(" in repr(nnx.Sequential(jipu.stage(1)(models.NnxLayer(W))))
     assert "stage(1)(Dense(" in repr(Parent(jipu.stage(1)(linen.Dense(2))))
 
 
@@ -121,7 +121,7 @@ def test_an_equinox_checkpoint_loads_with_or_without_marks(tmp_path):
     assert eqx.tree_equal(eqx.tree_deserialise_leaves(tmp_path / "marked", model(2)), model(0))
 
 
-@pytest.mark.parametrize("layer", [models.EquinoxLayer, models.NnxLayer, models.DataclassLayer])
+@pytest.mark.parametrize("layer", [models.EquinoxLayer, *models.NNX, models.DataclassLayer])
 def test_marked_instances_train_on_their_devices(layer):
     def loss(layers, x):
         return jnp.sum(layers[1](jnp.sin(layers[0](x))))
@@ -163,6 +163,7 @@ def test_linen_layers_keep_their_names_and_scopes_however_they_are_marked():
     assert {op.ipu for op in run(twice).ops} == {0}
 
 
+@needs_nnx
 def test_a_marked_nnx_layer_shares_its_variables_and_survives_split_and_merge():
     class NoPytree(nnx.Module, pytree=False):
         def __call__(self, x):
@@ -173,6 +174,7 @@ def test_a_marked_nnx_layer_shares_its_variables_and_survives_split_and_merge():
     marked(X)
     assert_close(norm.mean[...], 0.01 * X.mean(0))
     model = nnx.Sequential(jipu.stage(1)(models.NnxLayer(W)), jipu.stage(2)(NoPytree()))
+    assert "stage(1)(NnxLayer(" in repr(model)
     assert places(run(nnx.merge(*nnx.split(model)))) == [(1, 1), (2, 2)]
     assert places(run(jipu.remove_stages(model))) == [(0, 0), (0, 0)]
     assert places(run(model)) == [(1, 1), (2, 2)]
