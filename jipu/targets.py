@@ -110,7 +110,7 @@ H100 = Target(
     matmul_efficiency=0.81,
     memory_efficiency=0.9,
     link_efficiency=0.8,
-    kernel_seconds=2e-6,
+    kernel_seconds=1.5e-6,
     call_seconds=150e-6,
     link_seconds=10e-6,
 )
