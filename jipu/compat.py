@@ -14,6 +14,8 @@ from jipu.errors import is_machinery, source_line
 
 _DEBUG_INFO = core.DebugInfo("jipu", "task", None, None)
 _JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)
+# Whether XLA's CPU compiler still sees an `optimization_barrier` when it fuses ops.
+BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 12)
 
 
 def make_jaxpr(inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any]) -> Any:

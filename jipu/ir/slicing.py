@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -73,7 +74,7 @@ class _Rule(NamedTuple):
 
 
 class Slicer:
-    """Knows elementwise ops, transposes, reshapes, broadcasts, slices and concatenations."""
+    """Knows elementwise ops, transposes, reshapes, broadcasts, slices, updates and joins."""
 
     def __init__(
         self, makers: Mapping[Var, Op], may_pass: Callable[[Slice, Slice], bool] = lambda *_: True
@@ -153,9 +154,36 @@ def _rule_for(op: Op, part: Slice) -> _Rule | None:
             return _Rule((along(op.inputs[0], own),), params | resized)
     if name == "concatenate" and params["dimension"] == axis:
         return _one_operand(op, part)
+    if name == "stack" and params["axis"] == axis and sliced[axis] == 1:
+        entry = op.inputs[part.start]
+        return _Rule((entry,), [(0, size) for size in entry.aval.shape])
+    if (axes := _untouched_axes(op, axis)) is not None:
+        resized = {"slice_sizes": sliced} if name == "dynamic_slice" else {}
+        operands = itertools.starmap(along, itertools.zip_longest(op.inputs, axes))
+        return _Rule(tuple(operands), params | resized)
     if (window := _window(op, part.whole)) is not None:
         return _within(op, window, part)
     return None
+
+
+def _untouched_axes(op: Op, axis: int) -> list[int | None] | None:
+    """If `op` moves data only along other axes of its result: each array operand's own `axis`."""
+    name, params, size = op.primitive.name, op.params, op.outputs[0].aval.shape[axis : axis + 1]
+    axes: list[int | None] = []
+    if name == "concatenate":
+        axes = [axis] * len(op.inputs)
+    elif name == "dynamic_slice" or (name == "pad" and not any(params["padding_config"][axis])):
+        axes = [axis]
+    elif name == "dynamic_update_slice":
+        axes = [axis, axis]
+    elif name == "scatter":
+        numbers = params["dimension_numbers"]
+        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        if axis not in (*dropped, *numbers.scatter_dims_to_operand_dims):
+            axes = [axis, None, numbers.update_window_dims[axis - sum(i < axis for i in dropped)]]
+    pairs = zip(op.inputs, axes, strict=False)
+    is_whole = all(own is None or (x.aval.shape[own],) == size for x, own in pairs)
+    return axes if axes and is_whole else None
 
 
 def _one_operand(concatenation: Op, part: Slice) -> _Rule | None:

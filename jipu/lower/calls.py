@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from jipu.lower.devices import DeviceMap
 from jipu.machines.memory import Interface
@@ -46,8 +48,12 @@ class Block(NamedTuple):
     """Calls of one trip that the host makes with no other trip's between them."""
 
     calls: tuple[Call, ...]
-    takes: tuple[int, ...]  # the trip's buffers from its earlier blocks
-    leaves: tuple[int, ...]  # those for its later ones
+    takes: tuple[int, ...] = ()  # the trip's buffers from its earlier blocks
+    leaves: tuple[int, ...] = ()  # those for its later ones
+    # The rest is for micro-batches that hold loops, each of which has slots of its own.
+    pauses: bool = False  # whether the next micro-batch has its turn after this block
+    is_locked: bool = False  # whether they must take it in order
+    loop: Turns | None = None  # its one call, if that loop's trips take turns with the others'
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +66,53 @@ class Turns:
     # (block, its first micro-batch); None for a loop of steps, which take all the blocks in turn
     order: Sequence[tuple[int, int]] | None
     outputs: tuple[int, ...] = ()
+    condition: int | None = None  # a buffer that says, before each trip, whether to make it
+    in_flight: int = 0  # see `Iterate`
+    carried: tuple[int, ...] = ()  # the buffers that each trip hands to the next
 
-    def in_order(self, most_steps: int | None = None) -> Iterable[tuple[int, int]]:
+    def steps(self, most: int | None = None) -> Iterable[int]:
+        """The trips, for a model. It takes a guess for a loop with a condition."""
+        return range(self.trips)[:most]
+
+    def in_order(self, steps: Iterable[int]) -> Iterable[tuple[int, int]]:
         if self.order is not None:
             return self.order
-        steps = range(self.trips)[:most_steps]
         return ((block, trip) for trip in steps for block in range(len(self.blocks)))
+
+    def in_laps(self, steps: Steps) -> Iterator[tuple[int, Block | None]]:
+        """Each micro-batch's blocks as they take turns, and None at its end. One that ends makes
+        room for the next."""
+        passed: Counter[int] = Counter()
+
+        def blocks(trip: int, of: Turns) -> Iterator[Block]:
+            for block in of.blocks:
+                while block.is_locked and passed[id(block)] < trip:
+                    yield _WAITING
+                passed[id(block)] += block.is_locked
+                if block.loop is None:
+                    yield block
+                    continue
+                for _ in steps(trip, block.loop):
+                    yield from blocks(trip, block.loop)
+
+        ahead = ((trip, blocks(trip, self)) for trip in range(self.trips))
+        flying = deque(itertools.islice(ahead, self.in_flight))
+        while flying:
+            trip, rest = flying[0]
+            for block in rest:
+                yield trip, block
+                if block.pauses:
+                    flying.rotate(-1)
+                    break
+            else:
+                yield trip, None
+                flying.popleft()
+                flying.extendleft(itertools.islice(ahead, 1))
+
+
+# The trips of a loop inside a micro-batch. Each is asked for only when the one before it is made.
+Steps: TypeAlias = Callable[[int, Turns], Iterable[int]]
+_WAITING = Block((), pauses=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +152,11 @@ def _dispatched(
     calls: Iterable[Call], micro_batch: int | None, most_steps: int | None
 ) -> Iterator[tuple[Call, int | None]]:
     for call in calls:
-        if isinstance(loop := call.instruction, Turns):
-            for block, trip in loop.in_order(most_steps):
-                inner = None if loop.order is None else trip
+        if isinstance(loop := call.instruction, Turns) and loop.in_flight:
+            for trip, lap in loop.in_laps(lambda _, inner: inner.steps(most_steps)):
+                yield from _dispatched(lap.calls if lap else (), trip, most_steps)
+        elif isinstance(loop, Turns):
+            for block, trip in loop.in_order(loop.steps(most_steps)):
+                inner = micro_batch if loop.order is None else trip
                 yield from _dispatched(loop.blocks[block].calls, inner, most_steps)
         yield call, micro_batch

@@ -60,6 +60,23 @@ class _Repetition:
         return [results[position] for position in range(len(results))]
 
 
+@dataclass(frozen=True)
+class _While:
+    """`body`, whose results are all carried, for as long as the first of them is true."""
+
+    body: Callable[..., Any]
+    avals: tuple[ShapedArray, ...]  # of the results, which replace the last inputs
+
+    def __call__(self, *args: Any) -> list[Any]:
+        fixed = args[: len(args) - len(self.avals)]
+
+        def trip(state: list[Any]) -> list[Any]:
+            return list(map(with_weak_type, self.body(*fixed, *state), self.avals))
+
+        first = list(map(with_weak_type, args[len(fixed) :], self.avals))
+        return jax.lax.while_loop(lambda state: state[0], trip, first)
+
+
 def with_weak_type(value: Any, aval: ShapedArray) -> Any:
     """`value`, as weakly or as strongly typed as `aval`."""
     if aval.weak_type == jax.typeof(value).weak_type:
@@ -99,7 +116,8 @@ class Composer:
         body = self._wired(runs, (*loop.invariants, *befores), afters, guarded)
         reuse = tuple((i, len(loop.invariants) + i) for i in range(len(befores)))
         carried = tuple((*pair, self.buffers[befores[pair[0]]].aval) for pair in reuse)
-        function = _Repetition(body, loop.trips, carried)
+        avals = tuple(aval for *_, aval in carried)
+        function = _While(body, avals) if loop.is_while else _Repetition(body, loop.trips, carried)
         return Run(self._task(runs, function, reuse, loop.trips, None), loop.inputs, loop.outputs)
 
     def bundle(self, run: Run, size: int, own: Collection[int], carries: Sequence[Carry]) -> Run:
@@ -141,7 +159,7 @@ class Composer:
     def _task(
         self,
         runs: Sequence[Run],
-        function: _Sequence | _Repetition,
+        function: _Sequence | _Repetition | _While,
         reuse: tuple[tuple[int, int], ...],
         times: int,
         region: Region | None,

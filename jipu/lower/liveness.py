@@ -10,7 +10,8 @@ from typing import Any
 
 from jipu.lower.calls import Block, Call, Handover, Turns
 from jipu.lower.devices import DeviceMap
-from jipu.lower.order import Pacer, split_blocks, turn_order
+from jipu.lower.laps import cut_at_markers
+from jipu.lower.order import BlockName, Pacer, in_laps, split_blocks, turn_order
 from jipu.machines.machine import Machine
 from jipu.plan.types import Exchange, Iterate, Plan, action_readers
 
@@ -64,13 +65,19 @@ class _Liveness:
         self._pacer = pacer
         self._machine = machine
 
-    def calls(self, instructions: Sequence[Any], needed: set[int]) -> tuple[Call, ...]:
-        """`needed` holds what is read after `instructions`; afterwards, from their start on."""
+    def calls(
+        self, instructions: Sequence[Any], needed: set[int], in_flight: int = 0
+    ) -> tuple[Call, ...]:
+        """`needed` holds what is read after `instructions`; afterwards, from their start on.
+
+        They may belong to one of `in_flight` micro-batches that take turns.
+        """
         written: list[Any] = []
         for each in instructions:
             if isinstance(each, Iterate):
                 initial, before, _, final = (tuple(c[i] for c in each.carries) for i in range(4))
-                written += [Handover(initial, before), self._turns(each), Handover(before, final)]
+                turns = self._turns(each, in_flight)
+                written += [Handover(initial, before), turns, Handover(before, final)]
             else:
                 written.append(each)
         return tuple(reversed([self._call(each, needed) for each in reversed(written)]))
@@ -95,18 +102,22 @@ class _Liveness:
         bases = dict.fromkeys(self._bases[slot] for slot in slots if slot in self._bases)
         return (*slots, *bases)
 
-    def _turns(self, loop: Iterate) -> Turns:
+    def _turns(self, loop: Iterate, around: int) -> Turns:
         befores = tuple(carry.before for carry in loop.carries)
         shared = {*self._with_bases(loop.invariants), *befores}
-        parts = split_blocks(loop, self._pacer)
-        if leftovers := _leftovers(loop, shared):
+        in_flight = 0 if loop.pipeline else loop.in_flight or around
+        if in_flight:
+            parts: dict[BlockName, list[Any]] = {None: in_laps(loop, self._pacer, in_flight)}
+        else:
+            parts = split_blocks(loop, self._pacer)
+        if loop.pipeline and (leftovers := _leftovers(loop, shared)):
             parts[None] = [Handover(leftovers)]  # only to let go of them
 
         needed = set(shared)
         blocks = []
         for instructions in reversed(parts.values()):
             later = needed - shared
-            calls = self.calls(instructions, needed)
+            calls = self.calls(instructions, needed, in_flight)
             if overwritten := shared - needed:
                 calls = (Call(Handover(), frees=tuple(overwritten)), *calls)
                 needed |= overwritten
@@ -114,8 +125,15 @@ class _Liveness:
             made = _slots(call.instruction.outputs for call in calls)
             takes = tuple(slot for slot in read if slot not in made and slot not in shared)
             blocks.append(Block(calls, takes, tuple(s for s in (*takes, *made) if s in later)))
-        order = turn_order(loop, list(parts), self._machine.rates)
-        return Turns((*loop.invariants, *befores), loop.trips, tuple(reversed(blocks)), order)
+        return Turns(
+            inputs=(*loop.invariants, *befores),
+            trips=loop.trips,
+            blocks=cut_at_markers(blocks[0].calls) if in_flight else tuple(reversed(blocks)),
+            order=turn_order(loop, list(parts), self._machine.rates),
+            condition=befores[0] if loop.is_while else None,
+            in_flight=loop.in_flight,
+            carried=befores,
+        )
 
 
 def _leftovers(loop: Iterate, shared: Collection[int]) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from jipu.ir.cost import size_bytes
 from jipu.lower.calls import Drain, Enqueue, Handover, is_program
 from jipu.lower.devices import DeviceMap
+from jipu.lower.laps import PAUSE, with_locks, with_pauses
 from jipu.machines.machine import Machine, Rates
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
@@ -23,6 +24,8 @@ BlockName: TypeAlias = tuple[Lane, bool] | None
 # The host keeps this many actions queued on a device: enough that it never idles, and few enough
 # that the buffers of queued work stay a constant.
 _ACTIONS_AHEAD = 3
+# It is at most this many trips ahead of each micro-batch that holds a loop.
+_TRIPS_AHEAD = 2
 # Where a micro-batch leaves less than this between tasks, the host may run ahead freely.
 _WORTH_PACING = 1 << 20
 
@@ -51,6 +54,9 @@ class Pacer:
                         Drain(("programs", group), self._longest),
                     ]
         return done
+
+    def place(self, run: Run) -> tuple[int, ...]:
+        return self._devices.groups_of(run.task.stage.ipus)
 
     def finish(self) -> list[Drain]:
         """Leaves no such queue behind for the next step to add to."""
@@ -96,6 +102,18 @@ def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
         if action[end:]:
             blocks[lane, True] = list(action[end:])
     return blocks
+
+
+def in_laps(loop: Iterate, pacer: Pacer, in_flight: int) -> list[Any]:
+    """One trip of micro-batches that take turns, or of a loop inside one of those."""
+    body: list[Any] = [each for action in loop.actions.values() for each in action]
+    body = pacer.guarded(with_pauses(body, pacer.place, is_repeated=not loop.in_flight))
+    if loop.in_flight:
+        return with_locks(body, loop.carries)
+    end = len(body) - (body[-1] is PAUSE)
+    handover = Handover(*(tuple(c[i] for c in loop.carries) for i in (2, 1)))
+    body[end:end] = handover, Enqueue("trips"), Drain("trips", _TRIPS_AHEAD * in_flight)
+    return body
 
 
 def turn_order(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from jipu.lower.ahead import send_once, take_over_stacks
 from jipu.lower.calls import Lowered
 from jipu.lower.devices import DeviceMap
 from jipu.lower.donation import task_interfaces
@@ -24,8 +25,8 @@ def lower(
     joins_loops: bool = True,
 ) -> Lowered:
     """The calls that run `plan`. They may use up the `donated` arguments."""
-    plan = without_idle_transfers(fold_stacks(plan, devices), devices)
-    plan = join_tasks(plan, devices, machine, joins_loops)
+    plan = without_idle_transfers(fold_stacks(send_once(plan), devices), devices)
+    plan = take_over_stacks(join_tasks(plan, devices, machine, joins_loops), donated)
     plan, calls = write_calls(plan, devices, machine, donated)
     return Lowered(plan, devices, frozenset(donated), calls, task_interfaces(plan, devices, calls))
 

@@ -80,6 +80,8 @@ class _Builder:
         return tuple([self._new(a) if isinstance(a, Literal) else names[a] for a in atoms])
 
     def add(self, eqn: Any, args: tuple[int, ...], site: int | Origin) -> tuple[int, ...]:
+        if eqn.primitive.name == "optimization_barrier" and len(args) == 1:
+            return args
         bodies = inner_code(eqn)
         if bodies and (eqn.primitive in _WRAPPERS or called_jaxpr(eqn) is not None):
             return self.inline(bodies[0], args, site)

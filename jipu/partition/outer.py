@@ -14,6 +14,7 @@ from jax.extend.core import Var, primitives
 from jipu.ir.convert import from_jaxpr, identity_op, struct, with_type
 from jipu.ir.ops import (
     FIRST_STAGE,
+    Atom,
     Loop,
     Node,
     Op,
@@ -21,10 +22,12 @@ from jipu.ir.ops import (
     Scan,
     Stage,
     copy_op,
+    free_variables,
     holds,
     substitute,
     variables,
 )
+from jipu.ir.primitives import UPDATES
 from jipu.partition.floating import copy_to_places, follow_consumers
 from jipu.partition.loop import partition_loop
 
@@ -97,6 +100,7 @@ def _partition_nested(
         node = replace(node, body=body)
         binders, weights = body.inputs, set()
         carried = binders[len(binders) - len(node.outputs) :]
+        inner |= _unread_carries(body, carried)
         results = [(_Pull.GRADIENT, inner[var]) for var in carried]
     else:
         node = partition_loop(node)
@@ -118,6 +122,16 @@ def _partition_nested(
         if isinstance(atom, Var)
     ]
     return node, operands
+
+
+def _unread_carries(body: Region, carried: Sequence[Var]) -> dict[Var, Stage]:
+    """What no trip reads, such as the condition of a `while_loop`, stays where it is made."""
+    read = set(free_variables(body.ops, body.outputs))
+    made = {v: op.stage for op in body.ops if isinstance(op, Op) and op.stage for v in op.outputs}
+    pairs = zip(carried, body.outputs, strict=True)
+    return {
+        var: made[x] for var, x in pairs if var not in read and isinstance(x, Var) and x in made
+    }
 
 
 def _follow_operands(
@@ -142,7 +156,7 @@ def _follow_operands(
 
 def _choose(op: Op, anchors: Mapping[Var, _Anchor], may_float: bool = True) -> _Anchor | None:
     """The anchor of `op`'s results, or None if it should go with its consumers."""
-    held = [(var.aval.size, anchors[var]) for var in variables(op.inputs) if var in anchors]
+    held = [(var.aval.size, anchors[var]) for var in _deciding(op, anchors)]
     size, (pull, stage) = max(held, default=(0, _Anchor(_Pull.ACTIVATION, FIRST_STAGE)))
     if op.stage is not None:
         return _Anchor(
@@ -157,6 +171,15 @@ def _choose(op: Op, anchors: Mapping[Var, _Anchor], may_float: bool = True) -> _
     if op.primitive.name.startswith("reduce_"):
         return _Anchor(_Pull.STATISTIC, stage)
     return _Anchor(max(_Pull.STATISTIC, min(pull, _Pull.GRADIENT)), stage)
+
+
+def _deciding(op: Op, anchors: Mapping[Var, _Anchor]) -> list[Var]:
+    """The anchored operands. An update goes where its data is, wherever its indices are."""
+    data: Sequence[Atom] = ()
+    if op.primitive.name in UPDATES:
+        data = op.inputs[:2] if op.primitive.name == "dynamic_update_slice" else op.inputs[::2]
+    held = [var for var in variables(data) if var in anchors]
+    return held or [var for var in variables(op.inputs) if var in anchors]
 
 
 def _place_leftovers(

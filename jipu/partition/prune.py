@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jax.extend.core import Var
@@ -41,7 +42,7 @@ def prune(region: Region) -> Region:
             node, zeros = _prune_loop(_cut_in_place(node, reshaped), live)
             kept += reversed(zeros)
         elif isinstance(node, Scan):
-            node = _prune_scan(node)
+            node = _prune_scan(_without_idle_carries(node, live))
         live.update(variables(node.inputs))
         kept.append(node)
     return replace(region, ops=tuple(reversed(kept)))
@@ -88,6 +89,24 @@ def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
             break
         wanted.update(unwanted[var] for var in read)
     return [result for result in loop.results if result in wanted]
+
+
+def _without_idle_carries(scan: Scan, live: set[Var]) -> Scan:
+    """Keeps the carried values that are `live` afterwards, and those that the trips need."""
+    body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
+    kept = {i for i, var in enumerate(scan.outputs) if var in live or (scan.is_while and not i)}
+    while len(kept) < len(scan.outputs):
+        roots = [body.outputs[i] for i in kept]
+        read = set(free_variables(needed(body.ops, roots), roots))
+        if not (more := {i for i, var in enumerate(body.inputs[fixed:]) if var in read} - kept):
+            break
+        kept |= more
+
+    def chosen(atoms: Sequence[Atom], whole: int = 0) -> tuple[Atom, ...]:
+        return (*atoms[:whole], *(atoms[whole + i] for i in sorted(kept)))
+
+    body = Region(chosen(body.inputs, fixed), body.ops, chosen(body.outputs))
+    return replace(scan, inputs=chosen(scan.inputs, fixed), outputs=chosen(scan.outputs), body=body)
 
 
 def _prune_scan(scan: Scan) -> Scan:

@@ -53,7 +53,7 @@ def split_stacks(region: Region) -> Region:
         else:
             nodes.append(node)
     own = [node for node in region.ops if isinstance(node, Op)]
-    stacks, rewritten = _find_stacks(own, region.inputs, ())
+    stacks, rewritten = find_stacks(own, region.inputs, ())
     if not stacks and not any(op.primitive is primitives.scan_p and op.stage for op in own):
         return replace(region, ops=tuple(nodes))
     origin = own[0].origin
@@ -69,14 +69,14 @@ def with_pieces(loop: Loop, stacks_of: Collection[Op]) -> Loop:
     Each is bound to its whole stack, so the loop cannot be run.
     """
     stages = {op: Stage(number, number) for number, op in enumerate(stacks_of)}
-    stacks, rewritten = _find_stacks(loop.ops, _whole(loop), loop.sliced, stages)
+    stacks, rewritten = find_stacks(loop.ops, _whole(loop), loop.sliced, stages)
     inputs = dict(zip(loop.binders, loop.inputs, strict=True))
     operands = {piece: inputs[var] for var, s in stacks.items() for piece in s.pieces.values()}
     return _reading_pieces(loop, stacks, rewritten, operands)[0]
 
 
 def _split_loop(loop: Loop) -> list[Node]:
-    stacks, rewritten = _find_stacks(loop.ops, _whole(loop), loop.sliced)
+    stacks, rewritten = find_stacks(loop.ops, _whole(loop), loop.sliced)
     if not stacks:
         return [loop]
     inputs = dict(zip(loop.binders, loop.inputs, strict=True))
@@ -134,7 +134,7 @@ def _reading_pieces(
     ), after
 
 
-def _find_stacks(
+def find_stacks(
     ops: Sequence[Op],
     candidates: Collection[Var],
     varying: Iterable[Var],

@@ -27,7 +27,7 @@ from jipu.partition.checks import (
 from jipu.partition.outer import partition_outer
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
-from jipu.partition.stacks import split_stacks
+from jipu.partition.rolled import split_all_stacks
 from jipu.plan.drafts import Programs
 from jipu.plan.iterate import write_loop
 from jipu.plan.loop import DraftedLoop, draft_loop
@@ -104,7 +104,7 @@ def _partitioned(
 ) -> tuple[Region, dict[Var, Stage]]:
     if options.strict_stages:
         check_strict(step.region)
-    region = split_stacks(prune(replace(step.region, ops=unify_stages(step.region.ops))))
+    region = split_all_stacks(prune(replace(step.region, ops=unify_stages(step.region.ops))))
     wanted = [
         (region.outputs[position], Stage(ipus[0], ipus[0], group=ipus if len(ipus) > 1 else ()))
         for position, ipus in result_ipus.items()

@@ -16,9 +16,12 @@ from jax.extend.core import Var
 from jipu.differentiate.passes import Term
 from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.ops import Loop, Op, Origin, Result, Stage, rewire
+from jipu.ir.primitives import UPDATES
 from jipu.plan.drafts import Draft
 from jipu.plan.pack import is_small, join, unpack
 from jipu.trace.loop_primitive import collected_aval, sum_dtype
+
+_WRITES = UPDATES | {"optimization_barrier"}  # what `written_through` ends with
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +75,9 @@ def accumulate(
             before = group[0].result.replaces or Var(aval)
             args = (before, index, *values) if collect == "stack" else (before, *values)
             updating, (after,) = emit(_UPDATES[collect], args, origin=op.origin)
+            if group[0].result.replaces and op.primitive.name in _WRITES and values[0].aval == aval:
+                # A cache is already written in place, and overwriting would need its old value.
+                updating = [identity_op(values[0], after, origin=op.origin)]
             ops += updating
             totals.append(Total(before, after, tuple(group), draft.stage, op.origin))
     if reader := next((op for op in ops if any(atom is index for atom in op.inputs)), None):

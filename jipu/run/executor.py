@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -126,6 +127,26 @@ class Executor:
             return lambda value: jax.device_put(value, sharding)
         return compat.array_mover(sharding)
 
+    def _reader(self, slot: int) -> Callable[[Any], bool]:
+        """What brings a loop's condition to the host."""
+        return lambda value: bool(jax.device_get(value))
+
+    def _steps(self, loop: Turns) -> Callable[[_Progress], Iterable[int]]:
+        if (slot := loop.condition) is None:
+            return lambda _: loop.steps()
+        read = self._reader(slot)
+        return lambda at: itertools.takewhile(lambda _: read(at.slots[slot]), itertools.count())
+
+    def _bind_laps(self, loop: Turns, bound: dict[int, Any]) -> dict[int, Any]:
+        """Adds each block's calls and each inner loop's steps to `bound`, by their ids."""
+        for block in loop.blocks:
+            if block.loop is None:
+                bound[id(block)] = self._bind_all(block.calls)
+            else:
+                bound[id(block.loop)] = self._steps(block.loop)
+                self._bind_laps(block.loop, bound)
+        return bound
+
     def _bind_all(self, calls: Sequence[Call]) -> list[_Bound]:
         return list(map(self._bind, calls))
 
@@ -152,9 +173,15 @@ class Executor:
                 return _Bound(
                     functools.partial(_hand_over, copied, len(outputs)), inputs, outputs, call
                 )
+            case Turns() if instruction.in_flight:
+                laps = functools.partial(_take_laps, instruction, self._bind_laps(instruction, {}))
+                return _Bound(laps, None, (), call)
             case Turns():
                 blocks = [(self._bind_all(b.calls), b.takes, b.leaves) for b in instruction.blocks]
-                return _Bound(functools.partial(_take_turns, instruction, blocks), None, (), call)
+                turns = functools.partial(
+                    _take_turns, instruction, blocks, self._steps(instruction)
+                )
+                return _Bound(turns, None, (), call)
             case Enqueue():
                 return _Bound(functools.partial(_enqueue, instruction), None, (), call)
             case Drain():
@@ -205,16 +232,31 @@ def _make(calls: Sequence[_Bound], progress: _Progress, micro_batch: int | None)
         args = results = value = None  # type: ignore[assignment]
 
 
-def _take_turns(loop: Turns, blocks: Sequence[Any], progress: _Progress) -> None:
+def _take_turns(loop: Turns, blocks: Sequence[Any], steps: Any, progress: _Progress) -> None:
     slots = progress.slots
     waiting: dict[tuple[int, int], Any] = {}  # each trip's buffers, between its blocks
-    for block, trip in loop.in_order():
+    for block, trip in loop.in_order(steps(progress)):
         calls, takes, leaves = blocks[block]
         for slot in takes:
             slots[slot] = waiting.pop((trip, slot))
         _make(calls, progress, None if loop.order is None else trip)
         for slot in leaves:
             waiting[trip, slot], slots[slot] = slots[slot], None
+
+
+def _take_laps(loop: Turns, bound: Mapping[int, Any], progress: _Progress) -> None:
+    shared = progress.slots
+    flying: dict[int, _Progress] = defaultdict(lambda: replace(progress, slots=shared.copy()))
+    for trip, block in loop.in_laps(lambda trip, inner: bound[id(inner)](flying[trip])):
+        if block is None:
+            flying.pop(trip, None)
+        elif block.calls:
+            own = flying[trip].slots
+            for slot in loop.carried:
+                own[slot], shared[slot] = shared[slot], None
+            _make(bound[id(block)], flying[trip], trip)
+            for slot in loop.carried:
+                shared[slot], own[slot] = own[slot], None
 
 
 def _hand_over(copied: Sequence[int], count: int, *values: Any) -> Sequence[Any]:

@@ -83,6 +83,13 @@ class SpreadExecutor(Executor):
         results = [*(_absent(unit.outputs[position]) for position in unit.output_order), None]
         return lambda *_: results
 
+    def _reader(self, slot: int) -> Callable[[Any], bool]:
+        lowered, read = self.lowered, super()._reader(slot)
+        broadcast = collectives.broadcaster(
+            [struct_of(lowered.plan.buffers[slot], lowered.devices)]
+        )
+        return lambda value: read(broadcast([value])[0])
+
     def _transfer(self, source: int, target: int) -> Callable[[Any], Any]:
         buffers = self.lowered.plan.buffers
         return _sender_between(self.lowered.devices, buffers[source], buffers[target])
@@ -116,7 +123,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         elif isinstance(instruction, Iterate):
             schedule = instruction.pipeline and instruction.pipeline.schedule
             detail = (
-                instruction.trips,
+                (instruction.trips, instruction.is_while, instruction.in_flight),
                 instruction.carries,
                 list(instruction.actions),
                 str(schedule),

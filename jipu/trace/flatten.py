@@ -11,6 +11,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
+from jipu import compat
 from jipu.errors import refusal, running_line
 from jipu.ir.convert import called_jaxpr, is_library_call, struct
 from jipu.ir.ops import (
@@ -31,7 +32,7 @@ from jipu.ir.ops import (
     walk,
 )
 from jipu.options import Options
-from jipu.trace import scans
+from jipu.trace import scans, whiles
 from jipu.trace.calls import restart_calls
 from jipu.trace.constants import Embedder, snapshot, snapshot_literals
 from jipu.trace.effects import all_effects, with_effects
@@ -42,6 +43,7 @@ from jipu.trace.loop_record import loop_record
 from jipu.trace.marks import mark_p, read_scopes
 from jipu.trace.nested import established_form, hidden_code
 from jipu.trace.numbering import Numbering, check_marked
+from jipu.trace.rolling import Obstacle, cannot_roll, flows_back, obstacle_of
 from jipu.trace.rules import is_custom_rule, rule_traces
 from jipu.trace.unsupported import cannot_split, check_supported
 
@@ -68,11 +70,13 @@ class _Context:
     rules_have_effects: bool = False
     checkpoint: Checkpoint | None = None
     in_layer: bool = False  # of a scan that is cut
+    obstacle: Obstacle | None = None  # to keeping a loop across stages rolled
 
 
 class _Walker:
     def __init__(self, options: Options) -> None:
         self.numbering = Numbering(options.place, options.auto_stage)
+        self._options = options
         self._is_strict = options.strict_stages
         self.constants: dict[int, tuple[Var, Any]] = {}
         self._caller = running_line()
@@ -168,7 +172,7 @@ class _Walker:
             has_loop = any(isinstance(node, Loop) for node in inside)
             if eqn.params.get("length") != 0 and (len(stages) > 1 or has_loop):
                 self.numbering.position = before
-                if (results := self._open(eqn, args, context, origin, nodes)) is not None:
+                if (results := self._open(eqn, args, context, origin, nodes, stages)) is not None:
                     return results
                 if len(stages) > 1:
                     raise cannot_split(eqn, stages, origin)
@@ -225,23 +229,44 @@ class _Walker:
         context: _Context,
         origin: Origin,
         nodes: list[Node],
+        stages: set[Stage],
     ) -> Sequence[Atom] | None:
-        """Replaces a checkpoint or a scan by its contents. Returns None for anything else."""
+        """Replaces a checkpoint or a loop by its contents. Returns None for anything else."""
         if eqn.primitive is primitives.remat_p:
             return self._inline(inner_code(eqn)[0], args, context, nodes)
-        if eqn.primitive is not primitives.scan_p:
+        is_while = eqn.primitive is primitives.while_p and len(stages) > 1
+        if is_while and context.obstacle:
+            raise cannot_roll(eqn, stages, context.obstacle, origin)
+        if not is_while and eqn.primitive is not primitives.scan_p:
             return None
-        if context.in_loop:
+        if not is_while and context.in_loop and self._unrolls(eqn, context, origin):
             return self._inline(_rewritten(scans.unrolled, eqn, args), args, context, nodes)
-        state = self._inline(_rewritten(scans.initial_state, eqn, args), args, context, nodes)
+        form = whiles if is_while else scans
         before = self.numbering.position
-        body = self.region(_rewritten(scans.one_trip, eqn, (*args, *state)), context)
-        self.numbering.position = before
+        state = self._inline(_rewritten(form.initial_state, eqn, args), args, context, nodes)
+        body = self.region(_rewritten(form.one_trip, eqn, (*args, *state)), context)
+        if not context.in_loop:
+            self.numbering.position = before
         captured = _captured(body)
         body = replace(body, inputs=(*captured, *body.inputs))
-        outputs = _fresh(body.outputs)
-        nodes.append(Scan((*captured, *args, *state), outputs, body, eqn.params["length"], origin))
-        return outputs[1:]
+        outputs, trips = _fresh(body.outputs), eqn.params.get("length", whiles.ASSUMED_TRIPS)
+        nodes.append(Scan((*captured, *args, *state), outputs, body, trips, origin, is_while))
+        return outputs[len(outputs) - len(eqn.outvars) :]
+
+    def _unrolls(self, scan: JaxprEqn, context: _Context, origin: Origin) -> bool:
+        """Whether a scan inside a micro-batch is written out, as when each trip has new stages."""
+        if scan.params["length"] == 1:
+            return True
+        before = self.numbering.position
+        trips = [self.region(scan.params["jaxpr"], context) for _ in range(2)]
+        self.numbering.position = before
+        stages, later = (_stages([*walk(trip.ops)]) for trip in trips)
+        if stages != later or not context.obstacle:
+            return stages != later
+        constants, carried = compat.scan_layout(scan.params)
+        if flows_back(trips[0], trips[0].inputs[constants:][:carried]):
+            raise cannot_roll(scan, stages, context.obstacle, origin)
+        return True
 
     def _loop(
         self, eqn: JaxprEqn, args: tuple[Atom, ...], context: _Context, origin: Origin
@@ -252,6 +277,7 @@ class _Walker:
             differentiating=bool(eqn.params["wrt"]),
             rules_have_effects=context.rules_have_effects or bool(eqn.params["rule_effects"]),
             checkpoint=None,
+            obstacle=obstacle_of(eqn.params, self._options, is_nested=context.in_loop),
         )
         before = self.numbering.position
         body = self.region(eqn.params["body"], inside)
@@ -283,6 +309,7 @@ def _rewritten(function: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Atom]
 def _stages(nodes: Sequence[Node]) -> set[Stage]:
     """The stages marked on `nodes`. A micro-batch loop that starts unmarked has a stage 0."""
     stages = {node.stage for node in nodes if isinstance(node, Op) and node.stage is not None}
-    if any(isinstance(n, Loop) and n.ops and n.ops[0].stage is None for n in nodes):
+    firsts = (node.ops[0] for node in nodes if isinstance(node, Loop) and node.ops)
+    if any(isinstance(op, Op) and op.stage is None for op in firsts):
         stages.add(FIRST_STAGE)
     return set({(stage.id, stage.ipu): stage for stage in sorted(stages)}.values())

@@ -18,6 +18,7 @@ from jipu.trace.ahead import with_state_ahead
 from jipu.trace.arguments import merge_static
 from jipu.trace.dtypes import needs_x64
 from jipu.trace.flatten import flatten_jaxpr
+from jipu.trace.flights import with_flights
 from jipu.trace.settings import ESTABLISHED_FORMS, Settings
 from jipu.trace.updates import Updates
 
@@ -89,6 +90,8 @@ def trace(
         )
     if changed:
         _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
+    with settings.applied():
+        region = with_flights(region, options)
     region = with_state_ahead(region)
     return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
 

@@ -16,8 +16,6 @@ from jipu.trace.rules import is_custom_rule
 def cannot_split(eqn: JaxprEqn, stages: set[Stage], origin: Origin) -> Error:
     if is_custom_rule(eqn):
         thing, fix = "function with a custom derivative", "give each stage a function of its own"
-    elif eqn.primitive is primitives.while_p:
-        thing, fix = "while_loop", "use lax.scan or a Python loop"
     elif eqn.primitive is primitives.cond_p:
         thing, fix = "cond", "give each stage a cond of its own, or use jnp.where"
     elif eqn.primitive is loop_p:

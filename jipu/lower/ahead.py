@@ -1,0 +1,83 @@
+"""What is done ahead of a loop that holds no schedule, so that no trip copies a weight or cache."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from jax.extend.core import Var
+
+from jipu.ir.convert import as_function, identity_op
+from jipu.ir.cost import Work
+from jipu.ir.ops import Origin, Region, Stage
+from jipu.plan.types import (
+    Buffer,
+    Exchange,
+    Instruction,
+    Iterate,
+    Plan,
+    Program,
+    Run,
+    Task,
+    Transfer,
+    nested,
+)
+
+
+def send_once(plan: Plan) -> Plan:
+    """What every trip would send alike, such as a tied embedding, is sent before the first."""
+
+    def hoisted(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+        for loop in instructions:
+            if not isinstance(loop, Iterate) or _holds_pipeline(loop):
+                yield loop
+                continue
+            changing, actions = {carry.before for carry in loop.carries}, {}
+            for lane, action in loop.actions.items():
+                kept = []
+                for each in hoisted(action):
+                    if changing.isdisjoint(each.inputs) and is_between_devices(each):
+                        yield each
+                    else:
+                        changing.update(each.outputs)
+                        kept.append(each)
+                actions[lane] = tuple(kept)
+            yield replace(loop, actions=actions)
+
+    def is_between_devices(each: Instruction) -> bool:
+        memories = {plan.buffers[slot].placement.memory for slot in (*each.inputs, *each.outputs)}
+        return isinstance(each, Transfer | Exchange) and memories == {"device"}
+
+    return replace(plan, instructions=tuple(hoisted(plan.instructions)))
+
+
+def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
+    """Lets the stages use up the shards of a donated stack that is only cut, as a cache is.
+
+    The caller's array would outlive its shards, and JAX 0.10 crashes if that is then used. So it
+    first goes through a program that does nothing but take over its memory.
+    """
+    reads = Counter([*plan.results, *(slot for each in plan.walk() for slot in each.inputs)])
+    buffers, instructions = list(plan.buffers), list[Instruction]()
+    for each in plan.instructions:
+        is_cut = isinstance(each, Exchange) and each.how == "unstack"
+        if is_cut and (stack := each.inputs[0]) in donated and reads[stack] == 1:
+            owned = (len(buffers),)
+            buffers.append(buffers[stack])
+            instructions.append(Run(_taking_over(buffers[stack]), each.inputs, owned))
+            each = Exchange("unstack", owned, each.outputs)
+        instructions.append(each)
+    return replace(plan, buffers=tuple(buffers), instructions=tuple(instructions))
+
+
+def _holds_pipeline(loop: Iterate) -> bool:
+    return any(isinstance(each, Iterate) and each.pipeline for each in nested([loop]))
+
+
+def _taking_over(stack: Buffer) -> Task:
+    op = identity_op(given := Var(stack.aval), origin=Origin())
+    region = Region((given,), (op,), op.outputs)
+    program = Program("take_over", as_function(region), ((0, 0),), Work())
+    stage = Stage(stack.ipu, stack.ipu, group=stack.placement.ipus)
+    return Task(program, stage, "outer", per_replica=False, region=region)

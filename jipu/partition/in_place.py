@@ -1,0 +1,82 @@
+"""Makes a scan over layers update their caches in place.
+
+A scan's `ys` are a new array, so XLA would fill a second cache for every token, and copy it back.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var, primitives
+
+from jipu import compat
+from jipu.ir.convert import as_function, emit, from_jaxpr, identity_op, with_type
+from jipu.ir.lineage import updated_operands
+from jipu.ir.ops import Loop, Node, Op, Operation, Origin, Region, Scan, needed
+from jipu.ir.windows import Cut, take_ops, written_through
+
+
+def with_updates_in_place(region: Region) -> Region:
+    """`region`, whose scans carry the `xs` that they update, unless differentiated later."""
+    return replace(region, ops=tuple(new for node in region.ops for new in _in_place(node)))
+
+
+def _in_place(op: Node) -> list[Any]:
+    if isinstance(op, Scan):
+        return [replace(op, body=with_updates_in_place(op.body))]
+    if isinstance(op, Loop) and op.objective is None:
+        return [replace(op, ops=tuple(new for each in op.ops for new in _in_place(each)))]
+    if not isinstance(op, Op) or op.primitive is not primitives.scan_p or op.stage is None:
+        return [op]
+    if not (pairs := tuple(updated_operands(op).items())):
+        return [op]
+    fields = {name: getattr(op, name) for name in ("origin", "stage", "phase", "transposed")}
+    with op.operation.eqn.ctx.manager:
+        ops, values = emit(_carrying, op.inputs, (op.operation, pairs), **fields)
+    names = dict(zip(values, op.outputs, strict=True))
+    if set(ops[-1].outputs) >= names.keys():
+        return [
+            *ops[:-1],
+            replace(ops[-1], outputs=tuple(names.get(v, v) for v in ops[-1].outputs)),
+        ]
+    return [*ops, *(identity_op(value, var, **fields) for value, var in names.items())]
+
+
+def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: Any) -> list[Any]:
+    """`pairs` has the positions of each such result and operand."""
+    params, (constants, carried) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
+    end, results = constants + carried, dict(pairs)
+    body = as_function(_on_whole_caches(scan.eqn, pairs))
+
+    def trip(state: Any, entries: Any) -> Any:
+        (carry, caches), (index, xs) = state, entries
+        own = (value for _, value in sorted((xs | caches).items()))
+        new = dict(enumerate(body(*operands[:constants], *carry, *own, index)))
+        caches = {i: new.pop(result) for result, i in pairs}
+        return ([new.pop(position) for position in range(carried)], caches), new
+
+    xs = dict(list(enumerate(operands))[end:])
+    first = list(operands[constants:end]), {i: xs.pop(i) for i in results.values()}
+    entries = jnp.arange(params["length"], dtype=jnp.int32), xs
+    (carry, caches), ys = jax.lax.scan(
+        trip, first, entries, reverse=params["reverse"], unroll=params["unroll"]
+    )
+    made = dict(enumerate(carry)) | ys | {result: caches[i] for result, i in pairs}
+    return [with_type(made[i], var.aval) for i, var in enumerate(scan.eqn.outvars)]
+
+
+def _on_whole_caches(scan: JaxprEqn, pairs: tuple[tuple[int, int], ...]) -> Region:
+    """The scan's body, given all layers' caches and, last, the number of the layer."""
+    body, index = from_jaxpr(scan.params["jaxpr"]), Var(ShapedArray((), jnp.int32))
+    inputs, ops, outputs = list(body.inputs), list(body.ops), list(body.outputs)
+    layers, origin = Cut(0, None), Origin(traceback=scan.source_info.traceback)
+    for result, operand in pairs:
+        old, whole = inputs[operand], Var(scan.invars[operand].aval)
+        ops, new = written_through(ops, old, outputs[result], layers, whole, index, origin=origin)
+        ops = [*take_ops(layers, whole, index, old, origin=origin), *ops]
+        inputs[operand], outputs[result] = whole, new
+    return Region((*inputs, index), tuple(needed(ops, outputs)), tuple(outputs))

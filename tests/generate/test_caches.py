@@ -1,0 +1,96 @@
+"""A cache is held once, and updated where it lies."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jipu
+from jipu.lower.calls import Turns, distinct_calls
+from jipu.plan.types import Exchange, Transfer
+from tests.generate import decoder
+from tests.generate.decoder import PROMPTS, empty_cache, greedy, listed, stacked
+from tests.internals import lowered_for
+from tests.oracle import assert_close, check, normal
+
+PARAMS, LONG = decoder.parameters(), 1 << 12
+BY_ROWS = {"in_axes": (None, 0, 1, None), "out_axes": (0, 1)}
+
+
+def peak(function, *args, **jit):
+    """Of all IPUs, in caches for four rows."""
+    report = jipu.jit(function, jipu.Options(target=None), **jit).report(*args)
+    return sum(memory.total for memory in report.memory) / empty_cache(4, LONG).nbytes
+
+
+@pytest.mark.parametrize(
+    ("step", "cache", "axes"),
+    [(listed, list, {"in_axes": (None, 0, 0, None)}), (stacked(), jnp.asarray, BY_ROWS)],
+    ids=["list", "stack"],
+)
+def test_one_token_for_micro_batches_of_a_donated_cache(step, cache, axes):
+    decode = jipu.pipeline(step, micro_batches=4, **axes)
+    assert peak(decode, PARAMS, PROMPTS, cache(empty_cache(4, LONG)), 0, donate_argnums=2) < 1.5
+    compiled = jipu.jit(decode, donate_argnums=2)
+    _, old = compiled(PARAMS, PROMPTS, cache(empty_cache(4)), 0)
+    expected = jax.jit(decode)(PARAMS, PROMPTS, jax.tree.map(np.array, old), 1)
+    assert_close(compiled(PARAMS, PROMPTS, old, 1), expected)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(old))
+
+
+def test_a_cache_that_an_earlier_stage_reads_is_cut_like_any_batch():
+    def step(cache, x):
+        h = jipu.stage(0)(lambda: x + cache.sum(1))()
+        return jipu.stage(1)(lambda: cache.at[:, 1].set(h))()
+
+    check(jipu.pipeline(step, micro_batches=2, in_axes=0), normal(0, 4, 3), normal(1, 4))
+
+
+def test_layers_that_are_indexed_and_stacked_again():
+    def step(params, token, cache, position):
+        logits, caches = listed(params, token, list(cache), position)
+        return logits, jnp.stack(caches)
+
+    check(jipu.pipeline(step, micro_batches=2, **BY_ROWS), PARAMS, PROMPTS, empty_cache(4), 1)
+    check(greedy(step, 2), PARAMS, PROMPTS, empty_cache(4))
+
+
+@pytest.mark.parametrize("ids", [(0, 0, 1, 1), (0, 1, 1, 1)])
+def test_a_token_moves_no_cache_and_no_weight(ids):
+    def generate(params, token):
+        return greedy(stacked(ids))(params, token, empty_cache(len(token), LONG))[0]
+
+    function = jipu.pipeline(generate, micro_batches=2)
+    lowered = lowered_for(function, PARAMS, PROMPTS)
+    (loop,) = (call for call in lowered.calls if isinstance(call.instruction, Turns))
+    moves = [c.instruction for c in distinct_calls([loop])]
+    moved = [s for each in moves if isinstance(each, Transfer | Exchange) for s in each.inputs]
+    assert 0 < max(lowered.plan.buffers[slot].aval.size for slot in moved) <= 2 * decoder.WIDTH
+    assert 1 <= peak(function, PARAMS, PROMPTS) < 1.3
+
+
+WRITES = {
+    "slice": lambda c, new, at: jax.lax.dynamic_update_slice(c, new[:, None], (0, at[0] - 9, 0)),
+    "set, then add": lambda c, new, at: c.at[:, 0].set(new).at[:, 2].add(c[:, 1]),
+    "by row": lambda c, new, at: c.at[jnp.arange(len(c)), at].set(new, mode="drop"),
+    "mapped": jax.vmap(lambda c, new, at: c.at[at].set(new, mode="clip")),
+    "one row": lambda c, new, at: jax.lax.dynamic_update_slice(c, new[:1, None], (at[0], 1, 0)),
+    "masked": lambda c, new, at: jnp.where(c > 0, c, new[:, None]),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_ways_to_write_a_cache_even_out_of_bounds(write):
+    def step(h, at, stack, single):
+        def layer(h, cache):
+            cache = write(cache, h, at)
+            return jnp.sin(h + cache.sum(1)), cache
+
+        with jipu.stages([0, 1]):
+            h, stack = jax.lax.scan(layer, h, stack, reverse=True)
+        return (*jipu.stage(1)(layer)(h, single), stack)
+
+    decode = jipu.pipeline(step, micro_batches=2, in_axes=(0, 0, 1, 0), out_axes=(0, 0, 1))
+    check(
+        decode, normal(0, 4, 2), jnp.array([1, 7, 8, 0]), normal(1, 4, 4, 3, 2), normal(2, 4, 3, 2)
+    )
