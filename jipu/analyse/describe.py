@@ -26,16 +26,26 @@ def describe(
     time = TimeModel(plan, options, donated, model)
     loops = list(map(time.retimed, plan.all_loops()))
     main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
+    flights = list(time.flights.values())
+    stages = placement.stage_records(main.ops if main else plan.ops, main)
+    flows = tuple(placement.flow_records(main)) if main else ()
+    flight = max(flights, key=lambda each: each.schedule.modelled_seconds, default=None)
+    if flight and (main is None or flight.schedule.modelled_seconds > main.timeline.duration):
+        stages, flows = placement.flight_stage_records(flight), flight.flows
     return Report(
         name=name,
         ipus=ipus,
         replicas=plan.replicas,
-        pipelined=any(_overlaps(loop, plan.replicas) for loop in loops),
+        pipelined=any(_overlaps(loop, plan.replicas) for loop in loops)
+        or any(f.overlaps for f in flights),
         ops=tuple(placement.op_records(plan.ops)),
-        stages=tuple(placement.stage_records(main.ops if main else plan.ops, main)),
-        flows=tuple(placement.flow_records(main)) if main else (),
+        stages=tuple(stages),
+        flows=flows,
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
-        schedules=tuple(placement.schedule_record(loop, plan.ipus) for loop in loops),
+        schedules=(
+            *(placement.schedule_record(loop, plan.ipus) for loop in loops),
+            *(flight.schedule for flight in flights),
+        ),
         notes=(*notes(plan, loops, options, device_count), *stack_notes(plan)),
         target=options.target,
         memory=tuple(map(model.record, range(ipus // each))),

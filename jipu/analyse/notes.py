@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from jipu import compat
 from jipu.ir.ops import dependents, holds, variables
 from jipu.options import Options
-from jipu.plan.types import Pipeline, Plan
+from jipu.plan.types import Instruction, Iterate, Pipeline, Plan, Run, nested
 from jipu.report.text import counted, short_source
 
 _WEIGHTS_NAMED = 3
@@ -95,8 +95,20 @@ def _idle_ipus(plan: Plan, loops: Sequence[Pipeline]) -> Iterator[str]:
             f"No stage of a micro-batch loop is on IPU {', '.join(map(str, idle))}. "
             "IPUs are numbered from 0, and a gap still takes a device."
         )
-    if not loops and any(op.transposed for op in plan.ops) and plan.ipus > 1:
+    is_training = any(op.transposed for op in plan.ops)
+    if not loops and not is_training and any(map(_takes_one_at_a_time, plan.instructions)):
+        yield (
+            "In a loop across stages only one stage works at a time. Put jipu.pipeline around "
+            "the function that holds the loop, so that micro-batches take turns."
+        )
+    if not loops and is_training and plan.ipus > 1:
         yield (
             "With jax.grad the stages run one after another. "
             "jipu.value_and_grad cuts the batch into micro-batches, which overlap."
         )
+
+
+def _takes_one_at_a_time(loop: Instruction) -> bool:
+    if not isinstance(loop, Iterate) or any(getattr(x, "in_flight", 0) for x in nested([loop])):
+        return False
+    return len({each.task.stage.ipu for each in nested([loop]) if isinstance(each, Run)}) > 1

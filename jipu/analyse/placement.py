@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from jipu import compat
+from jipu.analyse.flights import Flight
 from jipu.ir.convert import called_jaxpr, is_identity, is_library_call
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import FIRST_STAGE, Op, Origin, inner_code
@@ -67,6 +69,14 @@ def stage_records(ops: Sequence[Op], loop: Pipeline | None) -> Iterator[StageRec
         source = stage.source or (own[0].origin.source if own else "")
         times = float(seconds[stage, True]), float(seconds[stage, False])
         yield StageRecord(stage.id, stage.ipu, stage.name, source, len(own), *times)
+
+
+def flight_stage_records(flight: Flight) -> Iterator[StageRecord]:
+    seconds: dict[int, float] = defaultdict(float)
+    for stage, duration in flight.seconds.items():
+        seconds[stage.id] += duration
+    for record in stage_records([op for op in flight.ops if op.stage and not op.stage.group], None):
+        yield replace(record, modelled_forward_seconds=seconds[record.id])
 
 
 def flow_records(loop: Pipeline) -> Iterator[FlowRecord]:

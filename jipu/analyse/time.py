@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from jipu import machines
+from jipu.analyse.flights import model_flight
 from jipu.analyse.memory import MemoryModel
 from jipu.ir.cost import useful_flops
-from jipu.lower.calls import Call, Lowered, Turns, is_program
+from jipu.lower.calls import Call, Lowered, Turns, distinct_calls, is_program
 from jipu.lower.passes import lower
 from jipu.machines.xla.timing import KernelRates
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
@@ -40,6 +41,12 @@ class TimeModel:
         self._flat_seconds = functools.cache(KernelRates.flat_seconds)
         self._costs: dict[Pipeline, Costs] = {}
         self._bundles: dict[tuple[object, ...], int] = {}
+        turns = (call.instruction for call in distinct_calls(self._lowered.calls))
+        self.flights = {
+            loop.carried: model_flight(loop, self._plan, functools.cache(self._instruction))
+            for loop in turns
+            if isinstance(loop, Turns) and loop.in_flight
+        }
         self.seconds = self._step(self._lowered)
         if self._host_seconds(self._lowered) > _HOST_MATTERS * self.seconds:
             real = lower(plan, self._lowered.devices, machines.modelled(options), donated)
@@ -101,7 +108,11 @@ class TimeModel:
         for slot in loop.inputs:
             ipu = buffers[slot].ipu
             clocks[ipu] = max(clocks[ipu], ready[slot])
-        if loop.pipeline is None:
+        if loop.in_flight:
+            flight = self.flights[tuple(carry.before for carry in loop.carries)]
+            busy, end = flight.busy, max(clocks.values()) + flight.schedule.modelled_seconds
+            clocks.update(dict.fromkeys(clocks, end))
+        elif loop.pipeline is None:
             start, own = max(clocks.values()), dict.fromkeys(clocks, 0.0)
             body = [each for action in loop.actions.values() for each in action]
             busy = loop.trips * self._follow(body, own, defaultdict(float))
@@ -147,6 +158,9 @@ class TimeModel:
             delays[forward] = delays.pop(backward, 0)
         self._costs[pipeline] = Costs(durations, dict(delays))
         return self._costs[pipeline]
+
+    def _instruction(self, each: Run | Exchange | Transfer) -> float:
+        return self._transfer(each) if isinstance(each, Transfer) else self._program(each)
 
     def _program(self, each: Run | Exchange) -> float:
         if isinstance(each, Exchange):

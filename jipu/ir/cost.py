@@ -73,8 +73,10 @@ def total_work(works: Iterable[Work], times: int = 1) -> Work:
 
 def _eqn_work(eqn: JaxprEqn) -> Work:
     name = eqn.primitive.name
-    if name in VIEWS:
+    if name in VIEWS or name == "optimization_barrier":
         return Work()
+    if name == "scatter":  # in place, as a cache is written
+        return Work(bytes=2 * total_bytes(eqn.invars[1:]), ops=1)
     if name == "gather" or name.endswith("slice"):
         moved = eqn.invars[1] if name == "dynamic_update_slice" else eqn.outvars[0]
         return Work(bytes=2 * size_bytes(moved.aval), ops=1)

@@ -125,7 +125,7 @@ class Lowered:
 
     def dispatched(self, most_steps: int | None = None) -> Iterator[tuple[Call, int | None]]:
         """The calls in the host's order, each with its micro-batch. A loop follows its contents."""
-        return _dispatched(self.calls, None, most_steps)
+        return dispatched(self.calls, None, most_steps)
 
     def count_programs(self) -> int:
         """How many times a step starts a program."""
@@ -148,15 +148,16 @@ def distinct_calls(calls: Iterable[Call]) -> Iterator[Call]:
                 yield from distinct_calls(block.calls)
 
 
-def _dispatched(
+def dispatched(
     calls: Iterable[Call], micro_batch: int | None, most_steps: int | None
 ) -> Iterator[tuple[Call, int | None]]:
+    """See `Lowered.dispatched`."""
     for call in calls:
         if isinstance(loop := call.instruction, Turns) and loop.in_flight:
             for trip, lap in loop.in_laps(lambda _, inner: inner.steps(most_steps)):
-                yield from _dispatched(lap.calls if lap else (), trip, most_steps)
+                yield from dispatched(lap.calls if lap else (), trip, most_steps)
         elif isinstance(loop, Turns):
             for block, trip in loop.in_order(loop.steps(most_steps)):
                 inner = micro_batch if loop.order is None else trip
-                yield from _dispatched(loop.blocks[block].calls, inner, most_steps)
+                yield from dispatched(loop.blocks[block].calls, inner, most_steps)
         yield call, micro_batch

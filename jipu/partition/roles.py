@@ -37,7 +37,11 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
     args = step.in_tree.unflatten(step.arguments)[0]
     batch = set(jax.tree.leaves(args[-1:] if len(args) > 1 else ()))
 
+    generates = any(isinstance(node, Scan) and node.in_flight for node in walk(step.region.ops))
+
     def role(var: Var) -> str:
+        if generates and not has_loop:  # what comes back is a cache, and no weight
+            return "weight" if var in whole and var not in updated | batch else "input"
         if var in whole and var not in cut:
             is_weight = var in updated or (not updated and var not in batch)
             return "weight" if has_loop or is_weight else "input"

@@ -196,3 +196,17 @@ def test_a_saved_loop_gives_the_same_tokens(tmp_path):
 def test_a_loop_that_cannot_stay_in_flight_is_refused(function, options, reason):
     with pytest.raises(jipu.Error, match=f"(?s){reason}.*test_loops.py"):
         jipu.jit(function, jipu.Options(**options))(W, X)
+
+
+def test_measuring_and_the_planner():
+    measured = jipu.jit(looped(repeated, 2)).compile(W, X).measure(W, X).measured
+    assert {task.micro_batch for task in measured.tasks[1]} >= {0, 1}
+    check(looped(repeated, 2), W, X, schedule="auto")
+
+
+def test_keys_come_back_from_a_loop():
+    def split(w, x, key):
+        trip = lambda _, s: (two_stages(w, s[0]), jax.random.split(s[1])[0])  # noqa: E731
+        return lax.fori_loop(0, 2, trip, (x, key))
+
+    check(looped(split, 2, collect=("concat", "stack")), W, X, KEY)

@@ -208,14 +208,13 @@ def test_a_scan_across_ipus_counts_new_stages_on_each_trip(reverse):
     assert places(report, "tanh") == [(0, 1), (1, 2), (0, 3), (1, 4)]
 
 
-def test_a_scan_that_returns_to_an_earlier_stage_is_refused():
+def test_a_scan_may_return_to_an_earlier_stage():
     def body(h, _):
         with jipu.stage(0):
-            h = h * 2  # again
+            h = h * 2
         return jipu.stage(1)(jnp.sin)(h), None
 
-    message = refused(looped(lambda x: lax.scan(body, x, length=2)[0]), X, at="again")
-    assert "from stage 1" in message
+    assert places(run(lambda x: lax.scan(body, x, length=2)[0]), "sin") == [(1, 1)]
 
 
 CONTROL_FLOW = {
@@ -240,7 +239,6 @@ def test_what_cannot_be_split_is_refused():
     forward.defjvp(lambda primals, tangents: (both(*primals), tangents[0]))
     backward.defvjp(lambda x: (both(x), None), lambda _, cotangent: (cotangent,))
     models = {
-        "while_loop": lambda x: lax.while_loop(lambda h: h.sum() > 9, both, x),  # while_loop
         "cond": lambda x: lax.cond(x.sum() > 1, both, jnp.sin, x),  # cond
         "custom": lambda x: forward(x),  # custom
         "derivative": lambda x: backward(x),  # derivative

@@ -1,0 +1,144 @@
+"""The modelled timeline of micro-batches that hold loops: it follows the host's calls.
+
+Long loops are followed for their first trips, and the rest is taken to go on at that pace.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from jipu.ir.cost import size_bytes
+from jipu.ir.ops import Op, Stage
+from jipu.lower.calls import Call, Handover, Turns, dispatched, is_program
+from jipu.plan.types import Plan, Run, Transfer
+from jipu.report.records import ActionRecord, FlowRecord, ScheduleRecord
+
+_MOST_TRIPS = 64
+_MOST_LAPS = 4096  # over all micro-batches
+
+Seconds = Callable[[Any], float]  # of a program or a transfer
+
+
+@dataclass(frozen=True, eq=False)
+class Flight:
+    """What a report says of one such loop."""
+
+    schedule: ScheduleRecord
+    busy: float  # the seconds that the IPUs work, added up
+    overlaps: bool
+    ops: tuple[Op, ...]
+    seconds: dict[Stage, float]  # for one micro-batch, as are the flows
+    flows: tuple[FlowRecord, ...]
+
+
+def model_flight(loop: Turns, plan: Plan, seconds: Seconds) -> Flight:
+    calls = list(_counted(call for block in loop.blocks for call in block.calls))
+    runs = [(each, count) for each, count in calls if isinstance(each, Run)]
+    stages: dict[Stage, float] = defaultdict(float)
+    for run, count in runs:
+        stages[run.task.stage] += count * seconds(run)
+    programs = [(each, count) for each, count in calls if is_program(each)]
+    busy = loop.trips * sum(n * seconds(each) * len(plan.ipus_of(each)) for each, n in programs)
+    ipus = {ipu for each, _ in programs for ipu in plan.ipus_of(each)}
+
+    most = max(2, min(_MOST_TRIPS, _MOST_LAPS // loop.trips))
+    shown = _Replay(loop, plan, seconds, most)
+    end = shown.end
+    if busy > shown.busy * (1 + 1e-9):
+        half = _Replay(loop, plan, seconds, most // 2)
+        end += (busy - shown.busy) * (end - half.end) / (shown.busy - half.busy)
+    bubble = max(0.0, 1 - busy / (end * len(ipus))) if end else 0.0
+    name = "round_robin" if loop.in_flight > 1 or loop.trips == 1 else "sequential"
+    return Flight(
+        schedule=ScheduleRecord(name, loop.trips, shown.actions(), end, bubble),
+        busy=busy,
+        overlaps=loop.in_flight > 1 and len(ipus) > 1,
+        ops=tuple(op for run, _ in runs if run.task.region for op in run.task.region.ops),
+        seconds=dict(stages),
+        flows=_flows(calls, plan, stages),
+    )
+
+
+def _counted(calls: Iterable[Call], times: int = 1) -> Iterator[tuple[Any, int]]:
+    """Each instruction, and how often it runs."""
+    for each in (call.instruction for call in calls):
+        if isinstance(each, Turns):
+            inner = (call for block in each.blocks for call in block.calls)
+            yield from _counted(inner, times * each.trips)
+        else:
+            yield each, times
+
+
+def _flows(
+    calls: Iterable[tuple[Any, int]], plan: Plan, stages: Iterable[Stage]
+) -> tuple[FlowRecord, ...]:
+    """An IPU with several stages is named by its first."""
+    first = {stage.ipu: stage.id for stage in sorted(stages, reverse=True)}
+    sizes: Counter[tuple[int, int]] = Counter()
+    for each, count in calls:
+        if isinstance(each, Transfer):
+            source, target = (plan.buffers[slots[0]] for slots in (each.inputs, each.outputs))
+            if source.ipu != target.ipu and first.keys() >= {source.ipu, target.ipu}:
+                sizes[first[source.ipu], first[target.ipu]] += count * size_bytes(source.aval)
+    return tuple(FlowRecord(*route, "forward", size) for route, size in sorted(sizes.items()))
+
+
+class _Replay:
+    """An IPU works in the order in which it is called, and the host waits for each condition."""
+
+    def __init__(self, loop: Turns, plan: Plan, seconds: Seconds, most_trips: int) -> None:
+        self._plan, self._seconds, self._most = plan, seconds, most_trips
+        self._carried = set(loop.carried)
+        self._ready: dict[tuple[int | None, int], float] = defaultdict(float)
+        self._free_at = [0.0] * plan.ipus
+        self._host = self.busy = 0.0
+        self._spans: list[tuple[Run, int, float, float]] = []
+        for trip, block in loop.in_laps(self._steps):
+            for call, _ in dispatched(block.calls if block else (), trip, most_trips):
+                self._follow(call.instruction, trip)
+        self.end = max(self._free_at)
+
+    def actions(self) -> tuple[tuple[ActionRecord, ...], ...]:
+        """The tasks that hold matmuls, if any do. The rest only count, pick and collect."""
+        heavy = [s for s in self._spans if (work := s[0].task.program.work) and any(work[:2])]
+        spans = heavy or self._spans
+        rows: list[list[ActionRecord]] = [[] for _ in range(self._plan.ipus)]
+        columns: dict[int, int] = defaultdict(int)  # each micro-batch's next
+        for run, trip, start, end in spans:
+            row = rows[run.task.stage.ipu]
+            column = max(columns[trip], row[-1].column + 1 if row else 0)
+            row.append(ActionRecord("F", run.task.stage.id, trip, column, start, end))
+            columns[trip] = column + 1
+        return tuple(map(tuple, rows))
+
+    def _steps(self, trip: int, loop: Turns) -> Iterator[int]:
+        for step in loop.steps(self._most):
+            if loop.condition is not None:
+                self._host = max(self._host, self._ready[trip, loop.condition])
+            yield step
+
+    def _follow(self, each: Any, trip: int) -> None:
+        inputs, outputs = (
+            [(None if slot in self._carried else trip, slot) for slot in slots]
+            for slots in (each.inputs, each.outputs)
+        )
+        times = [self._ready[key] for key in inputs]
+        if isinstance(each, Handover):
+            self._ready.update(zip(outputs, times, strict=False))
+            return
+        end = start = max([self._host, *times])
+        if is_program(each):
+            ipus = self._plan.ipus_of(each)
+            start = max(start, *(self._free_at[ipu] for ipu in ipus))
+            end = start + self._seconds(each)
+            self.busy += (end - start) * len(ipus)
+            for ipu in ipus:
+                self._free_at[ipu] = end
+            if isinstance(each, Run):
+                self._spans.append((each, trip, start, end))
+        elif isinstance(each, Transfer):
+            end += self._seconds(each)
+        self._ready.update(dict.fromkeys(outputs, end))
