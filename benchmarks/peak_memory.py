@@ -46,7 +46,13 @@ SMALL = Model(layers=2, cuts=(1,), width=32, tokens=16, micro_batches=4)
 def peak(model: Model, **options: Any) -> float:
     """Megabytes above the baseline, at the worst moment of two steps."""
     step = _prepare(model, options)
-    baseline = highest = _settled_bytes()
+    baseline = settled_bytes()
+    return (highest_bytes(lambda: (step(), step())) - baseline) / MB
+
+
+def highest_bytes(work: Callable[[], object]) -> int:
+    """The largest resident set while `work` runs."""
+    highest = psutil.Process().memory_info().rss
     done, process = threading.Event(), psutil.Process()
 
     def sample() -> None:
@@ -57,12 +63,11 @@ def peak(model: Model, **options: Any) -> float:
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
-        step()
-        step()
+        work()
     finally:
         done.set()
         sampler.join()
-    return (highest - baseline) / MB
+    return highest
 
 
 def leak(model: Model, steps: int) -> tuple[float, int]:
@@ -72,7 +77,7 @@ def leak(model: Model, steps: int) -> tuple[float, int]:
     for count in (100, steps):
         for _ in range(count):
             step()
-        readings.append((_settled_bytes(), len(jax.live_arrays())))
+        readings.append((settled_bytes(), len(jax.live_arrays())))
     (before, arrays_before), (after, arrays_after) = readings
     return (after - before) / MB, arrays_after - arrays_before
 
@@ -93,7 +98,7 @@ def _prepare(model: Model, options: dict[str, Any]) -> Callable[[], None]:
     return step
 
 
-def _settled_bytes() -> int:
+def settled_bytes() -> int:
     """Without the trim, buffers would fill the holes that compiling left, and not be seen."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
