@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var, primitives
 
 from jipu import compat
 from jipu.differentiate.passes import Passes, Term
-from jipu.ir.convert import called_jaxpr, emit, from_jaxpr
+from jipu.ir.convert import as_body, called_jaxpr, emit, from_jaxpr
 from jipu.ir.ops import Atom, Op, Operation, Region, inner_code, needed
 from jipu.machines.flat import flat_form
 from jipu.mesh.grid import Sizes, Spec, padded, parts_in
@@ -146,7 +146,7 @@ class _Splitter:
                 self._scanned[var] = Shares(outputs[position], 1 + found.axis, found.over)
         ops = needed(inner.spliced(body.ops), results)
         eqn = scan.operation.eqn
-        params = eqn.params | {"jaxpr": _jaxpr(Region(body.inputs, tuple(ops), tuple(results)))}
+        params = eqn.params | {"jaxpr": as_body(Region(body.inputs, tuple(ops), tuple(results)))}
         operation = Operation(eqn.replace(outvars=outputs, params=params))
         self._scans[scan] = replace(scan, operation=operation, outputs=tuple(outputs))
 
@@ -188,14 +188,6 @@ def _scatters_rows(scatter: Op) -> bool:
 def _inlined(eqn: JaxprEqn) -> Any:
     """A scan's trips are apart anyway, so a recomputation in one needs no wrapper."""
     return inner_code(eqn)[0] if eqn.primitive is primitives.remat_p else called_jaxpr(eqn)
-
-
-def _jaxpr(region: Region) -> Any:
-    eqns = (
-        op.operation.eqn.replace(invars=list(op.inputs), outvars=list(op.outputs))
-        for op in region.ops
-    )
-    return compat.make_jaxpr(region.inputs, list(eqns), region.outputs)
 
 
 def _call(operation: Operation, *args: Any) -> Any:

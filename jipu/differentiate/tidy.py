@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
 
-from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Op, Region, needed, rewire, substitute
+from jipu import compat
+from jipu.ir.convert import as_body, emit, from_jaxpr
+from jipu.ir.ops import Atom, Op, Operation, Region, needed, nested_eqns, rewire, substitute
 from jipu.mesh.grid import inner_axes
 
 
@@ -18,24 +20,38 @@ def tidy(region: Region) -> Region:
     names: dict[Var, Atom] = {}
     made_by: dict[Var, Op] = {}
     ops: list[Op] = []
-    # Merging axes that a mesh splits could make XLA gather them.
     is_sharded = bool(inner_axes(jax.sharding.get_abstract_mesh()))
     for op in (rewire(op, names) for op in region.ops):
         source = made_by.get(op.inputs[0]) if op.inputs and isinstance(op.inputs[0], Var) else None
         if _rounds_nothing(op):
             names[op.outputs[0]] = op.inputs[0]
-        elif source is not None and not is_sharded and _is_weight_gradient(source, op):
-            settings = source.params["precision"], source.params["preferred_element_type"]
+        elif source is not None and _is_weight_gradient(source, op):
+            params = source.params
+            sharding = params["out_sharding"] and op.outputs[0].aval.sharding
+            settings = params["precision"], params["preferred_element_type"], is_sharded, sharding
             with source.operation.eqn.ctx.manager:
                 direct, (names[op.outputs[0]],) = emit(
                     _outer, source.inputs, settings, origin=op.origin
                 )
             ops += direct
         else:
-            ops.append(op)
+            ops.append(_with_tidy_body(op))
             made_by.update(dict.fromkeys(op.outputs, op))
     outputs = substitute(region.outputs, names)
     return Region(region.inputs, tuple(needed(ops, outputs)), outputs)
+
+
+def _with_tidy_body(op: Op) -> Op:
+    """A scanned model's backward pass is in a scan, and there in a checkpoint."""
+    eqn = op.operation.eqn
+    if op.primitive not in (primitives.scan_p, primitives.remat_p) or op.effects:
+        return op
+    if not any(inner.primitive is primitives.transpose_p for inner in nested_eqns(eqn)):
+        return op
+    closed = compat.closed(given := eqn.params["jaxpr"])
+    body = as_body(tidy(from_jaxpr(closed, lambda _: None)))
+    params = eqn.params | {"jaxpr": body if closed is given else body.jaxpr}
+    return replace(op, operation=Operation(eqn.replace(params=params)))
 
 
 def _rounds_nothing(op: Op) -> bool:
@@ -60,8 +76,13 @@ def _is_weight_gradient(product: Op, op: Op) -> bool:
     return is_outer and tuple(op.params["permutation"]) == (1, 0)
 
 
-def _outer(precision: Any, dtype: Any, cotangent: Any, x: Any) -> Any:
+def _outer(
+    precision: Any, dtype: Any, is_sharded: bool, sharding: Any, cotangent: Any, x: Any
+) -> Any:
     """`x.T @ cotangent`, on matrices: with more axes XLA would transpose an operand in memory."""
-    x, cotangent = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, cotangent))
+    if not is_sharded:  # merging axes that a mesh splits could make XLA gather them
+        x, cotangent = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, cotangent))
     precision = precision[::-1] if isinstance(precision, tuple) else precision
-    return jax.lax.dot_general(x, cotangent, (((0,), (0,)), ((), ())), precision, dtype)
+    leading = tuple(range(x.ndim - 1))
+    axes = (leading, leading), ((), ())
+    return jax.lax.dot_general(x, cotangent, axes, precision, dtype, out_sharding=sharding)

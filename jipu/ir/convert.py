@@ -134,6 +134,15 @@ def zeros_ops(output: Var, **fields: Any) -> list[Op]:
     return [*ops, identity_op(zeros, output, **fields)]
 
 
+def as_body(region: Region) -> Jaxpr:
+    """`region` as a closed jaxpr whose equations keep their own scopes, to put inside another."""
+    eqns = (
+        op.operation.eqn.replace(invars=list(op.inputs), outvars=list(op.outputs))
+        for op in region.ops
+    )
+    return compat.make_jaxpr(region.inputs, list(eqns), region.outputs)
+
+
 def as_function(region: Region, scopes: Sequence[str] | None = None) -> Callable[..., Any]:
     """`region` as a function that JAX can trace."""
     return core.jaxpr_as_fun(to_jaxpr(region, scopes))
