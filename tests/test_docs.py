@@ -41,7 +41,7 @@ def test_the_readme_example_trains_on_two_devices(tmp_path):
     assert "2 virtual IPUs, pipelined" in output
     loss, device = output.splitlines()[-1].split(maxsplit=1)
     assert float(loss) < 0.1
-    assert "id=1" in device
+    assert device.endswith((":1", "CPU_1"))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
