@@ -53,22 +53,32 @@ def send_once(plan: Plan) -> Plan:
 
 
 def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
-    """Lets the stages use up the shards of a donated stack that is only cut, as a cache is.
+    """Lets the stages use up the shards of a donated or carried cache that is only cut.
 
     The caller's array would outlive its shards, and JAX 0.10 crashes if that is then used. So it
     first goes through a program that does nothing but take over its memory.
     """
+    loops = [each for each in plan.walk() if isinstance(each, Iterate)]
     reads = Counter([*plan.results, *(slot for each in plan.walk() for slot in each.inputs)])
-    buffers, instructions = list(plan.buffers), list[Instruction]()
-    for each in plan.instructions:
-        is_cut = isinstance(each, Exchange) and each.how == "unstack"
-        if is_cut and (stack := each.inputs[0]) in donated and reads[stack] == 1:
-            owned = (len(buffers),)
-            buffers.append(buffers[stack])
-            instructions.append(Run(_taking_over(buffers[stack]), each.inputs, owned))
-            each = Exchange("unstack", owned, each.outputs)
-        instructions.append(each)
-    return replace(plan, buffers=tuple(buffers), instructions=tuple(instructions))
+    reads.update(carry.after for loop in loops for carry in loop.carries)
+    carried = (c.before for loop in loops if not loop.in_flight for c in loop.carries)
+    spare, buffers = {*donated, *carried}, list(plan.buffers)
+
+    def taking_over(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+        for each in instructions:
+            is_cut = isinstance(each, Exchange) and each.how == "unstack"
+            if isinstance(each, Iterate):
+                actions = {lane: tuple(taking_over(a)) for lane, a in each.actions.items()}
+                each = replace(each, actions=actions)
+            elif is_cut and (stack := each.inputs[0]) in spare and reads[stack] == 1:
+                owned = (len(buffers),)
+                buffers.append(buffers[stack])
+                yield Run(_taking_over(buffers[stack]), each.inputs, owned)
+                each = Exchange("unstack", owned, each.outputs)
+            yield each
+
+    instructions = tuple(taking_over(plan.instructions))
+    return replace(plan, buffers=tuple(buffers), instructions=instructions)
 
 
 def _holds_pipeline(loop: Iterate) -> bool:

@@ -94,3 +94,13 @@ def test_ways_to_write_a_cache_even_out_of_bounds(write):
     check(
         decode, normal(0, 4, 2), jnp.array([1, 7, 8, 0]), normal(1, 4, 4, 3, 2), normal(2, 4, 3, 2)
     )
+
+
+def test_a_loop_around_the_pipeline_holds_its_cache_once():
+    generate = greedy(jipu.pipeline(stacked(), micro_batches=4, **BY_ROWS), 3)
+    assert peak(generate, PARAMS, PROMPTS, empty_cache(4, LONG), donate_argnums=2) < 1.5
+    step = jipu.jit(generate, donate_argnums=2)
+    _, old = step(PARAMS, PROMPTS, empty_cache(4))
+    expected = jax.jit(generate)(PARAMS, PROMPTS, np.array(old))
+    assert_close(step(PARAMS, PROMPTS, old), expected, 1e-3)
+    assert old.is_deleted()
