@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from benchmarks.workers import machine
 
 # Narrow and deep, so that a stage keeps one core busy: XLA would spread wide layers over them all.
 WIDTH, LAYERS, BATCH = 32, 400, 32
+WIDE, WIDE_LAYERS = 1024, 4  # where reading the weights takes most of a single row's time
 REQUESTS, CALLS, STEPS = 50, 200, 30
 THREADS, ROWS_A_THREAD, BATCH_TIMEOUT = 16, 20, 0.002
 
@@ -86,9 +88,23 @@ def overlap(folder: Path, rounds: int) -> str:
     )
 
 
-def batching(folder: Path, rounds: int) -> str:
+def wide_model(params: list[list[jax.Array]], x: jax.Array) -> jax.Array:
+    for number, layers in enumerate(params):
+        with jipu.stage(number):
+            for weights in layers:
+                x = jnp.tanh(x @ weights)
+    return x
+
+
+def batching(folder: Path, rounds: int, is_wide: bool) -> str:
+    params: Any
     params, rows = arguments(LAYERS, THREADS * ROWS_A_THREAD)
-    sizes = [jipu.jit(model).compile(params, rows[:size]) for size in (1, 4, 8, 16)]
+    if is_wide:
+        normal = np.random.default_rng(0).standard_normal
+        params = list(map(list, normal((2, WIDE_LAYERS, WIDE, WIDE), np.float32) * WIDE**-0.5))
+        rows = normal((len(rows), WIDE), np.float32)
+    step = jipu.jit(wide_model if is_wide else model)
+    sizes = [step.compile(params, rows[:size]) for size in (1, 4, 8, 16)]
     jipu.save(path := folder / "sizes.jipu", sizes, frozen=(params,))
     sizes[0].save(single := folder / "single.jipu", frozen=(params,))
     with (
@@ -97,13 +113,18 @@ def batching(folder: Path, rounds: int) -> str:
         ThreadPoolExecutor(THREADS) as pool,
     ):
 
-        def send(runtime: jipu.Runtime) -> list[np.ndarray]:
-            return list(pool.map(lambda row: np.asarray(runtime(row[None])), rows))
+        def send(runtime: jipu.Runtime) -> np.ndarray:
+            def client(own: np.ndarray) -> list[np.ndarray]:
+                return [np.asarray(runtime(row[None])) for row in own]
 
+            return np.array(list(pool.map(client, np.split(rows, THREADS))))
+
+        error = np.abs(send(plain) - send(joining)).max()
         alone, joined = len(rows) / in_turn([lambda: send(plain), lambda: send(joining)], rounds)
     return (
-        f"Single rows from {THREADS} threads: {np.median(alone):.0f} a second each in its own "
-        f"call, {np.median(joined):.0f} in batches\n  speed-up {spread(joined / alone, '.2f')}"
+        f"Single rows of width {rows.shape[1]} from {THREADS} threads: {np.median(alone):.0f} a "
+        f"second each in its own call, {np.median(joined):.0f} in batches\n"
+        f"  speed-up {spread(joined / alone, '.2f')}; answers differ by at most {error:.1e}"
     )
 
 
@@ -158,7 +179,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{machine()}; {args.rounds} rounds; {jax.device_count()} devices", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         print(overlap(Path(folder), args.rounds), flush=True)
-        print(batching(Path(folder), args.rounds), flush=True)
+        for is_wide in False, True:
+            print(batching(Path(folder), args.rounds, is_wide), flush=True)
         print(overhead(Path(folder), args.rounds), flush=True)
     print(slow_loader(args.rounds))
 
