@@ -130,8 +130,9 @@ def _pinned(eqn: JaxprEqn) -> JaxprEqn:
 
     def same_forward(*perturbed: bool) -> Any:
         if not first:
-            first.append(forward.call_wrapped(*perturbed))
-        return first[0]
+            first.append(perturbed)
+        # JAX remembers that trace, and on each call puts back the structure of its residuals.
+        return forward.call_wrapped(*first[0])
 
     rules = {
         "fwd_jaxpr_thunk": linear_util.wrap_init(same_forward, debug_info=forward.debug_info),
