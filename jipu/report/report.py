@@ -20,6 +20,10 @@ from jipu.report.step import StepRecord
 class Report(StepRecord):
     """Where each op runs and in what order. `str(report)` is a summary.
 
+    >>> report = jipu.jit(jipu.stage(1)(jnp.sin)).report(jnp.ones(4))
+    >>> [(op.primitive, op.ipu) for op in report.ops]
+    [('sin', 1)]
+
     Attributes:
         name: The function's.
         ipus: The IPUs reserved, replicas included.

@@ -40,6 +40,9 @@ def device_get(tree: Any) -> Any:
     """Like `jax.device_get`, but also for arrays that other processes hold.
 
     Every process must call it with the same tree, and each gets all of it.
+
+    >>> jipu.device_get({"x": jipu.jit(jnp.negative)(jnp.ones(2))})
+    {'x': array([-1., -1.], dtype=float32)}
     """
     if jax.process_count() == 1:
         return jax.device_get(tree)

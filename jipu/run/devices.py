@@ -23,6 +23,10 @@ def configure(*, devices: int) -> None:
     """Asks JAX for `devices` CPU devices. Call it before anything else uses JAX.
 
     Calling it again with the same count does nothing, so a notebook's cell can be run twice.
+
+    >>> jipu.configure(devices=8)
+    >>> len(jax.devices("cpu"))
+    8
     """
     check_count("devices", devices, minimum=1)
     try:

@@ -75,6 +75,10 @@ def stage(
     `jipu.jit` a mark does nothing. Applied to a module instance, it gives a new instance with the
     same parameters, whose calls are marked.
 
+    >>> double = jipu.stage(1)(lambda x: 2 * x)
+    >>> jipu.jit(double)(1.0).devices() == {jax.devices()[1]}
+    True
+
     Args:
         id: The stage's number. Without one, `Options.auto_stage` chooses it.
         ipu: The virtual IPU that runs the stage; by default its `id`.
@@ -134,6 +138,10 @@ def remove_stages(f: _Callable) -> _Callable:
     """A new function or module instance, with every mark inside it switched off.
 
     `f` itself keeps its marks. The result, and the layers that it holds, may be marked afresh.
+
+    >>> double = jipu.stage(1)(lambda x: 2 * x)
+    >>> jipu.jit(jipu.remove_stages(double))(1.0).devices() == {jax.devices()[0]}
+    True
     """
     if not instances.is_module(f):
         _check_markable(f, "remove_stages")
