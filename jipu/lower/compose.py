@@ -10,6 +10,7 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
+from jipu.ir.convert import with_type
 from jipu.ir.cost import total_work
 from jipu.ir.ops import Op, Region, rewire
 from jipu.plan.types import Buffer, Carry, Iterate, Program, Run, Task
@@ -52,9 +53,9 @@ class _Repetition:
         def trip(state: dict[int, Any], entries: dict[int, Any]) -> Any:
             given = state | entries
             results = dict(enumerate(self.body(*(given.get(i, x) for i, x in enumerate(args)))))
-            return {i: with_weak_type(results.pop(o), aval) for o, i, aval in self.carried}, results
+            return {i: with_type(results.pop(o), aval) for o, i, aval in self.carried}, results
 
-        first = {i: with_weak_type(args[i], aval) for _, i, aval in self.carried}
+        first = {i: with_type(args[i], aval) for _, i, aval in self.carried}
         last, results = jax.lax.scan(trip, first, {i: args[i] for i in self.stacked}, self.trips)
         results |= {output: last[input] for output, input, _ in self.carried}
         return [results[position] for position in range(len(results))]
@@ -71,19 +72,10 @@ class _While:
         fixed = args[: len(args) - len(self.avals)]
 
         def trip(state: list[Any]) -> list[Any]:
-            return list(map(with_weak_type, self.body(*fixed, *state), self.avals))
+            return list(map(with_type, self.body(*fixed, *state), self.avals))
 
-        first = list(map(with_weak_type, args[len(fixed) :], self.avals))
+        first = list(map(with_type, args[len(fixed) :], self.avals))
         return jax.lax.while_loop(lambda state: state[0], trip, first)
-
-
-def with_weak_type(value: Any, aval: ShapedArray) -> Any:
-    """`value`, as weakly or as strongly typed as `aval`."""
-    if aval.weak_type == jax.typeof(value).weak_type:
-        return value
-    return jax.lax.convert_element_type_p.bind(
-        value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-    )
 
 
 class Composer:

@@ -47,6 +47,7 @@ def test_the_verdicts_that_the_model_was_fitted_to(name):
 # The benchmark compares every model under every mode.
 @pytest.mark.parametrize(("name", "recompute"), list(zip(SMALL, cycle(RECOMPUTE_MODES))))
 def test_bytes_per_device_agree_with_xla(name, recompute):
-    tolerance = 0.25 if name == "bfloat16" else 0.15  # half precision is modelled more roughly
+    # Half precision is modelled roughly, and a convolution's scratch depends on XLA's version.
+    tolerance = {"bfloat16": 0.25, "CNN": 0.2}.get(name, 0.15)
     for predicted, reference in memory_model.against_xla(SMALL[name](), recompute):
         assert predicted == pytest.approx(reference, rel=tolerance)
