@@ -265,10 +265,10 @@ def test_what_a_file_cannot_hold_is_refused(path):
 def test_the_format_accounts_for_every_field_of_a_plan():
     """A new field that changes what runs needs a place in archive/plans.py and a new format."""
     stored = {
-        types.Plan: "ipus replicas buffers argument_count constants instructions results",
+        types.Plan: "ipus replicas buffers argument_count constants instructions results grid",
         types.Buffer: "aval placement role",
         types.Placement: "ipus spec varies memory",
-        types.Iterate: "trips actions carries pipeline",
+        types.Iterate: "trips actions carries pipeline is_while in_flight",
         types.Pipeline: "stages schedule costs",
         types.Program: "name function reuse work",
         types.Task: "program stage kind per_replica recomputes",
