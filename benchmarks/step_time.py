@@ -6,7 +6,7 @@ start from the same weights, and the run fails if their results differ after two
 """
 
 import argparse
-import importlib.util
+import importlib
 import math
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.contenders import Job
 from benchmarks.transformer import NARROW, UNEVEN, WIDE
-from benchmarks.workers import MODULES, Samples, machine, started
+from benchmarks.workers import MODULES, Samples, in_fresh_process, machine, started
 
 CASES = {  # the model, and whether it trains
     "192": (replace(WIDE, width=192), True),
@@ -110,6 +110,14 @@ def table(measurements: dict[str, Measurement], errors: dict[str, float]) -> str
     return "\n".join("{:22}{:>10}{:>15}{:>10}{:>14}{:>9}{:>12}".format(*row) for row in rows)
 
 
+def import_problem(package: str) -> str | None:
+    try:
+        importlib.import_module(package)
+    except ImportError as error:
+        return str(error).partition(" (")[0]
+    return None
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -122,8 +130,8 @@ def main(argv: list[str] | None = None) -> None:
 
     names = list(dict.fromkeys(args.contenders))
     for name in OPTIONAL:
-        if name in names and importlib.util.find_spec(name) is None:
-            print(f"Skipping {name}, which is not installed: pip install -e '.[bench]' adds it.")
+        if name in names and (problem := in_fresh_process(import_problem, name)):
+            print(f"Skipping {name}: {problem}. It needs the `bench` extra, and SpectraX JAX 0.10.")
             names.remove(name)
     if not names:
         return
