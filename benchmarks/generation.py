@@ -7,7 +7,7 @@ makes the same tokens. Each round times them all in turn.
 import argparse
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,12 @@ from benchmarks.serving import in_turn, spread
 from benchmarks.workers import in_fresh_process, machine
 
 Params = dict[str, Any]
+PARTS = "idle", "speed", "compile", "memory"
 
 
 @dataclass(frozen=True)
 class Decoder:
+    stages: int = 2
     layers: int = 8
     width: int = 256
     heads: int = 4
@@ -66,9 +68,9 @@ class Decoder:
     def step(self, params: Params, token: Array, cache: Any, position: Array) -> tuple[Array, Any]:
         with jipu.stage(0):
             h = params["embedding"][token]
-        with jipu.stages(range(2)):
+        with jipu.stages(range(self.stages)):
             h, cache = lax.scan(partial(self.layer, position), h, (params["layers"], cache))
-        with jipu.stage(1):
+        with jipu.stage(self.stages - 1):
             return (h @ params["head"]).argmax(-1), cache
 
     def loop(self, step: Any, params: Params, token: Array, cache: Any) -> tuple[Array, Any]:
@@ -134,6 +136,15 @@ def memory(model: Decoder, form: str) -> float:
     return peak / sum(4 * x.size for x in jax.tree.leaves((types[0], cache)))
 
 
+def idle(model: Decoder) -> str:
+    args = model.arguments()
+    flying, draining = (
+        jipu.jit(f).report(*args).schedule for f in (model.in_flight, model.draining)
+    )
+    shares = f"{flying.bubble:.1%} in flight, {draining.bubble:.1%} draining"
+    return f"{model}\n  modelled idle share: {shares}"
+
+
 def compile_seconds(model: Decoder) -> float:
     jipu.configure(devices=2)
     args, start = model.arguments(), time.perf_counter()
@@ -143,13 +154,15 @@ def compile_seconds(model: Decoder) -> float:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="of speed, memory and compile; default: all")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args(argv)
-    parts = set(args.parts) or {"speed", "memory", "compile"}
-    if args.rounds < 1 or parts - {"speed", "memory", "compile"}:
-        parser.error("Give at least 1 round, and parts among speed, memory and compile.")
+    parts = set(args.parts or PARTS)
+    if args.rounds < 1 or parts.difference(PARTS):
+        parser.error(f"Give at least 1 round, and parts among {', '.join(PARTS)}.")
     print(f"{machine()}; {args.rounds} rounds", flush=True)
+    if "idle" in parts:
+        print(idle(Decoder(stages=4, layers=16, width=512, micro_batches=4)), flush=True)
     for model in SPEED_MODELS if "speed" in parts else ():
         print(speed(model, args.rounds), flush=True)
     for count in (16, 1024, 65536) if "compile" in parts else ():
@@ -163,7 +176,7 @@ def main(argv: list[str] | None = None) -> None:
 
 SPEED_MODELS = [Decoder(width=64, layers=16), Decoder(), Decoder(width=512, tokens=16)]
 # 200 MB of weights, and 270 MB of caches.
-MEMORY_MODEL = replace(Decoder(), layers=16, width=512, slots=512, micro_batches=4, tokens=8)
+MEMORY_MODEL = Decoder(layers=16, width=512, slots=512, micro_batches=4, tokens=8)
 
 if __name__ == "__main__":
     jipu.configure(devices=2)

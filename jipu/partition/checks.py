@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from jipu import compat
 from jipu.errors import refusal
+from jipu.ir.cost import has_contraction
 from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
 from jipu.options import STAGE_AXIS, Options
 from jipu.targets import reserved_ipus
@@ -23,8 +24,15 @@ def check_strict(region: Region) -> None:
     """Refuses an unmarked op of the model after the first mark."""
     nodes = list(walk(region.ops))
     models = [node.ops for node in nodes if isinstance(node, Loop)]
-    for ops in models or [tuple(node for node in nodes if isinstance(node, Op))]:
-        check_marked(ops)
+    scans = (node for node in nodes if isinstance(node, Scan))
+    for scan in (scan for scan in scans if scan.in_flight or not models):
+        # A loop across stages also counts and collects, in ops that the user cannot mark.
+        ops = (op for op in walk(scan.body.ops) if isinstance(op, Op))
+        check_marked(op for op in ops if op.stage or has_contraction(op))
+    if not any(isinstance(node, Loop | Scan) for node in nodes):
+        models = [region.ops]
+    for model in models:
+        check_marked(model)
 
 
 def unify_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:

@@ -8,6 +8,7 @@ whose trips are in flight at once.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Literal, Var
 
 from jipu.ir.convert import emit, with_type
-from jipu.ir.ops import Atom, Loop, Node, Op, Region, Result, Scan, Stage, walk
+from jipu.ir.cost import has_contraction
+from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Node, Op, Region, Result, Scan, Stage, walk
 from jipu.ir.windows import Cut, take_ops
 from jipu.options import Options
 from jipu.trace.caches import with_caches_carried
@@ -55,7 +57,9 @@ def with_flights(region: Region, options: Options) -> Region:
 
 def _as_scan(loop: Loop, windows: Windows, overlaps: bool) -> list[Node]:
     """The ops that make the totals' first values, and the scan."""
-    stages = {op.stage for op in walk(loop.ops) if isinstance(op, Op) and op.stage}
+    if min(_stages(loop)).id > 0:
+        loop = replace(loop, ops=_with_first_stage(loop.ops))
+    stages = _stages(loop)
     counter, count = Var(ShapedArray((), jnp.int32)), loop.micro_batches
     taking, (index,) = emit(_next, (counter,), origin=loop.origin, stage=min(stages))
     operands: dict[Var, Atom] = {}
@@ -87,6 +91,23 @@ def _as_scan(loop: Loop, windows: Windows, overlaps: bool) -> list[Node]:
     inputs = (*operands.values(), *first.values())
     in_flight = _in_flight(count, stages) if overlaps else 1
     return [*before, Scan(inputs, tuple(outputs), body, count, loop.origin, in_flight=in_flight)]
+
+
+def _stages(loop: Loop) -> set[Stage]:
+    marked = {op.stage for op in walk(loop.ops) if isinstance(op, Op) and op.stage}
+    return marked or {FIRST_STAGE}
+
+
+def _with_first_stage(nodes: Sequence[Any]) -> tuple[Any, ...]:
+    """The matmuls before the first mark are stage 0, in a micro-batch and in each of its loops."""
+    done, has_begun = [], False
+    for node in nodes:
+        if isinstance(node, Scan):
+            node = replace(node, body=replace(node.body, ops=_with_first_stage(node.body.ops)))
+        has_begun |= isinstance(node, Scan) or node.stage is not None
+        is_first = not has_begun and has_contraction(node)
+        done.append(replace(node, stage=FIRST_STAGE) if is_first else node)
+    return tuple(done)
 
 
 def _collect(result: Result, windows: Windows, total: Var, index: Atom, loop: Loop) -> Any:

@@ -6,6 +6,7 @@ root, by `python - < tests/archive/format_2.py`, which keeps paths out of it.
 
 import collections
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,32 @@ def whiten(frozen, x):
     return jipu.pipeline(rows, micro_batches=2)(frozen, x)
 
 
+def generate(frozen, layers, tokens):
+    """A stack of layers, their caches, and micro-batches that stop after different trips."""
+
+    def rows(layers, token):
+        def layer(position, h, own):
+            cache = own[1].at[:, position].set(h @ own[0])
+            return jnp.sin(h + cache.sum(1)), cache
+
+        def one(state):
+            position, token, cache = state
+            with jipu.stage(0):
+                h = jnp.asarray(frozen["covariance"])[token]
+            with jipu.stages(range(2)):
+                h, cache = jax.lax.scan(functools.partial(layer, position), h, (layers, cache))
+            return position + 1, h.argmax(-1), cache
+
+        first = 0, token, jnp.zeros((len(layers), len(token), 4, 4))
+        return jax.lax.while_loop(lambda state: state[0] < token[0], one, first)[1:]
+
+    return jipu.pipeline(rows, micro_batches=4, out_axes=(0, 1))(layers, tokens)
+
+
+def generate_arguments():
+    return waves(4, 4, 4), np.array([3, 0, 1, 2], np.int32)
+
+
 def waves(*shape):
     return np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
 
@@ -81,5 +108,6 @@ if __name__ == "__main__":
     shardings = None, None, {"losses": halves, "more": None}
     step = jipu.jit(train, options, donate_argnums=1, out_shardings=shardings)
     steps = [step.compile(frozen(), *train_arguments(), rate=0.1)]
+    steps += [jipu.jit(generate).compile(frozen(), *generate_arguments())]
     steps += [jipu.jit(whiten).compile(frozen(), waves(rows, 4)) for rows in (2, 6)]
     jipu.save("tests/archive/format_2.jipu", steps, frozen=(frozen(),), platforms=("cpu", "cuda"))

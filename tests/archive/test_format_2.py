@@ -20,6 +20,9 @@ def test_the_second_format_still_loads():
     assert loaded.report.schedule.name == "zero_bubble"
     for x in format_2.waves(2, 4), format_2.waves(6, 4):
         assert_close(loaded(x), jax.jit(format_2.whiten)(frozen, x))
+    _, cache = results = loaded(*(rest := format_2.generate_arguments()))
+    assert_close(results, jax.jit(format_2.generate)(frozen, *rest))
+    assert device_ids(cache) == [0, 1]
     assert_close(jipu.load_frozen(FILE), (frozen | {"key": jax.random.key_data(frozen["key"])},))
 
 
@@ -33,6 +36,8 @@ def test_the_second_format_still_loads():
         ("loop", {"carries": []}),
         ("loop", {"carries": [[0, 0, 0, 0]]}),
         ("loop", {"pipeline": 0}),
+        ("loop", {"while": True}),
+        ("loop", {"in_flight": 1}),
         ("pipeline", {"rows": []}),
         ("pipeline", {"rows": [[0, [1, 1]], [1, [0, 0]]]}),
         ("pipeline", {"kinds": "FB"}),

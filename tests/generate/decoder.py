@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jipu
 from tests.oracle import normal
 
 WORDS, WIDTH, LAYERS, LENGTH, END = 11, 8, 4, 12, 3
-PROMPTS = jnp.arange(4, dtype=jnp.int32) * 3 % WORDS
+PROMPTS = np.arange(4, dtype=np.int32) * 3 % WORDS
 
 
 def parameters():

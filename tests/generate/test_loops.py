@@ -210,3 +210,19 @@ def test_keys_come_back_from_a_loop():
         return lax.fori_loop(0, 2, trip, (x, key))
 
     check(looped(split, 2, collect=("concat", "stack")), W, X, KEY)
+
+
+def test_unmarked_matmuls_are_stage_zero_or_refused():
+    def trip(w, x):
+        x = jipu.stage(1)(jnp.sin)(x @ w[0])
+        return jipu.stage(2)(jnp.cos)(x) @ w[1]
+
+    function = looped(lambda w, x: lax.fori_loop(0, 2, lambda _, x: trip(w, x), x), 2)
+    ops = check(function, W, X)[1].ops
+    assert [op.ipu for op in ops if op.primitive == "dot_general"] == [0, 2]
+    strict = jipu.Options(strict_stages=True)
+    with pytest.raises(jipu.Error, match="No active stage for dot_general"):
+        jipu.jit(function, strict).report(W, X)
+    assert jipu.jit(looped(repeated, 2), strict).report(W, X).pipelined
+    decode = looped(lambda *args: stacked()(*args, 0), 2, **BY_ROWS)
+    assert jipu.jit(decode, strict).report(PARAMS, PROMPTS, empty_cache(4)).pipelined

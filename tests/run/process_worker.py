@@ -20,6 +20,7 @@ import optax
 import jipu
 from jipu.run import collectives
 from tests.frameworks.available import nnx
+from tests.generate import decoder
 from tests.mesh import models as on_mesh
 from tests.oracle import compilations, normal, training_step
 from tests.stacks import models
@@ -125,6 +126,12 @@ def stacked(jit=jipu.jit):
             *state, _ = step(*state, x)
         results.append(jipu.device_get(state[0]))
     return results
+
+
+def tokens(jit=jipu.jit):
+    """Each process must learn when a micro-batch has stopped."""
+    generate = jipu.pipeline(decoder.until_end(decoder.stacked()), micro_batches=4)
+    return jipu.device_get(jit(generate)(decoder.parameters(), decoder.PROMPTS, jax.random.key(0)))
 
 
 def initialise_in_place():

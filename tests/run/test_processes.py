@@ -17,7 +17,7 @@ from tests.oracle import assert_close
 from tests.run import process_worker as worker
 
 CASES = "stages replicas odds_and_ends offloaded_scan initialise_in_place compiled_programs"
-CASES += " stacked dispatch_ahead part_ways"
+CASES += " stacked tokens dispatch_ahead part_ways"
 
 
 def test_two_processes(tmp_path):
@@ -93,7 +93,7 @@ def check_training_matches_one_process(run, layout, holders):
 
 
 def check_loops_keys_and_results_that_change_process(run):
-    for case in (worker.odds_and_ends, worker.offloaded_scan, worker.stacked):
+    for case in (worker.odds_and_ends, worker.offloaded_scan, worker.stacked, worker.tokens):
         expected = case(jax.jit)
         for seen in run.seen(case.__name__):
             assert_close(seen, expected)
