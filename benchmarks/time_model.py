@@ -1,13 +1,12 @@
 """The time model against measured steps: those of an H200, and this machine's.
 
-The H200's figures were measured under `jax.jit`, and the model's constants were fitted to them.
-This machine's steps run here, in turn with the probes of `jipu.targets.local()`.
+The H200's figures were measured under `jax.jit`, and the cost of a kernel's launch was fitted to
+them. This machine's steps run here, just after the probes of `jipu.targets.local()`.
 """
 
 import argparse
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -49,11 +48,18 @@ class Training:
     """A step, with its state where the step leaves it."""
 
     def __init__(self, model: Transformer, options: jipu.Options) -> None:
-        params = jax.device_put(model.init())
-        self.state, self.batch = (params, OPTIMIZER.init(params)), jax.device_put(model.batch())
-        step = jipu.jit(model.train_step, options, donate_argnums=(0, 1))
-        self.step = step.compile(*self.state, *self.batch)
+        arguments = self.arguments(model)
+        self.state, self.batch = arguments[:2], arguments[2:]
+        function = (
+            jipu.remove_stages(model.train_step) if options.auto_partition else model.train_step
+        )
+        self.step = jipu.jit(function, options, donate_argnums=(0, 1)).compile(*arguments)
         self.seconds()
+
+    @staticmethod
+    def arguments(model: Transformer) -> tuple[Any, ...]:
+        params = jax.device_put(model.init())
+        return params, OPTIMIZER.init(params), *jax.device_put(model.batch())
 
     def seconds(self) -> float:
         """For one step, over a fifth of a second or more."""
@@ -65,11 +71,14 @@ class Training:
 
 
 def show_local(rounds: int) -> None:
-    options = partial(jipu.Options, target=jipu.targets.local())
-    for name, (model, settings) in LOCAL_CASES.items():
-        training = Training(model, options(**settings))
-        measured = np.median([training.seconds() for _ in range(rounds)])
-        modelled = training.step.report.seconds
+    cases = LOCAL_CASES.items()
+    runs = {name: Training(model, jipu.Options(**settings)) for name, (model, settings) in cases}
+    target = jipu.targets.local()
+    seconds = np.median([[run.seconds() for run in runs.values()] for _ in range(rounds)], axis=0)
+    for (name, (model, settings)), measured in zip(cases, seconds, strict=True):
+        options = jipu.Options(target=target, **settings)
+        step = jipu.jit(model.train_step, options, donate_argnums=(0, 1))
+        modelled = step.report(*Training.arguments(model)).seconds
         print(
             f"{name}: measured {1e3 * measured:.1f} ms, modelled {1e3 * modelled:.1f} ms, "
             f"{modelled / measured - 1:+.0%}"

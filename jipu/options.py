@@ -40,6 +40,7 @@ class _Implied(int):
     """A count that the user has not given, so that a mesh may."""
 
 
+_DEFAULT_SCHEDULE: str = _Default("1f1b")
 DEFAULT_RECOMPUTE: str = _Default("elementwise")
 _ONE_REPLICA: int = _Implied(1)
 
@@ -83,7 +84,7 @@ class Options:
             The default is the mesh that `jax.set_mesh` has set.
     """
 
-    schedule: str | Sequence[Sequence[Any]] = "1f1b"
+    schedule: str | Sequence[Sequence[Any]] = _DEFAULT_SCHEDULE
     replicas: int = _ONE_REPLICA
     recompute: Recompute | Mapping[int, Recompute] = dataclasses.field(
         default=DEFAULT_RECOMPUTE, hash=False
@@ -140,6 +141,11 @@ def recompute_for(options: Options, stage_id: int) -> Recompute:
 def may_recompute_more(options: Options, stage_id: int) -> bool:
     """Whether the user has left this stage's recomputation at its default."""
     return isinstance(recompute_for(options, stage_id), _Default)
+
+
+def is_given(value: Any) -> bool:
+    """Whether the user has set this schedule, `recompute` or `replicas`, even to its default."""
+    return not isinstance(value, _Default | _Implied)
 
 
 def proportion_for(options: Options, ipu: int) -> float:

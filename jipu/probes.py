@@ -16,8 +16,8 @@ import numpy as np
 
 Device: TypeAlias = Any
 
-_ROUNDS = 7
-_SMALL_KERNELS, _CALLS, _BUFFERS = 400, 20, 16
+_ROUNDS = 11
+_SMALL_TRIPS, _CALLS, _BUFFERS = 200, 20, 16
 
 
 def measure(devices: Sequence[Device]) -> dict[str, Any]:
@@ -33,6 +33,11 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def memory_limit(device: Device) -> int | None:
+    """The bytes that JAX may take on `device`, if it says. A CPU does not."""
+    return (device.memory_stats() or {}).get("bytes_limit") or None
+
+
 def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
     """The rates are those of one device while as many work as there are cores for."""
     busy = devices[: min(core_count(), 8)]
@@ -40,15 +45,18 @@ def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
     weights = [(width, 4 * width), (4 * width, width)]
     probes = {
         "matmul": _Probe(_matmuls, trips, busy, "float32", (rows, width), *weights),
-        "memory": _Probe(_sweeps, 4 * trips, busy, "float32", *[(rows, 4 * width)] * 3),
+        # As in a step, its arrays exceed a core's own cache, and its results are newly allocated.
+        "memory": _Probe(_sweeps, 2, busy, "float32", *[(4 * rows, 4 * width)] * 3),
         "vector": _Probe(_curves, 4 * trips, busy, "float32", (rows, width)),
-        "kernel": _Probe(_matmuls, _SMALL_KERNELS, busy, "float32", *[(8, 8)] * 3),
+        "kernel": _Probe(_matmuls, _SMALL_TRIPS, busy, "float32", (32, 32), (32, 128), (128, 32)),
     }
     runs: dict[str, Callable[[], Any]] = {**probes, "call": _calls(devices[0])}
     runs |= {f"{name} alone": probes[name].alone for name in ("matmul", "memory")}
     seconds = _timed(runs)
     flops = trips * _matmul_flops(rows, width) / seconds["matmul"]
-    bandwidth = 4 * trips * _sweep_bytes(rows * 4 * width) / seconds["memory"]
+    bandwidth = 2 * _sweep_bytes(4 * rows * 4 * width) / seconds["memory"]
+    small = seconds["kernel"] / _SMALL_TRIPS
+    launching = max(small - _matmul_flops(32, 32) / flops, small / 4)
     together, alone = (seconds["matmul" + end] + seconds["memory" + end] for end in ("", " alone"))
     return {
         "bytes_per_tile": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
@@ -57,7 +65,7 @@ def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
         "vector_flops": 4 * trips * rows * width * _CURVE_OPERATIONS / seconds["vector"],
         "exchange_bandwidth": bandwidth,
         **dict.fromkeys(("link_bandwidth", "host_bandwidth"), bandwidth / 2),
-        "kernel_seconds": seconds["kernel"] / (_SMALL_KERNELS * _MATMULS),
+        "kernel_seconds": launching / _KERNELS,
         **dict.fromkeys(("call_seconds", "link_seconds"), seconds["call"] / _CALLS),
         "cores": float(len(busy)),
         "thread_gain": max(1.0, together / alone),
@@ -77,7 +85,7 @@ def _on_an_accelerator(devices: Sequence[Device]) -> dict[str, Any]:
         }
     )
     flops = trips * _matmul_flops(rows, width)
-    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+    limit = memory_limit(devices[0])
     return {
         **({"bytes_per_tile": limit} if limit else {}),
         **{name: flops / seconds[name] for name in ("float16_flops", "float32_flops")},
@@ -107,7 +115,7 @@ class _Probe:
         return self._run(*self._operands[0])
 
 
-_MATMULS, _CURVE_OPERATIONS = 6, 44
+_MATMULS, _KERNELS, _CURVE_OPERATIONS = 6, 9, 44
 
 
 def _matmuls(x: Any, up: Any, down: Any) -> Any:
@@ -143,11 +151,11 @@ def _calls(device: Device) -> Callable[[], Any]:
 
 
 def _timed(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """Medians. The runs take turns, so that a busy moment spoils no one of them."""
+    """Lower quartiles, since other work only ever adds time. For that, the runs also take turns."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(1 + _ROUNDS):
         for name, run in runs.items():
             start = time.perf_counter()
             jax.block_until_ready(run())
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(own[1:]) for name, own in times.items()}
+    return {name: statistics.quantiles(own[1:])[0] for name, own in times.items()}

@@ -156,17 +156,20 @@ def local() -> Target:
     return _measured(tuple(jax.local_devices()))
 
 
+def like(device: probes.Device) -> Target:
+    """A target of the same kind as `device`, with its name; nothing is measured."""
+    known = (chip for chip in (A100, H200) if chip.name in device.device_kind)
+    cpu = Target(kind="cpu", tiles=1, max_ipus=H100.max_ipus, devices_per_host=H100.max_ipus)
+    chip = {"cpu": cpu, "tpu": TPU_V5P}.get(device.platform) or next(known, H100)
+    return dataclasses.replace(chip, name=f"local {device.device_kind}")
+
+
 @functools.cache
 def _measured(devices: tuple[probes.Device, ...]) -> Target:
-    first = devices[0]
-    like = {"cpu": Target(kind="cpu", tiles=1), "tpu": TPU_V5P}.get(first.platform, H100)
-    return dataclasses.replace(
-        like,
-        name=f"local {first.device_kind}",
-        max_ipus=H100.max_ipus if like.kind == "cpu" else jax.device_count(),
-        devices_per_host=H100.max_ipus if like.kind == "cpu" else len(devices),
-        **probes.measure(devices),
-    )
+    chip = like(devices[0])
+    if chip.kind != "cpu":
+        chip = dataclasses.replace(chip, devices_per_host=len(devices))
+    return dataclasses.replace(chip, **probes.measure(devices))
 
 
 def reserved_ipus(used: int, target: Target | None, round_up: bool) -> int:

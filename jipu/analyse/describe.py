@@ -17,13 +17,19 @@ from jipu.targets import reserved_ipus
 
 
 def describe(
-    plan: Plan, options: Options, donated: Collection[int], name: str, device_count: int
+    plan: Plan,
+    options: Options,
+    donated: Collection[int],
+    name: str,
+    device_count: int,
+    time: TimeModel | None = None,
 ) -> Report:
+    """`time` is this plan's model, if there is one already."""
     groups = plan.grid.stages if plan.grid else plan.ipus
     each = plan.device_count // plan.ipus
     ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)
-    model = MemoryModel(plan, options, donated)
-    time = TimeModel(plan, options, donated, model)
+    time = time or TimeModel(plan, options, donated, MemoryModel(plan, options, donated))
+    model = time.memory
     loops = list(map(time.retimed, plan.all_loops()))
     main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
     flights = list(time.flights.values())

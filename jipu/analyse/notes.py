@@ -22,7 +22,8 @@ def notes(
     yield from _uncut_batch(loops, plan.replicas)
     yield from _idle_ipus(plan, loops)
     yield from _idle_groups(plan)
-    yield from shared_devices(plan, device_count)
+    if options.target is None or options.target.kind in ("ipu", "cpu"):  # or it is for elsewhere
+        yield from shared_devices(plan, device_count)
     yield from _copied_weights(plan)
 
 

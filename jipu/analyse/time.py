@@ -36,7 +36,7 @@ class TimeModel:
             machines.timed_on(options.target),
             machines.modelled_rates(options),
         )
-        self._memory, self._lowered, self._plan = memory, memory.lowered, memory.lowered.plan
+        self.memory, self._lowered, self._plan = memory, memory.lowered, memory.lowered.plan
         self._each = plan.device_count // plan.ipus
         self._flat_seconds = functools.cache(KernelRates.flat_seconds)
         self._costs: dict[Pipeline, Costs] = {}
@@ -166,10 +166,10 @@ class TimeModel:
         if isinstance(each, Exchange):
             return self._exchange(each)
         task, rates = each.task, self._rates
-        interface, parts = self._lowered.interfaces[task], self._memory.parts_of(task)
+        interface, parts = self._lowered.interfaces[task], self.memory.parts_of(task)
         if isinstance(rates, KernelRates):
             split = interface._replace(spare=frozenset(), reuse=())
-            seconds = self._flat_seconds(rates, self._memory.flats[task.program], split, parts)
+            seconds = self._flat_seconds(rates, self.memory.flats[task.program], split, parts)
         else:
             seconds = rates.seconds(task.program.work) if task.program.work else 0.0
             seconds /= parts if interface.split_inputs and task.stage.group else 1
@@ -205,7 +205,7 @@ class TimeModel:
         return any(self._plan.buffers[slot].placement.memory != "device" for slot in slots)
 
     def _bytes(self, slots: Sequence[int]) -> int:
-        return sum(self._memory.size(self._plan.buffers[slot]) for slot in slots)
+        return sum(self.memory.size(self._plan.buffers[slot]) for slot in slots)
 
 
 def step_flops(plan: Plan) -> int:

@@ -12,6 +12,7 @@ from jipu.api.jit import Jitted
 from jipu.api.staged import Lowered, ManyPrograms, Staged
 from jipu.errors import refusal
 from jipu.options import Options
+from jipu.report.exploration import Exploration
 from jipu.report.report import Report
 from jipu.trace.naming import reduce_by_name
 
@@ -51,6 +52,11 @@ class Adapter(Staged, abc.ABC):
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """What a call would do. Nothing compiles, and nothing is updated."""
         return self.lower(*args, **kwargs).report
+
+    def explore(self, *args: Any, ipus: int | None = None, **kwargs: Any) -> Exploration:
+        """Reports of the layouts of `ipus` devices that fit, fastest first."""
+        explore = functools.partial(self._jitted((args, kwargs)).explore, ipus=ipus)
+        return self._with_arrays(explore, (args, kwargs), restore=False)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
         """The report, with the measured timeline of a real call. Nothing is updated."""

@@ -11,24 +11,25 @@ from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import jax
-from jax.sharding import AbstractMesh, Sharding
+from jax.sharding import Sharding
 
 from jipu import compat
-from jipu.analyse.advice import out_of_memory_message
-from jipu.analyse.describe import describe
 from jipu.analyse.placement import op_records
 from jipu.api import meshes
 from jipu.api.executable import Executable
+from jipu.api.explore import explore
+from jipu.api.planned import Planned
 from jipu.api.selection import Selection, select, split_static
 from jipu.api.signature import LeafType, Signature, leaf_types
 from jipu.api.staged import LEFT_OUT_OF_JIT, Lowered, Staged, decorator_or_call
-from jipu.errors import Error, OutOfMemoryError, encodable, refusal
+from jipu.errors import Error, encodable, refusal
 from jipu.ir.convert import struct
 from jipu.ir.ops import Loop, walk
-from jipu.mesh.grid import Spec, no_mesh_set, tracing_on
+from jipu.mesh.grid import Spec, tracing_on
 from jipu.options import Options
 from jipu.partition.idle import idle_arguments
-from jipu.planner.planner import Decision, decide
+from jipu.planner.planner import decide
+from jipu.report.exploration import Exploration
 from jipu.report.report import Report
 from jipu.trace.arguments import (
     argument_names,
@@ -38,7 +39,6 @@ from jipu.trace.arguments import (
 )
 from jipu.trace.attention import attention_for
 from jipu.trace.naming import reduce_by_name
-from jipu.trace.settings import Settings
 from jipu.trace.step import Step, trace
 
 _logger = logging.getLogger("jipu")
@@ -97,52 +97,6 @@ def jit(  # type: ignore[misc]
 
 
 @dataclass(frozen=True, eq=False)
-class _Planned:
-    """A step that is planned for one set of argument types, and compiled when first needed."""
-
-    name: str
-    decision: Decision
-    signature: Signature
-    donated: frozenset[int]
-    out_shardings: Sequence[Any] | None
-    settings: Settings
-
-    @functools.cached_property
-    def report(self) -> Report:
-        plan, options = self.decision.plan, self.decision.options
-        with self.settings.applied(), tracing_on(None):
-            report = describe(plan, options, self.donated, self.name, jax.device_count())
-        return replace(report, chosen=self.decision.chosen)
-
-    @functools.cached_property
-    def _why_it_does_not_fit(self) -> str:
-        decision = self.decision
-        message = out_of_memory_message(
-            self.report, decision.plan, decision.options, self.donated, decision.plan_with
-        )
-        return message + decision.remarks()
-
-    @functools.cached_property
-    def executable(self) -> Executable:
-        if isinstance(self.decision.options.mesh, AbstractMesh):
-            raise refusal(
-                "The mesh is abstract, so it has no devices to run on.",
-                "Give a Mesh, such as jax.make_mesh makes. An AbstractMesh is enough for .report.",
-            )
-        with self.settings.applied(), no_mesh_set():
-            if self.decision.options.target is not None and not self.report.fits:
-                raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
-            return Executable(
-                self.name,
-                self.decision.plan,
-                self.signature,
-                self.donated,
-                lambda: self.report,
-                self.out_shardings,
-            )
-
-
-@dataclass(frozen=True, eq=False)
 class _Traced:
     """A step that is traced for one set of argument types."""
 
@@ -152,7 +106,7 @@ class _Traced:
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
     idle: dict[int, int]  # see `idle_arguments`
-    plans: dict[Any, _Planned]  # by the IPUs that those arguments are on, and all the specs
+    plans: dict[Any, Planned]  # by the IPUs that those arguments are on, and all the specs
 
 
 class Jitted(Staged):
@@ -196,6 +150,28 @@ class Jitted(Staged):
         """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s; nothing compiles."""
         return self._look_up(args, kwargs)[0].report
 
+    def explore(self, *args: Any, ipus: int | None = None, **kwargs: Any) -> Exploration:
+        """Reports of the layouts of `ipus` devices that fit, fastest first. Nothing compiles.
+
+        It varies the stages, replicas, cuts, schedule, recomputation and sharding of the state,
+        except where the options or marks set them. Each report's `.options` reproduce it. The
+        defaults are all the devices of the mesh or of JAX, and the target `targets.local()`.
+
+        >>> def loss(weights, x):
+        ...     return jnp.sum(x @ weights[0] @ weights[1])
+        >>> gradients = jipu.value_and_grad(loss, micro_batches=4)
+        >>> step = jipu.jit(gradients, jipu.Options(target=jipu.targets.H100))
+        >>> best = step.explore([jnp.eye(8)] * 2, jnp.ones((4, 8)), ipus=2)[0].options
+        >>> best.auto_partition * best.replicas
+        2
+        """
+        traced, _, shardings = self._traced(args, kwargs)
+        options = traced.options
+        specs = meshes.inner_specs(shardings, options.mesh) if options.mesh else ()
+        step = _with_specs(traced, meshes.with_state_like_weights(traced.step, specs))
+        staying = dict.fromkeys(traced.idle, (0,))
+        return explore(_name_of(self._function), step, options, traced.donated, staying, ipus)
+
     def measure(self, *args: Any, **kwargs: Any) -> Report:
         """The report, with the measured timeline of a real call; see `Executable.measure`."""
         planned, leaves = self._look_up(args, kwargs)
@@ -230,11 +206,11 @@ class Jitted(Staged):
             (*settings, self._out_shardings, self._in_shardings),
         )
 
-    def _compiled(self, planned: _Planned) -> Executable:
+    def _compiled(self, planned: Planned) -> Executable:
         with self._lock:
             return planned.executable
 
-    def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Planned, list[Any]]:
+    def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Planned, list[Any]]:
         traced, leaves, shardings = self._traced(args, kwargs)
         options, step = traced.options, traced.step
         homes = tuple(_home_of(leaves[i], options) for i in traced.idle.values())
@@ -300,10 +276,9 @@ class Jitted(Staged):
 
     def _plan(
         self, traced: _Traced, homes: Sequence[tuple[int, ...]], specs: Sequence[Spec]
-    ) -> _Planned:
+    ) -> Planned:
         options, donated, shardings = traced.options, traced.donated, traced.out_shardings
-        out_specs = meshes.result_specs(shardings or (), options)
-        step = replace(traced.step, in_specs=dict(enumerate(specs)), out_specs=out_specs)
+        step = _with_specs(traced, specs)
         result_ipus = _ipus_of(shardings or (), step, options)
         staying = dict(zip(traced.idle, homes, strict=True))
         with step.settings.applied(), tracing_on(options.mesh):
@@ -326,7 +301,7 @@ class Jitted(Staged):
                 )
         name = _name_of(self._function)
         shardings = shardings and [x if isinstance(x, Sharding) else None for x in shardings]
-        return _Planned(name, decision, traced.signature, donated, shardings, step.settings)
+        return Planned(name, decision, traced.signature, donated, shardings, step.settings)
 
     def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:
         moving, keywords = tree.unflatten(range(tree.num_leaves))
@@ -338,6 +313,11 @@ class Jitted(Staged):
             raise refusal(f"Argument {key} is both static and donated.", "Choose one.")
         numbered = dict(enumerate(args)) | keywords
         return frozenset(jax.tree.leaves([numbered.get(key) for key in donated]))
+
+
+def _with_specs(traced: _Traced, specs: Sequence[Spec]) -> Step:
+    out_specs = meshes.result_specs(traced.out_shardings or (), traced.options)
+    return replace(traced.step, in_specs=dict(enumerate(specs)), out_specs=out_specs)
 
 
 def _check_specs(

@@ -18,7 +18,7 @@ LEFT_OUT_OF_JIT = {
     "inline": "Leave it out: a jipu.jit inside another is always inlined.",
     "compiler_options": "Set XLA's options with the environment variable XLA_FLAGS.",
 }
-_BOUND = ("compile", "eval_shape", "lower", "measure", "report")
+_BOUND = ("compile", "eval_shape", "explore", "lower", "measure", "report")
 
 
 def decorator_or_call(f: Any, options: Any, make: Callable[[Any, Options], Any]) -> Any:

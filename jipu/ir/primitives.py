@@ -56,3 +56,5 @@ _PLAIN = _names(
 )
 
 KNOWN = VIEWS | ELEMENTWISE | UPDATES | COPIES | REDUCTIONS | NEIGHBOURHOODS | CONTRACTIONS | _PLAIN
+KNOWN |= {name for name in FUSED_CONTRACTIONS if "attention" in name}
+KNOWN |= _names("all_gather all_gather_invariant psum psum_invariant pmax pmin reduce_scatter")

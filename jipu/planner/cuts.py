@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jipu.errors import refusal
 from jipu.ir.cost import total_bytes
 from jipu.ir.ops import Loop, Stage, walk
-from jipu.machines import modelled_rates
+from jipu.machines import modelled_rates, timed_on
 from jipu.machines.machine import Rates
 from jipu.options import Options
 from jipu.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
-from jipu.plan.types import Plan
 from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
+from jipu.planner.even import EvenCuts
 from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
 from jipu.planner.profile import profile_of
-from jipu.planner.propose import Proposal, balance, propose
+from jipu.planner.propose import Proposal, balance, balanced, propose
 from jipu.planner.segments import find_segments
-from jipu.planner.trials import Bench, Trial, best_schedule
+from jipu.planner.trials import Bench, Trial, best_schedule, plan_size
 from jipu.schedule.tables import stages_asked_for
 from jipu.trace.step import Step
 
@@ -36,11 +37,21 @@ _WORTH_A_V = 1.03
 # Once a plan fits, more are made only while their ops and actions stay within this in all.
 # It is a count and not a time, so that the choice does not depend on the machine.
 _EFFORT = 16_000
-_MOST_PLANS = 40
-_PLANS_TO_FIT = 8  # whatever their size
-# By how much the estimates may be too high: that of time, and in turn those of memory.
-_TIME_DOUBT = 1.08
-_MEMORY_DOUBTS = (Doubt(), Doubt(1.15), Doubt(1.5), Doubt(1.5, seen=1.05))
+
+
+class _Care(NamedTuple):
+    """How hard a search tries."""
+
+    most_plans: int
+    plans_to_fit: int  # whatever their size
+    # By how much the estimates may be too high: that of time, and in turn those of memory.
+    time_doubt: float
+    memory_doubts: tuple[Doubt, ...]
+
+
+_FOR_TILES = _Care(40, 8, 1.08, (Doubt(), Doubt(1.15), Doubt(1.5), Doubt(1.5, seen=1.05)))
+# A device with one memory has no code or padding in it, so the estimates are closer.
+_FOR_ONE_MEMORY = _Care(3, 4, 0.995, (Doubt(), Doubt(1.15)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,14 +75,38 @@ class Partitioner:
                 f"{HOW_TO_LOOP} micro_batches=1 will do.",
             )
         self._step = replace(step, region=region)
-        self._options = replace(options, auto_partition=None, strict_stages=False)
         self._bench = bench
         rates = modelled_rates(options)
         self.main = max(loops, key=lambda segments: _weight(segments.loop, rates))
         self._others = {o: counterparts(region, self.main, o) for o in loops if o is not self.main}
         self._profile = profile_of(self.main, options, bench.vjp)
-        self._copies = _copies_of_weights(self._step, options)
+        self._even = EvenCuts(self.main)
+        self._care = _FOR_TILES if timed_on(options.target).kind == "ipu" else _FOR_ONE_MEMORY
+        self._state = _state_for_each_weight(self._step) if options.target else 0.0
+        self._take(options)
+
+    def _take(self, options: Options) -> None:
+        self._options = replace(options, auto_partition=None, strict_stages=False)
         self._sightings: dict[Any, list[Sighting]] = defaultdict(list)
+        parts = options.replicas if options.shard_optimizer_state else 1
+        self._copies = 1 + (0 if options.offload_optimizer_state else self._state / parts)
+
+    def under(self, options: Options) -> Partitioner:
+        """As a new one for `options` would be, if they have the same target and mesh."""
+        other = copy.copy(self)
+        other._take(options)
+        return other
+
+    def guess(self, ipus: int) -> Proposal:
+        """A balanced layout in the estimates, which costs no plan."""
+        options = self._options
+        options = (
+            replace(options, schedule="zero_bubble") if options.schedule == "auto" else options
+        )
+        slots = self._slots(ipus, options.schedule)
+        estimator = self._estimator(slots, options)
+        best = self._proposals(estimator, slots, Doubt(), balanced)[0]
+        return best._replace(seconds=best.seconds + estimator.summing(best.layout))
 
     def partition(self, ipus: int) -> Partition:
         """The fastest that fits, or else the one that comes closest."""
@@ -135,16 +170,17 @@ class Partitioner:
         )
         proposals = self._proposals(estimator, slots, Doubt(math.inf, math.inf))
         own = (p.seconds for p in proposals if p.layout == found.layout)
-        return next(own, math.inf) > _TIME_DOUBT * proposals[0].seconds
+        return next(own, math.inf) > _FOR_TILES.time_doubt * proposals[0].seconds
 
     def _search(self, slots: Slots, options: Options) -> Partition:
-        estimator = self._estimator(slots, options)
+        estimator, care = self._estimator(slots, options), self._care
         tried: dict[Layout, Partition] = {}
         estimates: dict[Layout, float] = {}
 
         def promising(best: Partition | None) -> Iterator[Proposal]:
-            limit = _TIME_DOUBT * estimates[best.layout] if best and best.trial.fits else math.inf
-            for doubt in _MEMORY_DOUBTS if options.target else _MEMORY_DOUBTS[:1]:
+            fits = best is not None and best.trial.fits
+            limit = care.time_doubt * estimates[best.layout] if best and fits else math.inf
+            for doubt in care.memory_doubts[: None if options.target else 1]:
                 proposals = self._proposals(estimator, slots, doubt)
                 yield from (p for p in proposals if p.overflow <= 1 and p.seconds <= limit)
                 if doubt == Doubt() and limit == math.inf:
@@ -154,11 +190,14 @@ class Partitioner:
         while new := next((p for p in promising(best) if p.layout not in tried), None):
             tried[new.layout] = found = self._try(slots, new.layout, options)
             estimates[new.layout] = new.seconds
-            estimator.learn(new.layout, found.trial.shares)
+            restacks = self._even.restacks(slots, new.layout.cuts)
+            (estimator.restacking() if restacks else estimator).learn(
+                new.layout, found.trial.shares
+            )
             best = min(tried.values(), key=self._rank)
-            effort += _size(found.trial.plan)
-            is_spent = effort + effort / len(tried) > _EFFORT or len(tried) >= _MOST_PLANS
-            if is_spent and (best.trial.fits or len(tried) >= _PLANS_TO_FIT):
+            effort += plan_size(found.trial.plan)
+            is_spent = effort + effort / len(tried) > _EFFORT or len(tried) >= care.most_plans
+            if is_spent and (best.trial.fits or len(tried) >= care.plans_to_fit):
                 break
         return min(tried.values(), key=self._rank)
 
@@ -169,13 +208,18 @@ class Partitioner:
         facts = count, training, options, self._copies, sightings, loop.origin.source
         return Estimator(self._profile, slots.stages, *facts)
 
-    def _proposals(self, estimator: Estimator, slots: Slots, doubt: Doubt) -> list[Proposal]:
+    def _proposals(
+        self, estimator: Estimator, slots: Slots, doubt: Doubt, how: Any = propose
+    ) -> list[Proposal]:
+        proposals = [p for own in self._even.starts(slots) for p in how(estimator, own, doubt)]
+        if self.main.layers and len({stage.ipu for stage in slots.stages}) > 1:
+            estimator = estimator.restacking()
         whole = [[k for k in starts if not self.main.splits_layer[k]] for starts in slots.starts]
-        proposals = propose(estimator, whole, doubt)
-        if any(self.main.splits_layer):
+        proposals += how(estimator, whole, doubt)
+        if any(self.main.splits_layer) and (how is propose or not proposals):
             proposals += [
                 p._replace(seconds=p.seconds * SPLIT_LAYER_PENALTY)
-                for p in propose(estimator, slots.starts, doubt)
+                for p in how(estimator, slots.starts, doubt)
                 if self._splits_layer(p.layout)
             ]
         return sorted(proposals)
@@ -210,16 +254,8 @@ def _weight(loop: Loop, rates: Rates) -> tuple[bool, float]:
     return loop.objective is not None, loop.micro_batches * rates.ops_seconds(loop.ops)
 
 
-def _size(plan: Plan) -> int:
-    return len(plan.ops) + sum(len(loop.timeline.spans) for loop in plan.all_loops())
-
-
-def _copies_of_weights(step: Step, options: Options) -> float:
-    """The bytes that an IPU holds for each byte of its weights, gradients apart."""
-    if options.target is None:
-        return 1.0
+def _state_for_each_weight(step: Step) -> float:
+    """The bytes of optimizer state, for each byte of weights."""
     roles, _ = argument_roles(step)
     weights, state = (total_bytes(v for v in roles if roles[v] == r) for r in ("weight", "state"))
-    if options.offload_optimizer_state:
-        return 1.0
-    return 1 + state / max(1, weights) / (options.replicas if options.shard_optimizer_state else 1)
+    return state / max(1, weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jipu.ir.ops import Stage
-from jipu.machines import modelled_rates
-from jipu.options import Options, may_recompute_more, recompute_for
+from jipu.machines import modelled_rates, timed_on
+from jipu.options import REPLICA_AXIS, Options, may_recompute_more, recompute_for
 from jipu.planner.profile import Profile
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import auto_schedule
@@ -42,6 +43,7 @@ class Sighting(NamedTuple):
     recomputes: bool
     share: float  # of a tile, at its IPU's peak
     error: float  # what the estimate lacked
+    restacks: bool
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Estimator:
     sightings: list[Sighting]
     source: str  # the line of the loop
     schedule: Schedule = field(init=False)
+    restacks: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         ipus = tuple(stage.ipu for stage in self.stages)
@@ -71,12 +74,19 @@ class Estimator:
         self._turns_at_once = self.schedule.turns_at_once
         self._rates = modelled_rates(self.options)
 
+    def restacking(self) -> Estimator:
+        """For layouts that cut a stack unevenly: it rests in equal parts, and each stage copies."""
+        other = copy.copy(self)
+        other.restacks = True
+        return other
+
     def learn(self, layout: Layout, shares: Sequence[float]) -> None:
         """Takes note of the share of a tile that each IPU needs in the plan for `layout`."""
         for s, stage in enumerate(self.stages):
             span, share = (*layout.cuts[s : s + 2], layout.recomputes[s]), shares[stage.ipu]
             error = share - float(self._raw_share(s, *span))  # type: ignore[arg-type]
-            self.sightings.append(Sighting((len(self.stages), s), *span, share, error))  # type: ignore[arg-type, call-arg]
+            setting = len(self.stages), s
+            self.sightings.append(Sighting(setting, *span, share, error, self.restacks))  # type: ignore[arg-type, call-arg]
 
     def memory(
         self, s: int, start: np.ndarray, stop: np.ndarray, doubt: Doubt
@@ -110,10 +120,22 @@ class Estimator:
         many = Costs(durations, delays)  # type: ignore[arg-type]
         ends, _ = run_rows(self.schedule, many, self.schedule.rows, np.maximum)
         copied = sum(self.profile.weights[span] for span in spans) - self.profile.weights[0, -1]
+        if self.restacks and timed_on(self.options.target).kind != "ipu":  # see `Bench.trial`
+            copied += self.profile.stacked[0, -1] / len(self.schedule.rows)
         return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
 
+    def summing(self, layout: Layout) -> float:
+        """What replicas add to a step: they sum their gradients, and gather a sharded update."""
+        spans = np.array(layout.cuts[:-1]), np.array(layout.cuts[1:])
+        rounds = 2 + self.options.shard_optimizer_state
+        size = rounds * (self.profile.sums[spans] * self._sharing).max() / self._rates.wiring.shards
+        stride = self._rates.wiring.stride(REPLICA_AXIS)
+        return self._rates.collective_seconds(float(size), self.options.replicas, stride)
+
     def _copying(self, size: np.ndarray) -> np.ndarray:
-        return self._send(size * (2 if self.training else 1), 0, len(self.stages) - 1)
+        """Tied weights, from the first IPU to the last."""
+        farthest = max(range(len(self.stages)), key=lambda s: self.stages[s].ipu)
+        return self._send(size * (2 if self.training else 1), 0, farthest)
 
     def _send(self, size: np.ndarray, source: int, target: int) -> np.ndarray:
         """Between two stages."""
@@ -148,7 +170,10 @@ class Estimator:
         if target is None:
             return np.zeros(np.broadcast(start, stop).shape)
         held = self._sharing[s] * (self.copies * p.weights[span] + p.sums[span])
-        held += p.batch[span] + p.working[span]
+        held += self.micro_batches * p.batch[span] + p.working[span]
+        if self.restacks:
+            resting = p.stacked[0, -1] / len(self.schedule.rows)
+            held += self.copies * resting - (self.copies - 1) * self._sharing[s] * p.stacked[span]
         mode = "stage" if recomputes else recompute_for(self.options, self.stages[s].id)
         if self.training and mode == "stage":
             held += self._depths[s] * (p.received[span] + p.checkpoints[span])
@@ -166,7 +191,7 @@ class Estimator:
         known, at_least = np.full(raw.shape, np.nan), np.zeros(raw.shape)
         for seen in self.sightings:
             same_place = seen.setting == (len(self.stages), s)
-            if seen.recomputes != recomputes:
+            if (seen.recomputes, seen.restacks) != (recomputes, self.restacks):
                 continue
             distance = abs(start - seen.start) + abs(stop - seen.stop) + (not same_place) / 2
             is_nearer = (distance <= nearest) & (start < seen.stop) & (seen.start < stop)

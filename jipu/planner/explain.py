@@ -57,6 +57,8 @@ def place_for(segments: Segments, partition: Partition) -> dict[str, int]:
     """The `Options.place` that makes the same cuts, if each is where a scope begins."""
     if any(op.stage for op in segments.ops):  # a place is sticky, and would override the marks
         return {}
+    if any(stage.id != stage.ipu for stage in partition.stages):  # it names only IPUs
+        return {}
     scopes = [f"/{op.origin.scope}/" for op in segments.ops]
     place = {}
     for stage, cut in zip(partition.stages[1:], partition.layout.cuts[1:], strict=False):

@@ -13,7 +13,7 @@ from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
 from jipu.planner.cuts import Partitioner
 from jipu.planner.explain import cut_records, place_for, scan_records, schedule_choice
-from jipu.planner.trials import Bench, best_schedule
+from jipu.planner.trials import Bench, Trial, best_schedule
 from jipu.report.choices import ChoiceRecord
 from jipu.report.text import counted
 from jipu.trace.step import Step
@@ -27,6 +27,7 @@ class Decision:
     chosen: ChoiceRecord | None = None
     # Lines to add to the error if it does not fit. They may take more searches.
     remarks: Callable[[], str] = str
+    trial: Trial | None = None  # of `plan`, if the planner chose its cuts
 
 
 def decide(
@@ -41,28 +42,29 @@ def decide(
         return Decision(plan_with(options), options, plan_with)
 
     bench = Bench(donated, result_ipus)
-    remarks: Callable[[], str] = str
-    if options.auto_partition is None:
-        trial = best_schedule(bench, step, options)
-        chosen = schedule_choice(trial, is_auto)
-    else:
-        partitioner = Partitioner(step, options, bench)
-        partition = partitioner.partition(options.auto_partition)
-        trial, stages = (
-            partition.trial,
-            zip(partition.stages, partition.layout.recomputes, strict=True),
-        )
-        chosen = replace(
-            schedule_choice(trial, is_auto),
-            cuts=cut_records(partitioner.main, partition),
-            scans=scan_records(partitioner.main, partition),
-            place=place_for(partitioner.main, partition),
-            recomputed=tuple(stage.id for stage, recomputes in stages if recomputes),
-        )
-        if not trial.fits:
-            remarks = functools.partial(_remarks, step, options, bench, partitioner, chosen)
+    if options.auto_partition is not None:
+        return decide_cuts(Partitioner(step, options, bench), step, options, bench)
+    trial = best_schedule(bench, step, options)
     plan_with = functools.partial(build_plan, trial.step, result_ipus=result_ipus)
-    return Decision(trial.plan, trial.options, plan_with, chosen, remarks)
+    return Decision(trial.plan, trial.options, plan_with, schedule_choice(trial, is_auto))
+
+
+def decide_cuts(partitioner: Partitioner, step: Step, options: Options, bench: Bench) -> Decision:
+    """For `options` with `auto_partition`, and a `partitioner` that has made no search yet."""
+    partition = partitioner.partition(options.auto_partition or 1)
+    trial = partition.trial
+    stages = zip(partition.stages, partition.layout.recomputes, strict=True)
+    chosen = replace(
+        schedule_choice(trial, options.schedule == "auto"),
+        cuts=cut_records(partitioner.main, partition),
+        scans=scan_records(partitioner.main, partition),
+        place=place_for(partitioner.main, partition),
+        recomputed=tuple(stage.id for stage, recomputes in stages if recomputes),
+    )
+    remarks = functools.partial(_remarks, step, options, bench, partitioner, chosen)
+    plan_with = functools.partial(build_plan, trial.step, result_ipus=bench.result_ipus)
+    why = str if trial.fits else remarks
+    return Decision(trial.plan, trial.options, plan_with, chosen, why, trial)
 
 
 def _remarks(

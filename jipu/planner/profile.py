@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Var
+from jax.extend.core import Var, primitives
 
 from jipu import machines
 from jipu.differentiate.passes import differentiate
@@ -17,7 +17,7 @@ from jipu.differentiate.scans import prepare_scans
 from jipu.differentiate.vjp import Differentiator, is_float
 from jipu.ir.convert import identity_op
 from jipu.ir.cost import size_bytes, total_bytes
-from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, needed
+from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, holds, needed
 from jipu.machines.flat import flat_form
 from jipu.machines.memory import Interface
 from jipu.options import Options
@@ -38,8 +38,9 @@ class Profile:
     received: np.ndarray
     cotangents: np.ndarray  # [j]: what comes back over cut `j`
     weights: np.ndarray  # a tied one counts in each stage that reads it
+    stacked: np.ndarray  # those of the weights that are layers of a stack
     sums: np.ndarray  # their gradients
-    batch: np.ndarray  # the inputs and results of all micro-batches
+    batch: np.ndarray  # the inputs and results of one micro-batch
     kept: np.ndarray  # what "elementwise" stashes
     recomputed: np.ndarray  # what it makes again for the backward pass
     checkpoints: np.ndarray  # what "stage" stashes, beside the stage's inputs
@@ -48,9 +49,26 @@ class Profile:
 
 
 def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Profile:
+    profile = _profile(segments, options, vjp, Options())
+    if not segments.layers or segments.loop.objective is None:
+        return profile
+    # What a scan computes again is hidden inside it, and shows only against one that does not.
+    plain = _profile(segments, options, vjp, Options(recompute="none"))
+    return replace(
+        profile,
+        backward=plain.backward,
+        again=profile.again + (profile.backward - plain.backward).clip(0),
+        recomputed=profile.recomputed + (plain.kept - profile.kept).clip(0),
+        between_checkpoints=plain.between_checkpoints,
+    )
+
+
+def _profile(
+    segments: Segments, options: Options, vjp: Differentiator, in_scans: Options
+) -> Profile:
     loop, count, rates = segments.loop, segments.count, machines.modelled_rates(options)
     own = [[*segments.feeders(k), *segments[k]] for k in range(count)]
-    forward, backward = _passes(segments, own, options, vjp)
+    forward, backward = _passes(segments, own, in_scans, vjp)
     made_forward = {var for ops in forward for op in ops for var in op.outputs}
     made_again = {
         v for ops in backward for op in ops if op.phase == "recompute" for v in op.outputs
@@ -79,20 +97,16 @@ def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Pro
             count, ((size(v.aval), makers.get(v, -1), readers[v]) for v in values)
         )
 
-    trips = loop.micro_batches // options.replicas
-    stacked = [0] * count
+    returned = [0] * count
     for result in loop.results:
         if result.collect == "stack" and isinstance(result.value, Var):
-            stacked[makers.get(result.value, 0)] += trips * size_bytes(result.value.aval)
+            returned[makers.get(result.value, 0)] += size_bytes(result.value.aval)
     trained = [result.value for result in loop.results if result.is_gradient]
     kept, recomputed = (
         stashed(backward, made_forward & _varying(segments, forward)),
         stashed(gradients, made_again),
     )
-    saved = [
-        total_bytes(v for op in ops if is_checkpoint(op.primitive, op.params) for v in op.outputs)
-        for ops in own
-    ]
+    saved = [_checkpoint_bytes(ops, segments) for ops in own]
     runs = backward if trained else forward
     resident = set(loop.binders) | (made_forward if trained else set())
     return Profile(
@@ -103,8 +117,9 @@ def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Pro
         received=read(makers),
         cotangents=read(filter(is_float, makers))[:, count],
         weights=read(set(loop.binders) - loop.sliced),
+        stacked=read(set(loop.binders) - set((segments.written or loop).binders)),
         sums=read(trained, lambda aval: aval.size * np.dtype(sum_dtype(aval.dtype)).itemsize),
-        batch=trips * read(loop.sliced) + _summed(stacked),
+        batch=read(loop.sliced) + _summed(returned),
         kept=_summed(kept),
         recomputed=_summed(recomputed),
         checkpoints=_summed(saved),
@@ -114,7 +129,7 @@ def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Pro
 
 
 def _passes(
-    segments: Segments, own: Sequence[Sequence[Op]], options: Options, vjp: Differentiator
+    segments: Segments, own: Sequence[Sequence[Op]], in_scans: Options, vjp: Differentiator
 ) -> tuple[list[list[Op]], list[list[Op]]]:
     """Each segment's two passes, as they are in a stage that recomputes elementwise ops."""
     loop = segments.loop
@@ -124,13 +139,21 @@ def _passes(
     end = identity_op(loop.objective, origin=loop.origin, stage=Stage(1, 1), phase="forward")
     ops = (*(replace(op, stage=FIRST_STAGE) for op in loop.ops), end)
     whole = replace(loop, ops=ops, objective=end.outputs[0])
-    passes = differentiate(prepare_scans(whole, Options()), Options(), vjp)
+    passes = differentiate(prepare_scans(whole, in_scans), Options(), vjp)
     segment_of = {op.origin: k for k in reversed(range(len(own))) for op in own[k]}
     forward: list[list[Op]] = [[] for _ in own]
     backward: list[list[Op]] = [[] for _ in own]
     for op in passes.ops:
         (forward if op.phase == "forward" else backward)[segment_of.get(op.origin, -1)].append(op)
     return forward, backward
+
+
+def _checkpoint_bytes(ops: Sequence[Op], segments: Segments) -> int:
+    """A scan whose layer is a `jax.checkpoint` keeps what each layer hands on."""
+    scans = (own for own in segments.layers.values() if holds(own[0], primitives.remat_p.name))
+    layers = {layer for own in scans for layer in own}
+    kept = (op for op in ops if op in layers or is_checkpoint(op.primitive, op.params))
+    return total_bytes(var for op in kept for var in op.outputs)
 
 
 def _varying(segments: Segments, forward: Sequence[Sequence[Op]]) -> set[Var]:

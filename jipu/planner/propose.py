@@ -20,18 +20,12 @@ class Proposal(NamedTuple):
     overflow: float  # the share of a tile that the fullest IPU needs, or 1 if it fits
     seconds: float
     layout: Layout
+    share: float  # as `overflow`, also where it fits
 
 
 def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt) -> list[Proposal]:
     """Layouts in which stage `s` begins at one of `starts[s]`, the best first."""
-
-    def cost(s: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        share, recomputes = estimator.memory(s, start, stop, doubt)
-        return np.where(
-            share > 1, _TOO_BIG * share, estimator.least_seconds(s, start, stop, recomputes)
-        )
-
-    if (seed := balance(starts, cost)) is None:
+    if (seed := _seed(estimator, starts, doubt)) is None:
         return []
     timed: dict[tuple[int, ...], Proposal] = {}
     expanded = set()
@@ -46,6 +40,24 @@ def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt)
         if not (new := list(found)):
             break
     return sorted(timed.values())
+
+
+def balanced(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt) -> list[Proposal]:
+    """The layout that `propose` begins with."""
+    seed = _seed(estimator, starts, doubt)
+    return [] if seed is None else list(_evaluate(estimator, np.array([seed]), doubt))
+
+
+def _seed(
+    estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt
+) -> tuple[int, ...] | None:
+    def cost(s: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        share, recomputes = estimator.memory(s, start, stop, doubt)
+        return np.where(
+            share > 1, _TOO_BIG * share, estimator.least_seconds(s, start, stop, recomputes)
+        )
+
+    return balance(starts, cost)
 
 
 def balance(
@@ -79,11 +91,11 @@ def balance(
 def _evaluate(estimator: Estimator, cuts: np.ndarray, doubt: Doubt) -> Iterator[Proposal]:
     stages = range(cuts.shape[1] - 1)
     memory = [estimator.memory(s, cuts[:, s], cuts[:, s + 1], doubt) for s in stages]
-    overflow = np.max([share for share, _ in memory], axis=0, initial=1.0)
+    shares = np.max([share for share, _ in memory], axis=0)
     recomputes = np.transpose([more for _, more in memory])
     seconds = estimator.seconds(cuts, recomputes)
     layouts = map(Layout, map(tuple, cuts.tolist()), map(tuple, recomputes.tolist()))
-    return map(Proposal, overflow.tolist(), seconds.tolist(), layouts)
+    return map(Proposal, shares.clip(1).tolist(), seconds.tolist(), layouts, shares.tolist())
 
 
 def _neighbours(

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from jipu.analyse.memory import peaks
+from jipu.analyse.memory import MemoryModel
+from jipu.analyse.time import TimeModel
 from jipu.differentiate.vjp import Differentiator
 from jipu.ir.cost import size_bytes
 from jipu.machines import modelled_rates, timed_on
@@ -29,6 +30,7 @@ class Trial:
     plan: Plan
     seconds: float
     shares: tuple[float, ...]  # of a tile, at each IPU's peak; zeros with no target
+    timed: TimeModel | None = None  # if one was made, the report can use it
 
     @property
     def overflow(self) -> float:
@@ -50,18 +52,30 @@ class Bench:
     donated: Collection[int]
     result_ipus: Mapping[int, tuple[int, ...]]
     vjp: Differentiator = field(default_factory=Differentiator)
+    sizes: list[int] = field(default_factory=list)  # of the plans so far
 
     def plan(self, step: Step, options: Options, scheduler: Scheduler = auto_schedule) -> Plan:
-        return build_plan(step, options, self.result_ipus, vjp=self.vjp, scheduler=scheduler)
+        plan = build_plan(step, options, self.result_ipus, vjp=self.vjp, scheduler=scheduler)
+        self.sizes.append(plan_size(plan))
+        return plan
 
     def trial(self, step: Step, options: Options, scheduler: Scheduler = auto_schedule) -> Trial:
         plan = self.plan(step, options, scheduler)
-        shares = [0.0] * plan.ipus
-        if (target := options.target) is not None:
-            shares = [
-                p.max_tile / target.bytes_per_tile for p in peaks(plan, options, self.donated)
-            ]
-        return Trial(step, options, plan, step_seconds(plan, options), tuple(shares))
+        if (target := options.target) is None:
+            return Trial(step, options, plan, step_seconds(plan, options), (0.0,) * plan.ipus)
+        memory = MemoryModel(plan, options, self.donated)
+        shares = (memory.peak(ipu).max_tile / target.bytes_per_tile for ipu in range(plan.ipus))
+        # An IPU's weights are at hand, so the loops are what counts. Elsewhere the update, the
+        # exchanges and the host's calls can decide.
+        if target.kind == "ipu":
+            return Trial(step, options, plan, step_seconds(plan, options), tuple(shares))
+        timed = TimeModel(plan, options, self.donated, memory)
+        return Trial(step, options, plan, float(timed.seconds), tuple(shares), timed)
+
+
+def plan_size(plan: Plan) -> int:
+    """A count that the time to make `plan` grows with."""
+    return len(plan.ops) + sum(len(loop.timeline.spans) for loop in plan.all_loops())
 
 
 def step_seconds(plan: Plan, options: Options) -> float:

@@ -68,7 +68,11 @@ class ChoiceRecord:
     @property
     def sentences(self) -> list[str]:
         lines = [str(each) for each in (*self.scans, *self.cuts)]
-        lines += [f"Stage {stage} recomputes its forward pass, to fit" for stage in self.recomputed]
+        if len(self.recomputed) == 1:
+            lines.append(f"Stage {self.recomputed[0]} recomputes its forward pass, to fit")
+        elif self.recomputed:
+            stages = ", ".join(map(str, self.recomputed))
+            lines.append(f"Stages {stages} recompute their forward passes, to fit")
         if self.schedule:
             depths = f", with {', '.join(map(str, self.depths))} in flight" if self.depths else ""
             split = " and split backward passes" if self.splits_backward else ""

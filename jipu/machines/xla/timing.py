@@ -67,8 +67,7 @@ class KernelRates(Rates):
             for first, *_ in groups
             if first.node.name not in LOOPS and first.node.name not in _COLLECTIVES
         )
-        # An accelerator computes while it waits for memory.
-        loops = loops + computing if target.kind == "cpu" else max(loops, computing)
+        loops = max(loops, computing)  # a device computes while it waits for memory
         sharing = sum(self._collective(n, flat, sizes) for n in flat.nodes if self.wiring.inner)
         return loops + others + sharing + len(groups) * target.kernel_seconds
 

@@ -17,6 +17,7 @@ TASK_COLOURS = {
     "exchange": "#d68fb4",
     "outer": GREY,
 }
+DEPTH_COLOURS = ("#4a7cc0", "#e0913a", "#4fae9b", "#b08ad0", "#a9c46c", "#d68fb4")
 CATEGORY_COLOURS = {
     "weights": "#4a7cc0",
     "optimizer_state": "#8dbbe8",

@@ -1,0 +1,67 @@
+"""A step between planning and running."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from jipu.analyse.advice import out_of_memory_message
+from jipu.analyse.describe import describe
+from jipu.api.executable import Executable
+from jipu.api.fitting import compile_if_it_fits
+from jipu.api.signature import Signature
+from jipu.errors import OutOfMemoryError, refusal
+from jipu.mesh.grid import no_mesh_set, tracing_on
+from jipu.planner.planner import Decision
+from jipu.report.report import Report
+from jipu.trace.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """A step that is planned for one set of argument types, and compiled when first needed."""
+
+    name: str
+    decision: Decision
+    signature: Signature
+    donated: frozenset[int]
+    out_shardings: Sequence[Any] | None
+    settings: Settings
+
+    @functools.cached_property
+    def report(self) -> Report:
+        plan, options = self.decision.plan, self.decision.options
+        with self.settings.applied(), tracing_on(None):
+            report = describe(plan, options, self.donated, self.name, jax.device_count())
+        return replace(report, chosen=self.decision.chosen)
+
+    @functools.cached_property
+    def _why_it_does_not_fit(self) -> str:
+        decision = self.decision
+        message = out_of_memory_message(
+            self.report, decision.plan, decision.options, self.donated, decision.plan_with
+        )
+        return message + decision.remarks()
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        if isinstance(self.decision.options.mesh, AbstractMesh):
+            raise refusal(
+                "The mesh is abstract, so it has no devices to run on.",
+                "Give a Mesh, such as jax.make_mesh makes. An AbstractMesh is enough for .report.",
+            )
+        with self.settings.applied(), no_mesh_set():
+            if self.decision.options.target is not None and not self.report.fits:
+                raise OutOfMemoryError(self._why_it_does_not_fit, self.report)
+            return compile_if_it_fits(self._compile, self.decision, self.donated, self.name)
+
+    def _compile(self) -> Executable:
+        plan, shardings = self.decision.plan, self.out_shardings
+        return Executable(
+            self.name, plan, self.signature, self.donated, lambda: self.report, shardings
+        )

@@ -1,0 +1,97 @@
+"""An exploration: each layout's time against its memory, and the table of those that fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from markupsafe import Markup
+
+from jipu.options import Options
+from jipu.report import layouts
+from jipu.report.html import chart
+from jipu.report.html.chart import Scale, faint, key, label, line
+from jipu.report.html.markup import badge, join, remark, table, tag
+from jipu.report.html.page import fragment
+from jipu.report.html.style import DEPTH_COLOURS, GREY, RED
+from jipu.report.layouts import Unranked, settings, share_of
+from jipu.report.step import StepRecord
+from jipu.report.text import counted, format_bytes, format_seconds, format_share, fullest
+
+_HEIGHT, _TOP = 280, 24.0
+# The axes end at these multiples of the limit, and of the fastest layout's time.
+_MOST_SHARE, _MOST_TIME = 1.6, 2.2
+_LABEL_ROOM = 14
+
+
+def layouts_fragment(
+    reports: Sequence[StepRecord], others: Sequence[Unranked], closest: StepRecord
+) -> Markup:
+    shown = table(layouts.HEADER, layouts.rows(reports), numeric=(0, 1, 2, *range(6, 11)))
+    return fragment(
+        tag("h2", closest.name, " ", badge("modelled")),
+        remark(layouts.headline(closest)),
+        _scatter(reports, others, closest),
+        shown if reports else None,
+        remark(layouts.footnote(others)),
+    )
+
+
+def _scatter(
+    reports: Sequence[StepRecord], others: Sequence[Unranked], closest: StepRecord
+) -> Markup:
+    ranked = [Unranked(r.options or Options(), r.seconds, share_of(r), True) for r in reports]
+    widest = _MOST_SHARE * max(1.0, share_of(closest))
+    near = [o for o in others if o.share <= widest and o.seconds <= _MOST_TIME * closest.seconds]
+    points = [*near, *ranked]
+    worst = fullest(closest)
+    limit = (worst.bytes_per_tile or 0) * len(worst.tiles)
+    most = max(point.share for point in points) if points else 1.0
+    reach = 1.05 * limit * (max(most, 1.0) if most > 0.25 else most)
+    slowest = max((point.seconds for point in points), default=closest.seconds)
+    x = Scale(reach, chart.LEFT, chart.FULL_WIDTH - chart.RIGHT)
+    y = Scale(1.08 * slowest, _TOP + _HEIGHT, _TOP)
+    depths = sorted({point.options.auto_partition or 1 for point in points})
+    hues = {depth: DEPTH_COLOURS[i % len(DEPTH_COLOURS)] for i, depth in enumerate(depths)}
+    parts = [_dot(point, x(point.share * limit), y(point.seconds), hues) for point in points]
+    if limit <= reach:
+        parts.append(line(x(limit), y.start, x(limit), 16, RED, stroke_dasharray="5 3"))
+        parts.append(label(x(limit), 11, f"limit {format_bytes(limit)}", "middle", fill=RED))
+    canvas = chart.canvas(
+        chart.FULL_WIDTH,
+        y.start + chart.AXIS_HEIGHT,
+        "The modelled time of each layout, against its memory",
+        _time_grid(x, y),
+        parts,
+        _ranks([(x(point.share * limit), y(point.seconds)) for point in ranked]),
+        chart.x_axis(x, chart.byte_ticks, y.start, "modelled peak of the fullest device"),
+    )
+    keys = [key(hue, f"pipeline of {counted(depth, 'IPU')}") for depth, hue in hues.items()]
+    hint = tag("i", "Dots were planned in full; rings are estimates.")
+    return join(canvas, chart.legend(keys, hint))
+
+
+def _dot(point: Unranked, x: float, y: float, hues: Mapping[int, str]) -> Markup:
+    depth, replicas, schedule, recompute, state = settings(point.options)
+    tip = (
+        f"{depth} IPUs x {replicas}, {schedule}, recompute {recompute}, state {state}: "
+        f"{format_seconds(point.seconds)}, {format_share(point.share)} of the limit"
+    )
+    hue = hues.get(point.options.auto_partition or 1, GREY)
+    paint = {"fill": hue} if point.is_planned else {"fill": "transparent", "stroke": hue}
+    return tag("circle", tag("title", tip), cx=x, cy=y, r=5 if point.is_planned else 3.5, **paint)
+
+
+def _ranks(places: Sequence[tuple[float, float]]) -> Iterator[Markup]:
+    """A row's number under its dot, unless a better one is in the way."""
+    taken: list[tuple[float, float]] = []
+    for rank, (x, y) in enumerate(places):
+        if all(max(abs(x - a), abs(y - b)) > _LABEL_ROOM for a, b in taken):
+            taken.append((x, y))
+            yield label(x, y + 17, str(rank), "middle", font_weight=600)
+
+
+def _time_grid(x: Scale, y: Scale) -> Iterator[Markup]:
+    yield faint(x.start, 11, "modelled step")
+    for value, text in chart.time_ticks(y.limit, 6):
+        yield line(x.start, y(value), x.end, y(value), opacity=0.2)
+        yield faint(x.start - 8, y(value) + 4, text, "end")
