@@ -17,6 +17,7 @@ import numpy as np
 Device: TypeAlias = Any
 
 _ROUNDS = 11
+_LARGE_BLOCK = 31 << 20
 _SMALL_TRIPS, _CALLS, _BUFFERS = 200, 20, 16
 
 
@@ -41,11 +42,14 @@ def memory_limit(device: Device) -> int | None:
 def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
     """The rates are those of one device while as many work as there are cores for."""
     busy = devices[: min(core_count(), 8)]
+    # Until a large block has been freed, glibc maps each new array afresh, which takes three times
+    # as long as filling it. Any process that has run a step is past that.
+    np.empty(_LARGE_BLOCK, np.uint8)
     rows, width, trips = 256, 256, 8
     weights = [(width, 4 * width), (4 * width, width)]
     probes = {
         "matmul": _Probe(_matmuls, trips, busy, "float32", (rows, width), *weights),
-        # As in a step, its arrays exceed a core's own cache, and its results are newly allocated.
+        # As in a step, its arrays exceed a core's own cache.
         "memory": _Probe(_sweeps, 2, busy, "float32", *[(4 * rows, 4 * width)] * 3),
         "vector": _Probe(_curves, 4 * trips, busy, "float32", (rows, width)),
         "kernel": _Probe(_matmuls, _SMALL_TRIPS, busy, "float32", (32, 32), (32, 128), (128, 32)),

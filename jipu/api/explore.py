@@ -12,12 +12,13 @@ from jipu import targets
 from jipu.analyse.describe import describe
 from jipu.errors import check_count
 from jipu.mesh.grid import tracing_on
-from jipu.options import MOST_IPUS, MOST_REPLICAS, Options
+from jipu.options import MOST_IPUS, MOST_REPLICAS, Options, is_given
 from jipu.planner.layouts import Search
 from jipu.planner.trials import Bench
 from jipu.report.exploration import Exploration
 from jipu.report.layouts import Unranked, share_of
 from jipu.report.report import Report
+from jipu.report.text import fullest
 from jipu.trace.step import Step
 
 
@@ -42,10 +43,16 @@ def explore(
                 trial.plan, trial.options, donated, name, jax.device_count(), trial.timed
             )
             reports.append(replace(report, chosen=chosen, options=guess.options))
-    fitting = sorted((report for report in reports if report.fits), key=lambda r: r.seconds)
+    # Options that make no difference to this model give the same layout again.
+    distinct: dict[Any, Report] = {}
+    for report in sorted((report for report in reports if report.fits), key=_rank):
+        layout = report.replicas, report.schedule.name, report.seconds, fullest(report).total
+        distinct.setdefault(layout, report)
+    fitting = list(distinct.values())
+    closest = fitting[0] if fitting else min(reports, key=share_of)
     # An estimate leaves out the update and the like, so all are scaled as the best one had to be.
-    best = min(search.planned, key=lambda each: each.trial.rank)
-    scale = best.trial.seconds / best.guess.seconds if best.guess.seconds else 1.0
+    guessed = next(each.guess for each in search.planned if each.guess.options is closest.options)
+    scale = closest.seconds / guessed.seconds if guessed.seconds else 1.0
     others = [
         *(
             Unranked(r.options or options, r.seconds, share_of(r), True)
@@ -54,5 +61,11 @@ def explore(
         ),
         *(Unranked(g.options, scale * g.seconds, g.share, False) for g in search.left),
     ]
-    closest = fitting[0] if fitting else min(reports, key=share_of)
     return Exploration(tuple(fitting), tuple(others), closest)
+
+
+def _rank(report: Report) -> tuple[Any, ...]:
+    """Of layouts that take equally long, the one that idles least, is smallest and is plainest."""
+    options = report.options or Options()
+    costs = report.seconds, report.schedule.modelled_seconds, fullest(report).total
+    return *costs, options.shard_optimizer_state, is_given(options.recompute)

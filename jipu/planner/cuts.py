@@ -71,7 +71,7 @@ class Partitioner:
         loops = [find_segments(node) for node in walk(region.ops) if isinstance(node, Loop)]
         if not loops:
             raise refusal(
-                "auto_partition cuts the model in a micro-batch loop, and this step has none.",
+                "auto_partition and explore cut a micro-batch loop, and this step has none.",
                 f"{HOW_TO_LOOP} micro_batches=1 will do.",
             )
         self._step = replace(step, region=region)
@@ -82,14 +82,14 @@ class Partitioner:
         self._profile = profile_of(self.main, options, bench.vjp)
         self._even = EvenCuts(self.main)
         self._care = _FOR_TILES if timed_on(options.target).kind == "ipu" else _FOR_ONE_MEMORY
-        self._state = _state_for_each_weight(self._step) if options.target else 0.0
+        self.state = _state_for_each_weight(self._step) if options.target else 0.0
         self._take(options)
 
     def _take(self, options: Options) -> None:
         self._options = replace(options, auto_partition=None, strict_stages=False)
         self._sightings: dict[Any, list[Sighting]] = defaultdict(list)
         parts = options.replicas if options.shard_optimizer_state else 1
-        self._copies = 1 + (0 if options.offload_optimizer_state else self._state / parts)
+        self._copies = 1 + (0 if options.offload_optimizer_state else self.state / parts)
 
     def under(self, options: Options) -> Partitioner:
         """As a new one for `options` would be, if they have the same target and mesh."""

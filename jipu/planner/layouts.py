@@ -53,8 +53,7 @@ class Search:
         self._partitioner = Partitioner(step, options, bench)
         self.planned: list[Outcome] = []
         self._effort, self._budget = 0, _EFFORT * math.sqrt(max(1, devices / 8))
-        loop = self._partitioner.main.loop
-        layouts = list(_layouts(options, devices, loop.micro_batches, loop.objective is not None))
+        layouts = list(_layouts(options, devices, self._partitioner))
         bar = Bar(
             desc="estimating",
             total=len(layouts),
@@ -146,14 +145,16 @@ def _beats(planned: Guess, other: Guess) -> bool:
     )
 
 
-def _layouts(options: Options, devices: int, micro_batches: int, trains: bool) -> Iterator[Options]:
+def _layouts(options: Options, devices: int, partitioner: Partitioner) -> Iterator[Options]:
     """Every layout that agrees with what the user has set, the plainest first."""
-    for depth, replicas in _shapes(options, devices, micro_batches):
+    loop = partitioner.main.loop
+    trains = loop.objective is not None
+    for depth, replicas in _shapes(options, devices, loop.micro_batches):
         schedules: list[Any] = ["1f1b"]
         if trains and depth > 1:
             schedules += ["zero_bubble", *V_SCHEDULES, "sequential"]
         modes: list[Any] = [DEFAULT_RECOMPUTE, "none", "stage"][: 3 if trains else 1]
-        may_shard = trains and replicas > 1 and not options.offload_optimizer_state
+        may_shard = partitioner.state > 0 and replicas > 1 and not options.offload_optimizer_state
         for schedule, recompute, shards in itertools.product(
             [options.schedule] if is_given(options.schedule) else schedules,
             [options.recompute] if is_given(options.recompute) else modes,

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jipu
 from benchmarks.time_model import ON_AN_H200, predict_on_an_h200
+from jipu import probes
 from jipu.mesh.grid import auto_mesh
 from jipu.targets import A100, H100, H200, TPU_V5P
 from tests.planner.chains import report, shapes, step_of
@@ -139,7 +140,8 @@ def test_a_sharded_stage_does_its_share_of_the_work_and_sums_over_its_shards(how
     assert sharded(4, dataclasses.replace(H100, devices_per_host=2)).seconds > 1.5 * linked.seconds
 
 
-def test_the_local_target_is_measured_once_even_inside_a_trace():
+def test_the_local_target_is_measured_once_even_inside_a_trace(monkeypatch):
+    monkeypatch.setattr(probes, "_ROUNDS", 2)  # nothing here depends on the rates
     found = []
     jax.jit(lambda x: found.append(jipu.targets.local()) or x)(1)
 

@@ -42,6 +42,7 @@ def test_the_reports_fit_come_fastest_first_and_are_reproduced_by_their_options(
 
     assert len(found) > 3 and all(each.fits and each.ipus == 4 for each in found)
     assert [each.seconds for each in found] == sorted(each.seconds for each in found)
+    assert len({(r.replicas, r.schedule.name, r.seconds, r.memory) for r in found}) == len(found)
     assert any(other.share > 1 and not other.is_planned for other in found.others)
     for each in found[0], found[-1]:
         assert jipu.jit(step_of(), each.options).report(*WIDE) == each
