@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from jax.extend.core import Var
 
-from jipu.ir.convert import as_function, to_jaxpr
+from jipu.ir.convert import as_function, is_identity, to_jaxpr
 from jipu.ir.cost import total_bytes, work
 from jipu.ir.ops import Op, Region, Stage, free_variables, holds, variables
 from jipu.ir.primitives import VIEWS
@@ -88,14 +88,21 @@ def _reuse(region: Region, taken: Sequence[tuple[int, int]]) -> tuple[tuple[int,
         dies_at.update(dict.fromkeys(read, position))
         if read and op.primitive.name in VIEWS:
             bases[op.outputs[0]] = read[0]
-    paired = dict(taken)
+    paired, pairs = dict(taken), []
+    # An input that is passed on, as carried state is, stays in its memory though it is read later.
+    inputs = {var: number for number, var in enumerate(region.inputs)}
+    for op in filter(is_identity, region.ops):
+        if isinstance(op.inputs[0], Var) and op.outputs[0] in region.outputs:
+            output, input = region.outputs.index(op.outputs[0]), inputs.get(op.inputs[0])
+            if input is not None and output not in paired and input not in paired.values():
+                pairs.append((output, input))
+                paired[output] = input
     dying = defaultdict(list)
     for number in sorted(set(range(len(region.inputs))).difference(paired.values())):
         dying[dies_at[region.inputs[number]]].append(number)
 
     numbers = {var: number for number, var in enumerate(region.outputs) if number not in paired}
     dead = defaultdict(list)
-    pairs = []
     for position, op in enumerate(region.ops):
         for number in reversed(dying[position]):
             aval = region.inputs[number].aval

@@ -7,7 +7,7 @@ import pytest
 
 import jipu
 from jipu.lower.calls import Turns, distinct_calls
-from jipu.plan.types import Exchange, Transfer
+from jipu.plan.types import Exchange, Run, Transfer
 from tests.generate import decoder
 from tests.generate.decoder import PROMPTS, empty_cache, greedy, listed, stacked
 from tests.internals import lowered_for
@@ -104,3 +104,22 @@ def test_a_loop_around_the_pipeline_holds_its_cache_once():
     expected = jax.jit(generate)(PARAMS, PROMPTS, np.array(old))
     assert_close(step(PARAMS, PROMPTS, old), expected, 1e-3)
     assert old.is_deleted()
+
+
+def test_caches_keep_their_memory_when_a_large_stage_is_several_tasks():
+    def layer(h, own):
+        keys, values = (cache.at[:, 0].set(h @ own[0]) for cache in own[1])
+        return keys.sum(1) * values.sum(1), (keys, values)
+
+    def step(weights, h, caches):
+        with jipu.stages([0, 1]):
+            return jax.lax.scan(layer, h, (weights, caches))
+
+    shapes = (16, 1024, 1024), (8, 1024), (16, 8, 1024, 1024)
+    weights, h, cache = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    decode = jipu.pipeline(step, micro_batches=4, in_axes=(None, 0, 1), out_axes=(0, 1))
+    lowered = lowered_for(decode, weights, h, (cache, cache), donated=(2, 3))
+    for run in (c.instruction for c in distinct_calls(lowered.calls)):
+        for position, slot in enumerate(run.outputs if isinstance(run, Run) else ()):
+            if lowered.plan.buffers[slot].aval.shape == (8, 8, 1024, 1024):
+                assert position in dict(lowered.interfaces[run.task].reuse)
