@@ -51,27 +51,41 @@ def _rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
 
 
 def _leaf_by_leaf(ops: list[Op]) -> list[Op]:
-    """Reorders an optimizer's update so that it repeats.
+    """Reorders an optimizer's update so that it repeats, and holds one leaf's values at a time.
 
     Optax does one thing to every leaf, then the next thing. Here each leaf's ops come together,
     and the leaves of each layer.
     """
     if any(op.effects for op in ops):
         return ops
-    reordered, repeats = [], False
-    for group in _rounds(ops, _is_scalar):
-        bundled = None if _is_scalar(group[0]) else _bundle(_components(group))
-        reordered += bundled or group
-        repeats |= bundled is not None
-    return reordered if repeats else ops
+    reordered, shared = [], _shared_scalars(ops)
+    for group in _rounds(ops, shared.__contains__):
+        leaves = [group] if group[0] in shared else components(group)
+        reordered += _bundle(leaves) or [op for leaf in leaves for op in leaf]
+    return reordered
+
+
+def _shared_scalars(ops: Sequence[Op]) -> set[Op]:
+    """The ops on scalars, except those that serve one leaf alone, as LAMB's trust ratio does."""
+    arrays = [op for op in ops if not _is_scalar(op)]
+    leaves: dict[Var, set[int]] = {}
+    for number, leaf in enumerate(components(arrays, by_operands=True)):
+        leaves.update((var, {number}) for op in leaf for var in op.outputs)
+    shared = set()
+    for op in filter(_is_scalar, ops):
+        sources = set().union(*(leaves.get(var, ()) for var in variables(op.inputs)))
+        leaves.update(dict.fromkeys(op.outputs, sources if len(sources) < 2 else {-1, -2}))
+        if len(sources) != 1:
+            shared.add(op)
+    return shared
 
 
 def _is_scalar(op: Op) -> bool:
     return all(atom.aval.size <= 1 for atom in (*op.inputs, *op.outputs))
 
 
-def _components(ops: Sequence[Op]) -> list[list[Op]]:
-    """The groups of `ops` that pass no results to one another."""
+def components(ops: Sequence[Op], by_operands: bool = False) -> list[list[Op]]:
+    """The groups of `ops` that pass no results to one another; `by_operands`, nor share arrays."""
     parent = list(range(len(ops)))
 
     def root(position: int) -> int:
@@ -82,25 +96,27 @@ def _components(ops: Sequence[Op]) -> list[list[Op]]:
 
     read_at = readers(ops)
     for position, op in enumerate(ops):
-        for reader in (i for var in op.outputs for i in read_at.get(var, ())):
-            parent[root(reader)] = root(position)
-    components = defaultdict(list)
+        arrays = [var for var in variables(op.inputs) if by_operands and var.aval.size > 1]
+        later = (i for var in op.outputs for i in read_at.get(var, ()))
+        for other in (*later, *(read_at[var][0] for var in arrays)):
+            parent[root(other)] = root(position)
+    groups = defaultdict(list)
     for position, op in enumerate(ops):
-        components[root(position)].append(op)
-    return list(components.values())
+        groups[root(position)].append(op)
+    return list(groups.values())
 
 
-def _bundle(components: list[list[Op]]) -> list[Op] | None:
+def _bundle(leaves: list[list[Op]]) -> list[Op] | None:
     """Deals equal components out into equal bundles; None if too little repeats."""
     alike: dict[Hashable, list[list[Op]]] = defaultdict(list)
-    for ops in components:
+    for ops in leaves:
         alike[Region(tuple(free_variables(ops)), tuple(ops), ()).key].append(ops)
 
     def saved(bundles: int) -> int:
         return (bundles - 1) * sum(len(g) // bundles * len(g[0]) for g in alike.values())
 
     bundles = max(sorted({len(group) for group in alike.values()}), key=saved)
-    if 3 * saved(bundles) < sum(map(len, components)):
+    if 3 * saved(bundles) < sum(map(len, leaves)):
         return None
     ordered = []
     for number in range(bundles):

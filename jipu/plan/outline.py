@@ -16,7 +16,8 @@ from typing import Any
 from jax.extend.core import Literal, Var
 
 from jipu.ir.cost import work
-from jipu.ir.ops import Op, Stage
+from jipu.ir.ops import Op, Stage, free_variables
+from jipu.ir.primitives import ELEMENTWISE, VIEWS
 from jipu.ir.repeats import Repeat, equation_count, find_repeats
 from jipu.ir.signature import literal_key
 from jipu.plan.drafts import Draft
@@ -63,11 +64,26 @@ def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]
     layer = _layer(draft, repeat)
     is_large = work(layer).bytes >= _LARGE_LAYER
     layers = 1 if is_large else 1 << (math.ceil(_SMALLEST_PART / longest_pass) - 1).bit_length()
+    if is_large and _is_in_a_chain(layer, draft.ops):
+        return []
     count, length = repeat.count // layers, layers * repeat.period
     if not is_large and (count - 1) * layers * sum(map(equation_count, layer)) < _WORTH_SHARING:
         return []
     starts = range(repeat.start, repeat.start + count * length, length)
     return [draft.ops[start : start + length] for start in starts]
+
+
+def _is_in_a_chain(layer: Sequence[Op], ops: Sequence[Op]) -> bool:
+    """Whether `layer` is links of a longer elementwise chain. Cut, that would store each array."""
+    if not all(op.primitive.name in ELEMENTWISE | VIEWS for op in layer):
+        return False
+    own = set(layer)
+    rest = [op for op in ops if op not in own and op.primitive.name in ELEMENTWISE]
+    for makers, users in (layer, rest), (rest, layer):
+        made = {var for op in makers for var in op.outputs if var.aval.size > 1}
+        if not made.isdisjoint(free_variables(users)):
+            return True
+    return False
 
 
 def _lift_literals(runs: list[Sequence[Op]], constants: dict[Var, Any]) -> list[list[Op]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
@@ -57,9 +56,13 @@ def stochastic_round(key: jax.Array, tree: Any, dtype: Any) -> Any:
     return structure.unflatten(leaves)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _round(dtype: np.dtype[Any], x: jax.Array, noise: jax.Array) -> jax.Array:
-    """Adds noise to the bits that `dtype` lacks, and then drops them.
+    """On average this is a cast, so it has a cast's derivative."""
+    return (x + _shift(dtype, jax.lax.stop_gradient(x), noise)).astype(dtype)
+
+
+def _shift(dtype: np.dtype[Any], x: jax.Array, noise: jax.Array) -> jax.Array:
+    """How far `x` moves when noise is added to the bits that `dtype` lacks, and they are dropped.
 
     It works in float32, since XLA may skip a cast to `dtype` and back.
     """
@@ -75,10 +78,4 @@ def _round(dtype: np.dtype[Any], x: jax.Array, noise: jax.Array) -> jax.Array:
         is_up = noise.astype(jnp.float32) < (size / step - steps) * 2**_RANDOM_BITS
         tiny = jax.lax.sign(x) * (steps + is_up.astype(jnp.float32)) * step
         rounded = jax.lax.select(size < float(info.tiny), tiny, rounded)
-    return jax.lax.select(size <= float(info.max), rounded, x).astype(dtype)
-
-
-@_round.defjvp
-def _round_jvp(dtype: np.dtype[Any], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """On average it is a cast, so it has a cast's derivative."""
-    return _round(dtype, *primals), tangents[0].astype(dtype)
+    return jax.lax.select(size <= float(info.max), rounded - x, jnp.zeros_like(x))

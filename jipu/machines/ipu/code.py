@@ -44,7 +44,11 @@ def code_footprints(
     yield "control code", Footprint(control * target.tiles, target.tiles)
     yield "host exchange code", spread(-(-streamed // HOST_PACKET) * HOST_PACKET_CODE, target)
     for tiles, ops in widths.items():
-        yield "vertex state and exchange code", Footprint(VERTEX * ops * tiles, tiles)
+        # Narrow ops take the tiles in turn, as their small arrays do.
+        rounds, rest = divmod(ops * tiles, target.tiles)
+        for each, count in (rounds, target.tiles), (1, rest):
+            if each and count:
+                yield "vertex state and exchange code", Footprint(VERTEX * each * count, count)
     for kernel, calls in kernels.items():
         tiles = kernel_tiles(kernel, target)
         each = KERNEL * (1 if outlining else calls) * round(kernel.overlap)

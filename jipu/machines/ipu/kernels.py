@@ -20,6 +20,8 @@ class Kernel(NamedTuple):
     window: tuple[int, ...] = ()
     attributes: tuple[Any, ...] = ()
     overlap: float = 1.0  # how many rows of a convolution's result read each row of its input
+    reads: float = 1.0  # and how many of its positions read each position
+    partial_bytes: int = 4  # of each partial sum
 
     @property
     def has_vector(self) -> bool:
@@ -28,6 +30,13 @@ class Kernel(NamedTuple):
 
 
 def normal_form(eqn: Any) -> Kernel:
+    """Products are added up in the `preferred_element_type`; without one, in float32 or wider."""
+    size = eqn.outvars[0].aval.dtype.itemsize
+    is_given = eqn.params["preferred_element_type"] is not None
+    return _shapes(eqn)._replace(partial_bytes=max(size, 2 if is_given else 4))
+
+
+def _shapes(eqn: Any) -> Kernel:
     lhs, rhs, out = (atom.aval for atom in (*eqn.invars[:2], *eqn.outvars))
     if eqn.primitive.name == "ragged_dot_general":
         numbers = eqn.params["ragged_dot_dimension_numbers"]
@@ -63,6 +72,7 @@ def _convolution(lhs: Any, rhs: Any, out: Any, params: Mapping[str, Any]) -> Ker
     depth = -(-math.prod(filters[1:]) // math.prod(params["lhs_dilation"]))
     rows_read = math.prod(result[2:-1]) * math.prod(filters[2:-1])
     rows = math.prod(image[2:-1]) * math.prod(params["lhs_dilation"][:-1])
+    positions = math.prod(image[2:]) * math.prod(params["lhs_dilation"])
     return Kernel(
         "conv",
         batch=groups,
@@ -74,4 +84,5 @@ def _convolution(lhs: Any, rhs: Any, out: Any, params: Mapping[str, Any]) -> Ker
         window=filters[2:],
         attributes=(image, *(params[name] for name in names)),
         overlap=max(1.0, rows_read / max(1, rows)),
+        reads=max(1.0, math.prod(result[2:]) * math.prod(filters[2:]) / max(1, positions)),
     )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from jipu.ir.cost import size_bytes
 from jipu.ir.primitives import CONTRACTIONS, ELEMENTWISE, NEIGHBOURHOODS, UPDATES, VIEWS
 from jipu.machines.flat import Flat, FlatOp
 from jipu.machines.ipu.kernels import normal_form
+from jipu.machines.ipu.steps import Step, bases_of, steps_of
 from jipu.machines.ipu.tiles import kernel_blocks, spread
 from jipu.machines.memory import (
     Interface,
@@ -32,41 +33,36 @@ class Rules:
 
 
 def peak_on_chip(flat: Flat, interface: Interface, rules: Rules) -> TaskPeak:
-    footprints = [spread(n, rules.target) for n in value_sizes(flat, interface, rules.replicas)]
+    return _peak(flat, value_sizes(flat, interface, rules.replicas), interface.spare, rules)
+
+
+def _peak(flat: Flat, exact: Sequence[int], spare: frozenset[int], rules: Rules) -> TaskPeak:
+    footprints = [spread(size, rules.target) for size in exact]
     sizes = [footprint.bytes for footprint in footprints]
-    results, end = set(flat.outputs), len(flat.nodes)
-    base = list(range(len(sizes)))
-    born = dict.fromkeys(interface.spare, -1)  # only what the task may free
+    bases = bases_of(flat, spare)
+    steps, results = steps_of(flat, bases), set(flat.outputs)
+    born = dict.fromkeys(spare, -1)  # only what the task may free
     last_read = {}
-    working = []
-    for time, node in enumerate(flat.nodes):
-        if node.name in VIEWS and node.outputs[0] not in results:
-            base[node.outputs[0]] = base[node.inputs[0]]
-            continue
-        working.append((time, node))
-        for value in (*node.inputs, *node.outputs):
-            last_read[base[value]] = time
-        born.update(dict.fromkeys(node.outputs, time))
-    last_read.update(dict.fromkeys(results, end))
+    for time, step in enumerate(steps):
+        last_read.update(dict.fromkeys((*step.reads, *step.writes), time))
+        born.update(dict.fromkeys(step.writes, time))
+    last_read.update(dict.fromkeys(results, len(steps)))
     dying: dict[int, list[int]] = {}
     for value in born:
         dying.setdefault(last_read.setdefault(value, -1), []).append(value)
 
+    foreign = _laid_out_elsewhere(flat)
     level = -sum(sizes[value] for value in dying.get(-1, ()))
     peak: tuple[int, int, tuple[Scratch, ...]] = (0, -1, ())
-    for time, node in working:
-        dead = dying.get(time, [])
-        for output, operands in _overwritable(node) if rules.in_place else ():
-            for value in (base[operand] for operand in operands):
-                if value in dead and sizes[value] == sizes[output]:
-                    dead.remove(value)
-                    last_read[value] = time - 1
-                    level -= sizes[value]
-                    break
-        level += sum(sizes[value] for value in node.outputs)
-        foreign = sum(sizes[v] for v in node.inputs if base[v] < flat.input_count)
-        scratch = _scratch(node, rules, foreign)
-        if (needed := level + sum(block.footprint.bytes for block in scratch)) > peak[0]:
+    for time, step in enumerate(steps):
+        dead, node = dying.get(time, []), step.nodes[-1]
+        for value in _overwritten(step, dead, bases, sizes) if rules.in_place else ():
+            dead.remove(value)
+            last_read[value] = time - 1
+            level -= sizes[value]
+        level += sum(sizes[value] for value in step.writes)
+        scratch = _scratch(node, rules, sum(sizes[v] for v in node.inputs if v in foreign))
+        if (needed := level + scratch_bytes(scratch)) > peak[0]:
             peak = needed, time, scratch
         level -= sum(sizes[value] for value in dead)
 
@@ -74,21 +70,48 @@ def peak_on_chip(flat: Flat, interface: Interface, rules: Rules) -> TaskPeak:
     if time < 0:
         return TaskPeak(0)
     live = {value for value, since in born.items() if since <= time <= last_read[value]}
+    makers = {value: node for node in flat.nodes for value in node.outputs}
     blocks = [
-        Scratch(footprints[value], "activations", node.name, node.site, flat.avals[value])
-        for value in sorted(live - results)
-        if born[value] >= 0 and (node := flat.nodes[born[value]])
+        Scratch(footprints[v], "activations", makers[v].name, makers[v].site, flat.avals[v])
+        for v in sorted(live - results)
+        if born[v] >= 0
     ]
     made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
-    return TaskPeak(extra, (*blocks, *scratch), made, interface.spare - live, flat.nodes[time].site)
+    return TaskPeak(extra, (*blocks, *scratch), made, spare - live, steps[time].nodes[-1].site)
 
 
-def _overwritable(node: FlatOp) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _laid_out_elsewhere(flat: Flat) -> set[int]:
+    """The inputs and their views. A static slice is left out: it is laid out for its reader."""
+    foreign = set(range(flat.input_count))
+    for node in flat.nodes:
+        if node.name in VIEWS and node.inputs[0] in foreign and node.outputs[0] not in flat.outputs:
+            foreign.update(node.outputs)
+    return foreign
+
+
+def _overwritten(
+    step: Step, dead: Collection[int], bases: Sequence[int], sizes: Sequence[int]
+) -> list[int]:
+    """The `dead` operands whose memory the step's results take."""
+    free = [value for value in step.reads if value in dead]
+    if step.nodes[0].name == "concatenate":  # its result is its operands, where they lie
+        return [value for value in free if value in step.nodes[0].inputs]
+    taken = []
+    for node in step.nodes:
+        for output, operands in _overwritable(node, step):
+            alike = (bases[v] for v in operands if sizes[bases[v]] == sizes[output])
+            if output in step.writes and (same := [value for value in alike if value in free]):
+                free.remove(same[0])
+                taken.append(same[0])
+    return taken
+
+
+def _overwritable(node: FlatOp, step: Step) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Results, each with the operands that it could be written over."""
     if node.name in ELEMENTWISE or node.name in VIEWS:
-        yield node.outputs[0], node.inputs
+        yield node.outputs[0], step.reads
     elif node.name in UPDATES:
-        yield node.outputs[0], node.inputs[:1]
+        yield node.outputs[0], node.inputs[:1] if len(step.nodes) == 1 else step.reads
     elif node.bodies:
         yield from ((result, (operand,)) for result, operand in carried(node))
 
@@ -113,4 +136,7 @@ def _scratch(node: FlatOp, rules: Rules, foreign: int) -> tuple[Scratch, ...]:
 
 def _body_blocks(body: Flat, rules: Rules) -> tuple[Scratch, ...]:
     """A body writes its results into those of its loop or branch, which are already counted."""
-    return peak_on_chip(body, Interface(), rules).blocks
+    sizes = value_sizes(body, Interface(), 1)
+    for value in body.outputs:
+        sizes[value] *= value < body.input_count
+    return _peak(body, sizes, frozenset(), rules).blocks

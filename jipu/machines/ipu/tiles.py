@@ -17,8 +17,6 @@ ALIGNMENT = 8
 # The least of a matmul that is worth a tile of its own, in multiplications: one pass of 4 rows
 # through a 16 x 16 unit.
 MATMUL_GRAIN = 4 * 16 * 16
-# Products are added up in float32, or wider.
-PARTIAL_BYTES = 4
 
 
 def spread(size: int, target: Target) -> Footprint:
@@ -44,14 +42,25 @@ def kernel_blocks(kernel: Kernel, target: Target, proportion: float) -> Footprin
     """
     if kernel.has_vector or 0 in kernel.sizes:
         return Footprint(0, 1)
-    lhs, rhs, _ = (n * t.itemsize for n, t in zip(kernel.sizes, kernel.dtypes, strict=True))
-    partials = kernel.sizes[2] * max(PARTIAL_BYTES, kernel.dtypes[2].itemsize)
-    tiles = kernel_tiles(kernel, target)
-    # Cutting n sends the left operand to more tiles, m the right one, and k makes more partials.
-    sizes, limits = (lhs * kernel.overlap, rhs, partials), (kernel.n, kernel.m, kernel.k)
-    needed = _least_traffic(sizes, limits, tiles / kernel.batch)
+    tiles, needed = kernel_tiles(kernel, target), _traffic(kernel, kernel.overlap, target)
+    if kernel.reads > kernel.overlap:
+        # A convolution is faster as a matmul on a copy of each window, if it has enough to compute
+        # to pay for sending those copies.
+        expanded = _traffic(kernel, kernel.reads, target)
+        rate = target.float16_flops if kernel.dtypes[0].itemsize <= 2 else target.float32_flops
+        flops = 2 * kernel.batch * kernel.m * kernel.k * kernel.n
+        needed = expanded if expanded / target.exchange_bandwidth <= flops / rate else needed
     each = _aligned(math.ceil(min(needed / tiles, proportion * target.bytes_per_tile)))
     return Footprint(each * tiles, tiles)
+
+
+def _traffic(kernel: Kernel, copies: float, target: Target) -> float:
+    """The bytes of all the blocks, if they hold so many `copies` of the left operand's elements."""
+    lhs, rhs, _ = (n * t.itemsize for n, t in zip(kernel.sizes, kernel.dtypes, strict=True))
+    # Cutting n sends the left operand to more tiles, m the right one, and k makes more partials.
+    sizes = lhs * copies, rhs, kernel.sizes[2] * kernel.partial_bytes
+    limits = kernel.n, kernel.m, kernel.k
+    return _least_traffic(sizes, limits, kernel_tiles(kernel, target) / kernel.batch)
 
 
 def _least_traffic(sizes: Sequence[float], limits: Sequence[int], parts: float) -> float:

@@ -1,0 +1,95 @@
+"""A task as a chip runs it: views cost nothing, and a chain of elementwise ops is one loop."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from jipu.ir.primitives import ELEMENTWISE, VIEWS
+from jipu.machines.flat import Flat, FlatOp
+
+# A static slice names some of its operand's elements where they lie.
+SLICES = frozenset({"slice", "split", "unstack"})
+# These make each element from at most one of each operand.
+_STREAMING = ELEMENTWISE | VIEWS | {"random_bits", "dynamic_slice", "dynamic_update_slice"}
+
+
+class Step(NamedTuple):
+    """One op, or several that are done element by element in one loop."""
+
+    nodes: tuple[FlatOp, ...]
+    reads: tuple[int, ...]  # the buffers, not their views
+    writes: tuple[int, ...]  # those that outlast it
+
+
+def bases_of(flat: Flat, spare: Collection[int]) -> list[int]:
+    """For each value, the one whose memory it is.
+
+    A slice is a view only of an input that stays, since any other could be freed once it is copied.
+    """
+    results, bases = set(flat.outputs), list(range(len(flat.avals)))
+    for node in flat.nodes:
+        if node.name in VIEWS | SLICES:
+            base = bases[node.inputs[0]]
+            if node.name in VIEWS or (base < flat.input_count and base not in spare):
+                for value in set(node.outputs) - results:
+                    bases[value] = base
+    return bases
+
+
+def steps_of(flat: Flat, bases: Sequence[int]) -> list[Step]:
+    working = [n for n in flat.nodes if not n.outputs or any(bases[v] == v for v in n.outputs)]
+    groups = [group for run in _runs(working, flat, bases) for group in _chains(run, bases)]
+    last_read = {bases[v]: t for t, nodes in enumerate(groups) for n in nodes for v in n.inputs}
+    last_read.update(dict.fromkeys(flat.outputs, len(groups)))
+    steps = []
+    for time, nodes in enumerate(groups):
+        made = dict.fromkeys(v for node in nodes for v in node.outputs if bases[v] == v)
+        reads = dict.fromkeys(bases[value] for node in nodes for value in node.inputs)
+        writes = (value for value in made if last_read.get(value) != time)
+        steps.append(Step(nodes, tuple(v for v in reads if v not in made), tuple(writes)))
+    return steps
+
+
+def _runs(nodes: Sequence[FlatOp], flat: Flat, bases: Sequence[int]) -> Iterator[list[FlatOp]]:
+    """Consecutive ops that stream over equally many elements. Ops on scalars go ahead of them."""
+    run: list[FlatOp] = []
+    length, made = None, set()
+    for node in nodes:
+        values = (*node.inputs, *node.outputs)
+        if all(flat.avals[value].size <= 1 and bases[value] not in made for value in values):
+            yield [node]
+            continue
+        own = None
+        if node.name in _STREAMING:
+            is_update = node.name == "dynamic_update_slice"
+            own = flat.avals[node.inputs[1] if is_update else node.outputs[0]].size
+        if own is None or own != length:
+            yield run
+            run, made = [], set()
+        run.append(node)
+        made.update(node.outputs)
+        length = own
+    yield run
+
+
+def _chains(run: Sequence[FlatOp], bases: Sequence[int]) -> list[tuple[FlatOp, ...]]:
+    """The parts of `run` that pass values to one another, each where its last op stands."""
+    later = list(range(len(run)))
+
+    def last(position: int) -> int:
+        while later[position] != position:
+            later[position] = later[later[position]]
+            position = later[position]
+        return position
+
+    makers: dict[int, int] = {}
+    for position, node in enumerate(run):
+        for maker in (makers[bases[value]] for value in node.inputs if bases[value] in makers):
+            later[last(maker)] = position
+        makers.update(dict.fromkeys(node.outputs, position))
+    chains = defaultdict(list)
+    for position, node in enumerate(run):
+        chains[last(position)].append(node)
+    return [tuple(chains[end]) for end in sorted(chains)]
