@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 import jipu
-from benchmarks import published
+from benchmarks import published, shipped
 from benchmarks.transformer import OPTIMIZER, Transformer
 from jipu.analyse.levels import Levels
 from jipu.ir.cost import size_bytes
@@ -129,6 +129,15 @@ def show_published() -> None:
         print(f"{name:40}{fullest:>4.0%} of a tile{'fits' if fits else 'too large':>14}")
 
 
+def show_shipped() -> None:
+    print(f"\n{'Training on MK2':16}{'overflow':>10}{'published':>11}  each IPU's fullest tile")
+    for name, (report, published_ipus) in shipped.OVERFLOWS.items():
+        memories = report().memory
+        ipus = [memory.ipu for memory in memories if not memory.fits]
+        shares = " ".join(f"{m.max_tile / m.bytes_per_tile:.0%}" for m in memories)
+        print(f"{name:16}{ipus!s:>10}{published_ipus!s:>11}  {shares}", flush=True)
+
+
 def show_xla() -> None:
     print(f"\n{f'Bytes per device, JAX {jax.__version__}':40}{'model':>14}{'XLA':>14}{'error':>9}")
     for name, case in CASES.items():
@@ -137,7 +146,7 @@ def show_xla() -> None:
                 print(_row(f"{name}, {recompute}, IPU {ipu}", *pair), flush=True)
 
 
-PARTS = {"published": show_published, "xla": show_xla}
+PARTS = {"published": show_published, "shipped": show_shipped, "xla": show_xla}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -55,6 +55,7 @@ def filter_value_and_grad(
     out_axes: Any = 0,
     reduce: str = "mean",
     reduce_grads: Any = None,
+    accumulate_dtype: Any = None,
     collect: Any = ...,
     **left_out: Any,
 ) -> Callable[..., Any]:
@@ -79,7 +80,7 @@ def filter_value_and_grad(
     refuse_keywords("jipu.equinox.filter_value_and_grad", left_out, LEFT_OUT_OF_GRAD | others)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        gradient = 0, has_aux, reduce, reduce_grads
+        gradient = 0, has_aux, reduce, reduce_grads, accumulate_dtype
         loop = MicroBatched(function, micro_batches, in_axes, out_axes, collect, None, *gradient)
 
         @functools.wraps(function, updated=())

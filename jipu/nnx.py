@@ -76,6 +76,7 @@ def value_and_grad(
     out_axes: Any = 0,
     reduce: str = "mean",
     reduce_grads: Any = None,
+    accumulate_dtype: Any = None,
     collect: Any = ...,
     **left_out: Any,
 ) -> Callable[..., Any]:
@@ -101,7 +102,7 @@ def value_and_grad(
     positions = wrt[0].argnum if is_one else tuple(x.argnum for x in wrt)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        gradient = positions, has_aux, reduce, reduce_grads
+        gradient = positions, has_aux, reduce, reduce_grads, accumulate_dtype
         loop = MicroBatched(function, micro_batches, in_axes, out_axes, collect, None, *gradient)
 
         @functools.wraps(function, updated=())

@@ -77,6 +77,9 @@ class Options:
             and partial sums may take; a number, or one for each IPU of a replica.
         shard_optimizer_state: Whether state that only the update reads is split over the replicas.
         offload_optimizer_state: Whether that state is kept in host memory between updates.
+        offload_weights: Whether weights and gradient sums are kept in host memory. Each is fetched
+            just ahead of its use, so a model that is larger than its device runs layer by layer.
+        offload_stashes: Whether what waits for a backward pass is kept there.
         auto_partition: A number of IPUs for each replica, over which jipu cuts the model itself.
             Marks are kept. A stage that does not fit recomputes more, unless `recompute` is given.
         mesh: A `Mesh`, or for a report an `AbstractMesh`. Its axis "stage" indexes IPUs, and an
@@ -99,6 +102,8 @@ class Options:
     available_memory_proportion: float | Sequence[float] = 0.6
     shard_optimizer_state: bool = False
     offload_optimizer_state: bool = False
+    offload_weights: bool = False
+    offload_stashes: bool = False
     auto_partition: int | None = None
     mesh: Mesh | AbstractMesh | None = None
 

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jipu.lower.calls import Call, Handover, Lowered
+from jipu.lower.calls import Call, Handover, Lowered, Turns, distinct_calls
+from jipu.lower.donation import chunks_of, in_place
+from jipu.lower.fetching import direction
 from jipu.plan.types import Exchange, Run, Task, Transfer
 
 
@@ -37,7 +39,7 @@ class Levels:
         self._frees_arguments = frees_arguments
         self._at_start = [*range(lowered.plan.argument_count), *lowered.plan.constants]
         self._callers = set(self._at_start)
-        self._steps = list(lowered.dispatched(most_steps=1))
+        self._steps = _prefetching(lowered)
 
     @functools.cached_property
     def curves(self) -> dict[int, list[Moment]]:
@@ -66,13 +68,22 @@ class Levels:
             copies.update(dict.fromkeys(calls[key].instruction.outputs, count))
             copies.subtract(dict.fromkeys(self._freed(calls[key]), count))
         if time >= 0:
-            copies.update(_allocated(self._steps[time][0]))
+            copies.update(self._allocated(self._steps[time][0]))
         return +copies
+
+    def staged(self, exchange: Exchange) -> int:
+        """The bytes that a sum in place copies while it runs."""
+        places = in_place(exchange, self._lowered) if exchange.how == "sum" else ()
+        size = sum(self._sizes[exchange.outputs[i]] for i in places)
+        return min(size, 2 * size // chunks_of(size, len(exchange.inputs)))
 
     def _during(self, call: Call) -> Counter[int]:
         if isinstance(run := call.instruction, Run):
             return Counter(dict.fromkeys(run.task.stage.ipus, self._extra(run.task)))
-        return self._by_ipu(_allocated(call))
+        during = self._by_ipu(self._allocated(call))
+        if isinstance(run, Exchange) and (copied := self.staged(run)):
+            during.update(dict.fromkeys(self._lowered.plan.ipus_of(run), copied))
+        return during
 
     def _freed(self, call: Call) -> list[int]:
         """The caller holds an argument to the end, unless it is donated and its memory is taken."""
@@ -91,11 +102,34 @@ class Levels:
                 totals[ipu] += self._sizes[slot]
         return totals
 
+    def _allocated(self, call: Call) -> Sequence[int]:
+        each, taken = call.instruction, call.spare
+        if isinstance(each, Exchange) and each.is_view:
+            return ()
+        if isinstance(each, Run | Transfer | Exchange):
+            taken = frozenset(in_place(each, self._lowered) if isinstance(each, Exchange) else ())
+        return [slot for position, slot in enumerate(each.outputs) if position not in taken]
 
-def _allocated(call: Call) -> Sequence[int]:
-    outputs = call.instruction.outputs
-    if isinstance(call.instruction, Exchange) and call.instruction.is_view:
-        return ()
-    if isinstance(call.instruction, Run | Transfer | Exchange):
-        return outputs
-    return [slot for position, slot in enumerate(outputs) if position not in call.spare]
+
+def _prefetching(lowered: Lowered) -> list[tuple[Call, int | None]]:
+    """The step's calls, with each fetch ahead of the task that is still running when it is made."""
+    plan, steps = lowered.plan, lowered.dispatched(most_steps=1)
+    fetches = {
+        id(call): plan.buffers[call.instruction.outputs[0]].ipu
+        for call in distinct_calls(lowered.calls)
+        if direction(call.instruction, plan) == "fetch"
+    }
+    if not fetches:
+        return list(steps)
+    groups: list[list[tuple[Call, int | None]]] = []
+    running: dict[int | None, list[tuple[Call, int | None]]] = {}
+    for step in steps:
+        if (group := running.get(fetches.get(id(step[0])))) is not None:
+            group.insert(-1, step)
+            continue
+        groups.append([step])
+        if isinstance(each := step[0].instruction, Run):
+            running[each.task.stage.ipu] = groups[-1]
+        elif isinstance(each, Turns):
+            running.clear()
+    return [step for group in groups for step in group]

@@ -27,7 +27,7 @@ from jipu.machines.memory import Scratch, tile_bytes
 from jipu.mesh.grid import within_stage
 from jipu.mesh.propagate import on_one_device
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
-from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task
+from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task, Transfer
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
 
 _CURVE_POINTS = 200
@@ -108,11 +108,7 @@ class MemoryModel:
             max_tile=int(tiles.max()),
             bytes_per_tile=self._machine.bytes_per_tile,
             always_live=sum(buffer.bytes for buffer in buffers if buffer.always_live),
-            offloaded=sum(
-                self.size(b)
-                for b in self._plan.arguments
-                if b.placement.memory == "host" and ipu in b.placement.ipus
-            ),
+            offloaded=self._offloaded(ipu),
             peak=max(curve, key=lambda point: point.bytes),
             peak_source=origin.source if origin else "",
             by_category=by_category,
@@ -124,6 +120,21 @@ class MemoryModel:
     def primitives_without_rule(self) -> tuple[str, ...]:
         nodes = (node for flat in self.flats.values() for node in flat.walk())
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
+
+    def _offloaded(self, ipu: int) -> int:
+        """Weights and state in host memory, and the most that sums and stashes take there."""
+        hosted = (b for b in self._plan.arguments if b.placement.memory == "host")
+        resting = sum(self.size(b) for b in hosted if ipu in b.placement.ipus and b.role != "input")
+        curve = self._host_curves[ipu] if self._host_curves else ()
+        return resting + max((moment.bytes for moment in curve), default=0)
+
+    @functools.cached_property
+    def _host_curves(self) -> dict[int, list[Moment]]:
+        sizes = [
+            self.size(b) if b.placement.memory == "host" and b.role in ("sum", "stash") else 0
+            for b in self._plan.buffers
+        ]
+        return Levels(self.lowered, sizes, lambda _: 0, True).curves if any(sizes) else {}
 
     def _on_one_device(self) -> dict[Program, Flat]:
         """Each program with the shapes of its shards, in a task that runs it."""
@@ -161,6 +172,9 @@ class MemoryModel:
             copies.subtract(set(run.outputs) - {run.outputs[i] for i in peak.made})
             copies.subtract(run.inputs[i] for i in peak.freed)
             blocks += peak.blocks
+        elif moment.call and isinstance(exchange := moment.call.instruction, Exchange):
+            staged = self._machine.footprint(self._levels.staged(exchange))
+            blocks.append(Scratch(staged, "temporaries", "sum over replicas"))
         return sorted(
             s for s in copies.elements() if ipu in self._plan.buffers[s].placement.ipus
         ), blocks
@@ -168,7 +182,10 @@ class MemoryModel:
     def _code(self, ipu: int) -> Iterator[Scratch]:
         plan = self._plan
         programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
-        ends = (*plan.arguments, *(plan.buffers[slot] for slot in plan.results))
+        # The same code brings each micro-batch that is fed.
+        fed = (i.outputs[0] for i in plan.walk() if isinstance(i, Transfer) and i.how == "feed")
+        given = (slot for slot in range(plan.argument_count) if slot not in plan.fed)
+        ends = [plan.buffers[slot] for slot in (*given, *fed, *plan.results)]
         streamed = sum(self.size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
         for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
             yield Scratch(part, "code", name)

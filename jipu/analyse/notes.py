@@ -87,6 +87,11 @@ def _no_state(plan: Plan, options: Options) -> Iterator[str]:
         for name in ("shard_optimizer_state", "offload_optimizer_state"):
             if getattr(options, name):
                 yield f"{name} finds no state: no argument that only an update reads comes back."
+    if options.offload_weights and all(buffer.role != "weight" for buffer in plan.arguments):
+        yield "offload_weights finds no weights among the arguments. Closed-over arrays stay put."
+    is_parked = (b.role == "stash" and b.placement.memory == "host" for b in plan.buffers)
+    if options.offload_stashes and not any(is_parked):
+        yield "offload_stashes finds nothing that waits for a backward pass of a micro-batch."
 
 
 def _idle_ipus(plan: Plan, loops: Sequence[Pipeline]) -> Iterator[str]:

@@ -142,7 +142,9 @@ class TimeModel:
             transfers = [each for each in action if isinstance(each, Transfer)]
             working = sum(self._program(each) for each in action if is_program(each))
             fetching = sum(self._transfer(each) for each in transfers if self._is_with_host(each))
-            durations[lane] = max(working, fetching)
+            # XLA's devices copy while they compute. An IPU's tiles do one or the other.
+            overlaps = isinstance(self._rates, KernelRates)
+            durations[lane] = max(working, fetching) if overlaps else working + fetching
             read = dict.fromkeys(slot for each in action for slot in each.inputs)
             delays[awaiting(lane)] += sum(arrivals.pop(slot, 0.0) for slot in read)
             sent = (each for each in transfers if not self._is_with_host(each))

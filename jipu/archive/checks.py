@@ -32,6 +32,8 @@ def check_plan(plan: Plan) -> None:
         match each:
             case Run():
                 _check_run(each, inputs, outputs)
+            case Transfer() if each.how != "transfer":
+                _check_part(each, inputs, outputs)
             case Transfer():
                 fits = len(inputs) == 1 and _types(inputs) == _types(outputs)
                 _require(fits, "a transfer changes a type")
@@ -104,6 +106,23 @@ def _check_run(run: Run, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) ->
         _require(len(set(side)) == len(reuse), "a buffer is reused twice")
 
 
+def _check_part(how: Transfer, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+    buffers, axis = [*inputs, *outputs], how.axis
+    fits = len(outputs) == 1 and (len(inputs) == 1 or (how.how == "join" and len(inputs) > 1))
+    fits = fits and len({buffer.aval.dtype for buffer in buffers}) == 1
+    fits = fits and all(x.placement.memory == "host" and axis < x.aval.ndim for x in inputs)
+    _require(fits, f"a {how.how} does not fit its buffers")
+    whole, made = inputs[0].aval, outputs[0].aval
+    if how.how == "feed":
+        fits = made.size * whole.shape[axis] == whole.size * how.rows > 0
+    else:
+        others = {(x.aval.ndim, *x.aval.shape[:axis], *x.aval.shape[axis + 1 :]) for x in buffers}
+        fits = len(others) == len({buffer.placement for buffer in buffers}) == 1
+        room = sum(x.aval.shape[axis] for x in inputs) - how.start
+        fits = fits and (room == made.shape[axis] or (how.how == "cut" and room > made.shape[axis]))
+    _require(fits, f"a {how.how} does not fit its buffers")
+
+
 def _check_exchange(
     how: str, inputs: Sequence[Buffer], outputs: Sequence[Buffer], replicas: int
 ) -> None:
@@ -138,3 +157,15 @@ def _check_loop(loop: Iterate, plan: Plan) -> None:
         kinds = {*_types(buffers)}, {buffer.placement for buffer in buffers}
         _require(all(len(kind) == 1 for kind in kinds), "a carry changes its type or placement")
         _require(loop.pipeline is None or carry.after in made, "no action makes a carry")
+    for each in itertools.chain(*loop.actions.values()):
+        if isinstance(each, Transfer) and each.how == "feed":
+            rows = plan.buffers[each.inputs[0]].aval.shape[each.axis : each.axis + 1]
+            fits = rows == (loop.trips * plan.replicas * each.rows,) and loop.pipeline is not None
+            _require(fits and each.inputs[0] < plan.argument_count, "a feed does not fit its loop")
+    befores = {carry.before for carry in loop.carries}
+    for slot, before in loop.relays:
+        is_known = loop.pipeline is not None and slot in made and before in befores
+        _require(is_known, "a relay is not from an action to a carry")
+        buffers = [plan.buffers[slot], plan.buffers[before]]
+        kinds = {*_types(buffers)}, {buffer.placement for buffer in buffers}
+        _require(all(len(kind) == 1 for kind in kinds), "a relay changes its type or placement")

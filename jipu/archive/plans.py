@@ -31,6 +31,7 @@ from jipu.plan.types import (
 )
 
 _EXCHANGES = ("sum", "gather", "scatter", "stack", "unstack", "reshard")
+_PART = ("axis", "start", "rows")  # what a transfer says if it is not of one whole buffer
 
 
 def encode_plan(path: str, plan: Plan, platforms: Sequence[str], blobs: Blobs) -> dict[str, Any]:
@@ -79,7 +80,9 @@ class _Encoder:
                 entry = {"do": "run", "task": self._task(instruction, plan)}
                 entry["micro_batch"] = instruction.micro_batch
             case Transfer():
-                entry = {"do": "transfer"}
+                entry = {"do": instruction.how}
+                if instruction.how != "transfer":
+                    entry |= {name: int(getattr(instruction, name)) for name in _PART}
             case Exchange() if instruction.how in _EXCHANGES:
                 entry = {"do": instruction.how}
             case Wait():
@@ -101,6 +104,7 @@ class _Encoder:
                 for lane, action in loop.actions.items()
             ],
             "carries": loop.carries,
+            "relays": loop.relays,
             "pipeline": self._blobs.add(pipeline) if pipeline else None,
             "while": loop.is_while,
             "in_flight": int(loop.in_flight),
@@ -214,6 +218,8 @@ class _Decoder:
                 return Run(pick(self._tasks, entry["task"]), inputs, outputs, part)
             case "transfer":
                 return Transfer(inputs, outputs)
+            case "feed" | "cut" | "join" as how:
+                return Transfer(inputs, outputs, how, *(whole_number(entry[key]) for key in _PART))
             case how if how in _EXCHANGES:
                 return Exchange(how, inputs, outputs)
             case "wait":
@@ -237,7 +243,8 @@ class _Decoder:
                 raise ValueError("a loop's actions are not its schedule's")
         carries = tuple(Carry(*map(whole_number, carry)) for carry in entry["carries"])
         is_while, in_flight = bool(entry.get("while")), whole_number(entry.get("in_flight", 0))
-        return Iterate(trips, actions, carries, pipeline, is_while=is_while, in_flight=in_flight)
+        relays = tuple((whole_number(a), whole_number(b)) for a, b in entry.get("relays", ()))
+        return Iterate(trips, actions, carries, pipeline, 1, is_while, in_flight, relays)
 
     def _task(self, entry: Mapping[str, Any]) -> Task:
         return Task(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
+from jax.ad_checkpoint import Offloadable
 from jax.extend.core import Primitive, primitives
 
 from jipu import compat
@@ -48,7 +49,7 @@ def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[
             pieces += _layers(run, policy_for(mode))
         else:
             pieces.append(Piece(run, policy_for(mode)))
-    if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1]):
+    if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1], mode):
         pieces[-1] = replace(pieces[-1], policy=None)
     return pieces
 
@@ -110,6 +111,11 @@ def _layers(ops: tuple[Op, ...], policy: Callable[..., Any] | None) -> list[Piec
     return [piece for piece in (*pieces, Piece(ops[done:], policy)) if piece.ops]
 
 
-def _recomputing_saves_memory(final: Piece) -> bool:
+def _recomputing_saves_memory(final: Piece, mode: Recompute) -> bool:
     """Whether to recompute the model's final piece, whose backward pass follows at once."""
-    return final.is_layer or final.ops[0].checkpoint is not None
+    if final.is_layer or final.ops[0].checkpoint is not None:
+        return True
+    return callable(mode) and any(
+        isinstance(_ask(mode, op.primitive, *(x.aval for x in op.inputs), **op.params), Offloadable)
+        for op in final.ops
+    )

@@ -13,7 +13,7 @@ from jipu.ir.ops import Atom, Op, copy_op, rewire, variables
 
 def just_in_time(ops: Sequence[Op]) -> list[Op]:
     """`ops` with each recomputation moved down to its first reader."""
-    waiting = _Waiting(op for op in ops if op.phase == "recompute" and not op.effects)
+    waiting = Waiting(op for op in ops if op.phase == "recompute" and not op.effects)
     ordered = []
     for op in ops:
         if op.phase != "recompute" or op.effects:
@@ -40,7 +40,7 @@ def recompute_instead(
         if varying.isdisjoint(op.outputs) or not (is_boundary or wanted.isdisjoint(op.outputs)):
             repeatable.append(op)
             wanted.update(variables(op.inputs))
-    waiting = _Waiting(reversed(repeatable))
+    waiting = Waiting(reversed(repeatable))
     names: dict[Var, Atom] = {}
     rewritten = []
     for block in blocks:
@@ -66,7 +66,7 @@ def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
             fixed.update(op.outputs)
     if not any(has_contraction(op) for op in again if fixed.isdisjoint(op.outputs)):
         return block
-    waiting = _Waiting(op for op in again if not fixed.isdisjoint(op.outputs))
+    waiting = Waiting(op for op in again if not fixed.isdisjoint(op.outputs))
     names: dict[Var, Atom] = {}
     ops = []
     for op in block:
@@ -76,7 +76,7 @@ def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
     return ops
 
 
-class _Waiting:
+class Waiting:
     """Ops that are handed out once, when something first needs them."""
 
     def __init__(self, ops: Iterable[Op]) -> None:

@@ -122,6 +122,7 @@ class Result:
     # For carried state: the binder that has `value` in the next micro-batch, and the user's name.
     replaces: Var | None = None
     name: str = ""
+    is_mean: bool = False  # whether its "sum" is kept as a running mean
 
 
 @dataclass(frozen=True, eq=False)

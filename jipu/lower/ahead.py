@@ -67,6 +67,7 @@ def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
     def taking_over(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
         for each in instructions:
             is_cut = isinstance(each, Exchange) and each.how == "unstack"
+            is_cut = is_cut and buffers[each.inputs[0]].placement.memory == "device"
             if isinstance(each, Iterate):
                 actions = {lane: tuple(taking_over(a)) for lane, a in each.actions.items()}
                 each = replace(each, actions=actions)

@@ -10,7 +10,7 @@ from jipu.ir.cost import size_bytes
 from jipu.lower.compose import Composer
 from jipu.lower.devices import DeviceMap
 from jipu.machines.machine import Rates
-from jipu.plan.types import Buffer, Iterate, Pipeline, Run
+from jipu.plan.types import Buffer, Carry, Iterate, Pipeline, Run, Transfer
 
 # Bundles keep more micro-batches in flight than a report says, so they may add only this much.
 _NEGLIGIBLE_BYTES = 8 << 20
@@ -20,10 +20,16 @@ _BUNDLES_A_STAGE = 2
 
 def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates) -> Iterate:
     """`loop`, or one of fewer trips that does the same. It restacks the `composer`'s buffers."""
-    buffers, carried = composer.buffers, {slot for carry in loop.carries for slot in carry}
+    carries = [*loop.carries, *(Carry(old, old, new, old) for new, old in loop.relays)]
+    buffers, carried = composer.buffers, {slot for carry in carries for slot in carry}
     body = [each for action in loop.actions.values() for each in action]
     own = [slot for each in body for slot in each.outputs if slot not in carried]
     if loop.pipeline is None or not _can_bundle(loop, loop.pipeline):
+        return loop
+    if any(buffers[slot].placement.memory == "host" for slot in (*own, *carried)):
+        return loop
+    copies = (each for each in body if isinstance(each, Transfer) and each.how != "feed")
+    if any(each.inputs[0] in loop.invariants for each in copies):  # a weight that is fetched
         return loop
     in_flight = sum(size_bytes(buffers[slot].aval) for slot in own) * _depth(loop.pipeline)
     size = _best_size(loop, 1 + _NEGLIGIBLE_BYTES // max(1, in_flight), devices, rates)
@@ -31,7 +37,7 @@ def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates)
         return loop
     actions = {
         lane: tuple(
-            composer.bundle(each, size, set(own), loop.carries) if isinstance(each, Run) else each
+            composer.bundle(each, size, set(own), carries) if isinstance(each, Run) else each
             for each in action
         )
         for lane, action in loop.actions.items()
@@ -40,7 +46,7 @@ def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates)
         buffers[slot] = _stacked(buffers[slot], size)
     trips = loop.trips // size
     pipeline = replace(loop.pipeline, schedule=loop.pipeline.schedule.first(trips))
-    return Iterate(trips, actions, loop.carries, pipeline, size)
+    return replace(loop, trips=trips, actions=actions, pipeline=pipeline, bundle=size)
 
 
 def _can_bundle(loop: Iterate, pipeline: Pipeline) -> bool:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from jipu.lower.calls import Call, distinct_calls
+from jipu.lower.calls import Call, Lowered, distinct_calls
 from jipu.lower.devices import DeviceMap
 from jipu.machines.memory import Interface
 from jipu.mesh.grid import within_stage
-from jipu.plan.types import Plan, Run, Task
+from jipu.options import REPLICA_AXIS
+from jipu.plan.types import Exchange, Plan, Run, Task
+
+_CHUNK, _MOST_CHUNKS = 1 << 20, 16
 
 
 def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> dict[Task, Interface]:
@@ -37,3 +40,24 @@ def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> di
         return Interface(free, reuse, *split)
 
     return {task: interface(run, spare[key]) for task, (run, key) in runs.items()}
+
+
+def chunks_of(size: int, operands: int) -> int:
+    """In how many chunks replicas add up an array in place, with so many `operands` in the call.
+
+    XLA holds a copy of what it sums, and of two chunks if it takes them in turn.
+    """
+    return min(_MOST_CHUNKS, size // _CHUNK) if operands == 1 and size >= 4 * _CHUNK else 1
+
+
+def in_place(exchange: Exchange, lowered: Lowered) -> list[int]:
+    """The positions at which an exchange's result takes the memory of its operand.
+
+    A plan makes a total, or the replicas' shares of a batch, for that exchange alone.
+    """
+    devices, buffers = lowered.devices, lowered.plan.buffers
+    if exchange.how not in ("sum", "scatter") or not 1 < devices.width == devices.replicas:
+        return []
+    whole = exchange.outputs if exchange.how == "sum" else exchange.inputs
+    is_split = [any(REPLICA_AXIS in names for names in buffers[s].placement.spec) for s in whole]
+    return [i for i, split in enumerate(is_split) if split == (exchange.how == "scatter")]

@@ -11,6 +11,7 @@ from jipu.ir.cost import total_work
 from jipu.lower.bundle import bundled
 from jipu.lower.compose import Composer
 from jipu.lower.devices import DeviceMap
+from jipu.lower.relays import handing_back, reading_carries
 from jipu.machines.machine import Machine
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_readers
 
@@ -60,12 +61,12 @@ class _Joiner:
             lane: self.block(action, [*afters, *(s for s, by in readers.items() if by != {lane})])
             for lane, action in loop.actions.items()
         }
-        loop = replace(loop, actions=actions)
+        loop = reading_carries(replace(loop, actions=actions))
         if not self._joins_loops:
-            return loop
+            return handing_back(loop)
         if not loop.pipeline and self._is_one_call(loop):
             return self.composer.loop(loop, _spans_ipus(_runs(loop)))
-        return bundled(loop, self.composer, self._devices, self._machine.rates)
+        return handing_back(bundled(loop, self.composer, self._devices, self._machine.rates))
 
     def _is_one_call(self, loop: Iterate) -> bool:
         """IPUs that share a device cannot overlap, so they gain nothing from separate calls."""
@@ -87,8 +88,8 @@ class _Joiner:
 
     def _cut(self, runs: list[Run]) -> list[list[Run]]:
         """As many calls as are free, since like layers in like calls are compiled only once."""
-        is_outer = runs[0].task.kind == "outer"
-        most = 1 if _spans_ipus(runs) else self._free_calls(runs) + is_outer * self._beside_loops
+        bonus = self._beside_loops if runs[0].task.kind == "outer" else 0
+        most = 1 if _spans_ipus(runs) else self._free_calls(runs) + bonus
         repeats = [list(like) for _, like in itertools.groupby(runs, lambda run: run.task.program)]
         calls, layers = [runs], 1
         while 2 * layers <= max(map(len, repeats)):

@@ -6,20 +6,23 @@ devices, so sent sooner or later it would keep one of them from its other work.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jipu.ir.cost import size_bytes
 from jipu.lower.calls import Drain, Enqueue, Handover, is_program
 from jipu.lower.devices import DeviceMap
+from jipu.lower.fetching import direction, in_phases
 from jipu.lower.laps import PAUSE, with_locks, with_pauses
 from jipu.machines.machine import Machine, Rates
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, simulate
 
-# A block is a lane's tasks (False) or the transfers that follow them (True); None ends a trip.
-BlockName: TypeAlias = tuple[Lane, bool] | None
+# A block is a lane's tasks from some share of its time on, or at 1, the transfers to other IPUs
+# that follow them. None ends a trip.
+BlockName: TypeAlias = tuple[Lane, float] | None
 
 # The host keeps this many actions queued on a device: enough that it never idles, and few enough
 # that the buffers of queued work stay a constant.
@@ -42,7 +45,17 @@ class Pacer:
         )
         self._longest = machine.longest_queue if widest > 1 else None
 
-    def guarded(self, instructions: Iterable[Instruction]) -> list[Any]:
+    def guarded(self, instructions: Sequence[Any]) -> list[Any]:
+        """`instructions`, with the waits among them."""
+        return [each for phase in self.phases(instructions) for each in phase]
+
+    def phases(self, instructions: Sequence[Any]) -> list[list[Any]]:
+        return list(map(self._limited, in_phases(instructions, self._plan, self._devices)))
+
+    def is_send(self, instruction: Any) -> bool:
+        return isinstance(instruction, Transfer) and not direction(instruction, self._plan)
+
+    def _limited(self, instructions: Iterable[Any]) -> list[Any]:
         """`instructions`, never queueing more programs than the machine allows."""
         done: list[Any] = []
         for each in instructions:
@@ -92,15 +105,23 @@ def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
     blocks: dict[BlockName, list[Any]] = {}
     for lane, action in loop.actions.items():
         end = len(action)
-        while loop.pipeline and end and isinstance(action[end - 1], Transfer):
+        while loop.pipeline and end and pacer.is_send(action[end - 1]):
             end -= 1
         before, after = waits.get(lane, ([], []))
-        blocks[lane, False] = [*before, *pacer.guarded(action[:end]), *after]
-        if own := [c for c in loop.carries if not loop.pipeline or makers[c.after] == lane]:
-            _, befores, afters, _ = zip(*own, strict=True)
-            blocks[lane, False].append(Handover(afters, befores))
+        # The host waits between an action's phases, so other IPUs' must come between them too.
+        phases = pacer.phases(action[:end]) if loop.pipeline else [pacer.guarded(action)]
+        phases[0][:0] = before
+        phases[-1] += after
+        own = [c for c in loop.carries if not loop.pipeline or makers[c.after] == lane]
+        last_use = {s: n for n, p in enumerate(phases) for i in p for s in (*i.inputs, *i.outputs)}
+        for number, phase in enumerate(phases):
+            ending = [c for c in own if number == max(last_use.get(s, 0) for s in c[1:3])]
+            if ending:
+                _, befores, afters, _ = zip(*ending, strict=True)
+                phase.append(Handover(afters, befores))
+            blocks[lane, number / len(phases)] = phase
         if action[end:]:
-            blocks[lane, True] = list(action[end:])
+            blocks[lane, 1] = list(action[end:])
     return blocks
 
 
@@ -123,12 +144,14 @@ def turn_order(
     if loop.pipeline is None:
         return None
     numbers = {name: number for number, name in enumerate(names)}
-    events = []
+    events, shares = [], defaultdict(list)
+    for lane, share in filter(None, names):
+        shares[lane].append((share, numbers[lane, share]))
     spans = simulate(loop.pipeline.schedule, _costs(loop, rates)).spans
     for (kind, stage, trip), span in spans.items():
-        for is_send in False, True:
-            if (block := numbers.get(((kind, stage), is_send))) is not None:
-                events.append((span[is_send], block, trip * loop.bundle))
+        for share, block in shares[kind, stage]:
+            time = span[1] if share == 1 else min(span[1], span[0] + share * (span[1] - span[0]))
+            events.append((time, block, trip * loop.bundle))
     events.sort(key=lambda event: event[0])  # ties keep the order of what depends on what
     order = [(block, trip) for _, block, trip in events]
     if None not in numbers:

@@ -47,7 +47,7 @@ def without_idle_transfers(plan: Plan, devices: DeviceMap) -> Plan:
                 done.append(replace(each, actions=actions, carries=carries))
                 continue
             each = each._replace(inputs=tuple(same.get(slot, slot) for slot in each.inputs))
-            if isinstance(each, Transfer) or (isinstance(each, Exchange) and each.how == "reshard"):
+            if isinstance(each, Transfer | Exchange) and each.how in ("transfer", "reshard"):
                 pairs = dict(zip(each.outputs, each.inputs, strict=True))
                 same.update(pair for pair in pairs.items() if is_idle(*pair))
                 if not (pairs := {new: old for new, old in pairs.items() if new not in same}):

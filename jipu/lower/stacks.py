@@ -46,6 +46,8 @@ def fold_stacks(plan: Plan, devices: DeviceMap) -> Plan:
         if (axis := stack.placement.stage_axis) is None:
             pairs = [(whole, part) for part in parts] if is_cut else [(parts[0], whole)]
             return [Transfer((source,), (target,)) for source, target in pairs]
+        if stack.placement.memory == "host":
+            return _on_host(is_cut, whole, parts, axis, stack.aval.shape[axis] // len(parts))
         near = tuple(range(len(buffers), len(buffers) + len(parts)))
         buffers.extend(replace(buffers[part], placement=Placement((stack.ipu,))) for part in parts)
         function = functools.partial(_split if is_cut else _join, axis, len(parts))
@@ -57,6 +59,13 @@ def fold_stacks(plan: Plan, devices: DeviceMap) -> Plan:
 
     instructions = tuple(folded(plan.instructions))
     return replace(plan, buffers=tuple(buffers), instructions=instructions)
+
+
+def _on_host(is_cut: bool, whole: int, parts: Any, axis: int, length: int) -> list[Instruction]:
+    """The host can put each piece where it belongs."""
+    if is_cut:
+        return [Transfer((whole,), (x,), "cut", axis, i * length) for i, x in enumerate(parts)]
+    return [Transfer(tuple(parts), (whole,), "join", axis)]
 
 
 def _split(axis: int, count: int, whole: Any) -> Any:

@@ -38,6 +38,9 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
     batch = set(jax.tree.leaves(args[-1:] if len(args) > 1 else ()))
 
     generates = any(isinstance(node, Scan) and node.in_flight for node in walk(step.region.ops))
+    is_training = any(isinstance(op, Op) and op.transposed for op in walk(step.region.ops))
+    if not has_loop and not is_training and updated <= batch & whole:
+        updated = set()  # a model's result is merely shaped like its input
 
     def role(var: Var) -> str:
         if generates and not has_loop:  # what comes back is a cache, and no weight

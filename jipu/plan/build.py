@@ -28,17 +28,21 @@ from jipu.partition.outer import partition_outer
 from jipu.partition.prune import prune
 from jipu.partition.roles import argument_roles
 from jipu.partition.rolled import split_all_stacks
+from jipu.plan.addends import with_sums_in
 from jipu.plan.drafts import Programs
+from jipu.plan.feeding import with_feeds
 from jipu.plan.iterate import write_loop
+from jipu.plan.labels import Hosting, Label, argument_labels, follow_splits
 from jipu.plan.loop import DraftedLoop, draft_loop
 from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import may_pack, pack
+from jipu.plan.peel import peel
 from jipu.plan.resting import Resting
-from jipu.plan.scan_sums import sum_inside_scans
 from jipu.plan.sharding import Sharder
+from jipu.plan.streaming import Streamer, side_by_side
 from jipu.plan.types import Carry, Iterate, Plan
-from jipu.plan.writer import Label, Writer
+from jipu.plan.writer import Writer
 from jipu.rewrite.patterns import rewrite
 from jipu.schedule.auto import Scheduler, auto_schedule
 from jipu.trace.step import Step
@@ -51,13 +55,16 @@ def build_plan(
     *,
     vjp: Differentiator | None = None,
     scheduler: Scheduler = auto_schedule,
+    sum_dtype: str | None = None,
 ) -> Plan:
     """`result_ipus` says where results should be made, by position, if nothing else decides.
 
-    Plans of one step may share a `vjp`. `scheduler` makes the schedule "auto".
+    Plans of one step may share a `vjp`. `scheduler` makes the schedule "auto". A `sum_dtype`
+    changes the numbers, so it is only for finding out what `accumulate_dtype` would save.
     """
     with tracing_on(options.mesh):
         region, homes = _partitioned(step, options, result_ipus or {})
+    region = with_sums_in(sum_dtype, region, homes) if sum_dtype else region
     stages = [
         *homes.values(),
         *(n.stage for n in walk(region.ops) if isinstance(n, Op) and n.stage),
@@ -65,21 +72,22 @@ def build_plan(
     ipus = 1 + max((ipu for stage in stages for ipu in stage.ipus), default=0)
     check_on_mesh(stages, options)
     check_ipus(ipus, options)
+    roles, successors = argument_roles(replace(step, region=region))
+    batch = [var for var, role in roles.items() if role == "input"] if options.target else []
+    with tracing_on(options.mesh):
+        region, fed = with_feeds(region, batch)
     step = replace(step, region=region)
-    roles, successors = argument_roles(step)
     specs = _given_specs(step, successors)
     constants, grid, sizes = dict(step.constants), grid_of(options.mesh), inner_axes(options.mesh)
     programs = Programs(options.outlining, "in_place" in options.patterns, grid)
-    labels, resting = (
-        _labels(step, roles, successors, options),
-        Resting(region, options.replicas, sizes),
-    )
+    labels = argument_labels(step, roles, successors, fed, options)
+    resting = Resting(region, options.replicas, sizes)
     # Only the writer needs to know which axis of a result the stages split.
     inner = {var: within_stage(spec) for var, spec in specs.items()}
     writer = Writer(programs, constants, labels, resting, ChainMap(specs, inner))
     sharder = Sharder(inner, homes, sizes)
     builder = _Builder(
-        options, homes, constants, writer, sharder, vjp or Differentiator(), scheduler
+        options, homes, constants, writer, sharder, vjp or Differentiator(), scheduler, fed
     )
     for var in step.arguments:
         writer.declare(var, writer.resting_place(var, homes[var].ipus))
@@ -123,34 +131,20 @@ def _given_specs(step: Step, successors: Mapping[int, int]) -> dict[Var, Spec]:
     return specs | {step.arguments[i]: spec for i, spec in step.in_specs.items()}
 
 
-def _labels(
-    step: Step, roles: Mapping[Var, str], successors: Mapping[int, int], options: Options
-) -> dict[Var, Label]:
-    """A label for each argument, and the same for the result that is its next value."""
-    labels = {}
-    for var, name in zip(step.arguments, step.names, strict=True):
-        is_state = roles[var] == "state"
-        is_split = is_state and options.shard_optimizer_state and options.replicas > 1
-        memory = "host" if is_state and options.offload_optimizer_state else "device"
-        labels[var] = Label(roles[var], name, is_split, memory)
-    for position, argument in successors.items():
-        label = labels[step.arguments[argument]]
-        if isinstance(result := step.region.outputs[position], Var) and label.role != "input":
-            labels.setdefault(result, label)
-    return labels
-
-
 class _Builder:
     def __init__(
         self,
         options: Options,
-        homes: Mapping[Var, Stage],
+        homes: dict[Var, Stage],
         constants: dict[Var, Any],
         writer: Writer,
         sharder: Sharder,
         vjp: Differentiator,
         scheduler: Scheduler,
+        fed: Mapping[Var, int],
     ) -> None:
+        self._fed = fed
+        self._hosting = Hosting(writer.labels, constants) if options.offload_weights else None
         self._options = options
         self._homes = homes
         self._constants = constants
@@ -167,7 +161,7 @@ class _Builder:
             if kind is Loop:
                 run = [node for loop in run for node in self._drafted(loop)]
             elif kind is Op:
-                self._sharder.outer(run)
+                self._follow(run)
             else:
                 for scan in run:
                     self._sharder.scan(scan)
@@ -190,23 +184,52 @@ class _Builder:
                 for scan in run:
                     self._write_scan(scan)
 
+    def _follow(self, ops: list[Op]) -> list[Op]:
+        """Notes how the results of outer ops are split, and where they rest."""
+        self._sharder.outer(ops)
+        if self._hosting:
+            self._hosting.outer(ops)
+        return ops
+
     def _drafted(self, loop: Loop) -> list[Op | DraftedLoop]:
         """The loop, with the outer ops that go before and after it."""
-        options, sharder = self._options, self._sharder
+        options, sharder, homes = self._options, self._sharder, self._homes
+        cutting: list[Op] = []
+        joining: list[Op] = []
         with tracing_on(options.mesh):
+            if self._hosting:
+                pairs = zip(loop.binders, loop.inputs, strict=True)
+                hosted = {b for b, x in pairs if self.writer.is_hosted(x) and b not in loop.sliced}
+                cutting, loop, joining = peel(loop, hosted, homes)
+                self._follow(cutting)
             loop = prepare_scans(loop, options)
             passes = differentiate(loop, options, self._vjp)
-        before, loop, passes, after = sharder.loop(loop, passes)
-        drafted = draft_loop(loop, passes, self._homes, options, self._constants, self._scheduler)
-        sharder.drafted(summing := sum_inside_scans(drafted, options.mesh is not None))
-        sharder.outer(after)
-        return [*before, *drafted.before, summing, *drafted.after, *after]
+        before, loop, passes, after = sharder.loop(loop, passes, self._fed)
+        if self._hosting:
+            self._hosting.loop(loop)
+        drafted = draft_loop(
+            loop, passes, homes, options, self._constants, self._scheduler, self._fed
+        )
+        sharder.drafted(drafted)
+        self.writer.labels.update(dict.fromkeys(drafted.scattered, Label("input", "", True)))
+        if self._hosting:
+            self._hosting.outer(drafted.after)
+        after = self._follow([*after, *joining])
+        return [*cutting, *before, *drafted.before, drafted, *drafted.after, *after]
 
     def _write_outer(self, ops: list[Op], keep: set[Var]) -> None:
-        drafts = outer_drafts(ops, self._options.outlining)
-        if self._options.outlining:
-            drafts = outline(drafts, self._constants)
-        self.writer.run_once(pack(drafts, keep) if may_pack(self._options.mesh) else drafts, keep)
+        options, writer = self._options, self.writer
+        follow_splits(ops, writer.labels, keep)
+        drafts = outer_drafts(ops, options.outlining, writer.is_for_host)
+        streamer = Streamer(writer, self._constants, drafts, keep, may_pack(options.mesh))
+        streamed, drafts = itertools.groupby(drafts, streamer.streams), []
+        for streams, group in streamed:
+            if streams:
+                drafts += side_by_side(list(map(streamer, group)))
+            else:
+                drafts += outline(list(group), self._constants) if options.outlining else group
+        hosted = (v for d in drafts for op in d.ops for v in op.outputs if writer.is_hosted(v))
+        writer.run_once(pack(drafts, {*keep, *hosted}) if may_pack(options.mesh) else drafts, keep)
         self.ops += (op for op in ops if not is_stacking(op))
 
     def _write_scan(self, scan: Scan) -> None:

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from jax.extend.core import Var
 
 from jipu.ir.convert import emit, identity_op, zeros_ops
+from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op
 from jipu.plan.actions import by_lane, waiting_values
 from jipu.plan.drafts import Draft, interfaces
+from jipu.plan.labels import Label
 from jipu.plan.loop import DraftedLoop
+from jipu.plan.offload import parked_after
 from jipu.plan.totals import Total
 from jipu.plan.types import Carry, Exchange, Instruction, Iterate
-from jipu.plan.writer import Label, Writer
+from jipu.plan.writer import Writer
 from jipu.schedule.actions import Lane
 from jipu.trace.loop_primitive import starting_total
+
+# Replicas add their totals up in about this many parts, since XLA may copy all that is in one.
+_BUCKETS = 16
+_SMALLEST_BUCKET = 1 << 20  # a smaller one is not worth a call
 
 
 def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
@@ -29,10 +38,18 @@ def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
     by_ipu = defaultdict(list)
     for total, last in loop.totals.items():
         by_ipu[total.stage.ipu].append(total)
-        label = Label("sum", _name_of(total, loop, writer))
-        writer.labels.update(dict.fromkeys((total.before, total.after, last), label))
-    zeroing = [Draft(own[0].stage, "outer", _starts(own)) for own in by_ipu.values()]
-    zeroing = [draft for draft in zeroing if draft.ops]
+        is_hosted = any(
+            writer.is_hosted(term.result.output) for term in total.terms if term.result.is_gradient
+        )
+        label = Label(
+            "sum", _name_of(total, loop, writer), memory="host" if is_hosted else "device"
+        )
+        writer.labels.update(dict.fromkeys((*total.values, last), label))
+    groups = []
+    for own in by_ipu.values():
+        groups.append([total for total in own if not writer.is_hosted(total.before)])
+        groups += _buckets([total for total in own if writer.is_hosted(total.before)], 0)
+    zeroing = [Draft(own[0].stage, "outer", ops) for own in groups if (ops := _starts(own))]
     writer.run_once(zeroing, {total.before for total in loop.totals}, per_replica)
 
     starts = {}
@@ -52,53 +69,87 @@ def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
         final = writer.declare(last, writer.buffers[before].placement, total.origin)
         carries[total] = Carry(initial, before, after, final)
     trips = loop.pipeline.schedule.chain.micro_batches
-    writer.instructions.append(Iterate(trips, actions, tuple(carries.values()), loop.pipeline))
+    relays = tuple((writer.slots[v], c.before) for t, c in carries.items() for v in t.between)
+    iterate = Iterate(trips, actions, tuple(carries.values()), loop.pipeline, relays=relays)
+    writer.instructions.append(iterate)
     for totals in by_ipu.values() if per_replica else ():
-        _combine_replicas(writer, {total: loop.totals[total] for total in totals if total.terms})
+        _combine_replicas(writer, loop, [total for total in totals if total.terms])
 
 
 def _write_actions(
     writer: Writer, loop: DraftedLoop, per_replica: bool
 ) -> dict[Lane, tuple[Instruction, ...]]:
     """Each action's tasks, and after them the transfers of what they make for other IPUs."""
-    stages, carried = loop.pipeline.stages, {total.after: total.before for total in loop.totals}
+    stages = loop.pipeline.stages
+    carried = {new: old for total in loop.totals for old, new in itertools.pairwise(total.values)}
     regions = dict(zip(loop.drafts, interfaces(loop.drafts, carried), strict=True))
     turns_at_once = loop.pipeline.schedule.turns_at_once
     waiting = waiting_values(by_lane(loop.drafts), len(stages) - 1, turns_at_once)
-    writer.stashed = {(var, stages[position].ipu) for var, position in waiting}
-    made = {var for region in regions.values() for var in region.outputs}
+    writer.stashed = {(var, stages[at].ipu) for var, at in waiting if var not in carried}
+    parked = parked_after(regions, loop.offloaded)
+    writer.stashed.update((var, draft.stage.ipu) for draft, own in parked.items() for var in own)
+    made = {*loop.fed, *(var for region in regions.values() for var in region.outputs)}
     read_on: dict[Var, dict[int, None]] = defaultdict(dict)
     lanes = defaultdict(list)
     for draft, region in regions.items():
         lanes[draft.lane].append(draft)
         for var in region.inputs:
             read_on[var][draft.stage.ipu] = None
-            if var not in made:  # it is sent once, ahead of the loop
-                writer.locate(var, draft.stage.ipu)
+            if var not in made:
+                writer.bring_near(var, draft.stage.ipu)
 
     actions = {}
     for lane in loop.pipeline.schedule.lanes:
         with writer.block() as action:
+            own = stages[lane[1]].ipu
+            read = dict.fromkeys(var for draft in lanes[lane] for var in regions[draft].inputs)
+            for var in (var for var in read if var in loop.fed):
+                place = writer.working_place(var, own, per_replica)
+                writer.feed(var, loop.operands[var], loop.fed[var], place, loop.micro_batches)
             for draft in lanes[lane]:
                 writer.run(draft, regions[draft], per_replica, carried)
+                for var in parked.get(draft, ()):
+                    writer.park(var, own)
             for var in (var for draft in lanes[lane] for var in regions[draft].outputs):
-                for ipu in read_on[var]:
+                for ipu in (ipu for ipu in read_on[var] if ipu != own):
                     writer.locate(var, ipu)
         if action:
             actions[lane] = tuple(action)
-    writer.stashed = set()
+    writer.stashed, writer.parked = set(), {}
     return actions
 
 
-def _combine_replicas(writer: Writer, totals: Mapping[Total, Var]) -> None:
+def _combine_replicas(writer: Writer, loop: DraftedLoop, totals: Sequence[Total]) -> None:
+    for total in totals:
+        last, result = loop.totals[total], total.terms[0].result
+        is_gradient = len(total.terms) == 1 and result.is_gradient and total.collect == "sum"
+        if is_gradient and writer.has_split_state(loop.operands[result.value]):
+            writer.labels[last] = replace(writer.labels[last], over_replicas=True)
+    least = 0 if any(writer.is_hosted(total.after) for total in totals) else _SMALLEST_BUCKET
     for how in ("sum", "gather"):
-        if chosen := [t for t in totals if (t.collect == "sum") == (how == "sum")]:
-            sources = tuple(writer.slots[total.after] for total in chosen)
-            targets = tuple(
-                writer.declare(totals[t], writer.working_place(totals[t], t.stage.ipu))
-                for t in chosen
-            )
+        for bucket in _buckets(
+            [t for t in totals if (t.collect == "sum") == (how == "sum")], least
+        ):
+            lasts, ipu = [loop.totals[total] for total in bucket], bucket[0].stage.ipu
+            sources = tuple(writer.locate(total.after, ipu) for total in bucket)
+            targets = tuple(writer.declare(var, writer.working_place(var, ipu)) for var in lasts)
             writer.instructions.append(Exchange(how, sources, targets))
+            writer.put_to_rest(lasts)
+
+
+def _buckets(totals: Sequence[Total], least: int) -> list[list[Total]]:
+    """With no `least` size, a bucket holds no more than the largest total."""
+    sizes = [size_bytes(total.after.aval) for total in totals]
+    most = max(least, sum(sizes) // _BUCKETS) if least else max(sizes, default=0)
+    buckets: list[list[Total]] = []
+    room = 0
+    for total, size in zip(totals, sizes, strict=True):
+        if size > room or not buckets:
+            buckets.append([])
+            room = most
+        buckets[-1].append(total)
+        room -= size
+    return buckets
 
 
 def _starts(totals: Sequence[Total]) -> tuple[Op, ...]:

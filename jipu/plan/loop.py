@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,14 +14,16 @@ from jax.extend.core import Var
 from jipu.differentiate.passes import Passes, StagePasses
 from jipu.errors import refusal
 from jipu.ir.convert import emit, identity_op
-from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire
+from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire, variables
 from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
+from jipu.plan.addends import split_terms
 from jipu.plan.drafts import Draft
-from jipu.plan.outline import outline
+from jipu.plan.offload import can_wait_on_host, in_phases, take_over_offloads
+from jipu.plan.outline import outline, with_shared_literals
 from jipu.plan.pack import before_first_use, may_pack, pack
-from jipu.plan.totals import Total, accumulate, finish
+from jipu.plan.totals import Accumulator, Total, finish
 from jipu.plan.types import Pipeline
 from jipu.schedule.actions import Chain
 from jipu.schedule.auto import Scheduler
@@ -34,12 +35,15 @@ class DraftedLoop:
     """A loop, ready to be written into a plan."""
 
     pipeline: Pipeline
+    micro_batches: int  # of all replicas
     drafts: tuple[Draft, ...]
     totals: Mapping[Total, Var]  # each with the outer variable for its last value
     scattered: Mapping[Var, Var]  # outer variables, and each replica's part of them
     before: tuple[Op, ...]
     after: tuple[Op, ...]
     operands: Mapping[Var, Atom]  # what each of the loop's binders stands for
+    fed: Mapping[Var, int]  # the binders that come from host memory, and their operands' cut axes
+    offloaded: frozenset[Var]  # the values that wait there, if they wait for a later pass
 
     @property
     def inputs(self) -> tuple[Atom, ...]:
@@ -53,13 +57,16 @@ def draft_loop(
     options: Options,
     constants: dict[Var, Any],
     scheduler: Scheduler,
+    fed: Mapping[Var, int],
 ) -> DraftedLoop:
     count = loop.micro_batches // options.replicas
     index = Var(jax.core.ShapedArray((), jnp.int32))
-    operands, scattered, before = _share_out(loop, options.replicas)
+    fed = {binder: fed[binder] for binder in loop.binders if binder in fed}
+    operands, scattered, before = _share_out(loop, options.replicas, fed)
     ops = passes.ops
-    passes = _read_state_once(passes, loop, options.replicas)
-    fixed = {binder: atom for binder, atom in operands.items() if binder not in loop.carries}
+    passes, offloaded = take_over_offloads(passes)
+    passes = _read_state_once(split_terms(passes), loop, options.replicas)
+    fixed = {b: atom for b, atom in operands.items() if b not in loop.carries and b not in fed}
     passes = replace(
         passes, stages=tuple(_bind(s, loop, fixed, index, count) for s in passes.stages)
     )
@@ -81,32 +88,42 @@ def draft_loop(
     )
 
     drafts = action_drafts(actions, stages, schedule.turns_at_once)
-    if options.outlining:
+    if options.offload_weights or options.offload_stashes or offloaded:
+        weights = variables(atom for binder, atom in fixed.items() if binder not in loop.sliced)
+        gradients = {term.value for term in passes.terms if term.result.is_gradient}
+        drafts = with_shared_literals(in_phases(drafts, set(weights), gradients), constants)
+    elif options.outlining:
         drafts = outline(drafts, constants)
-    terms = defaultdict(list)
-    for term in passes.terms:
-        terms[term.value].append(term)
-    packs = may_pack(options.mesh)
-    accumulating = [accumulate(draft, terms, index, count, packs) for draft in drafts]
-    drafts = [draft for draft, _ in accumulating]
-    totals = {t: _last_value(t, options.replicas) for _, made in accumulating for t in made}
+    packs, rank = may_pack(options.mesh), {lane: i for i, lane in enumerate(schedule.lanes)}
+    accumulate = Accumulator(passes.terms, index, count, options)
+    drafts, made = accumulate(sorted(drafts, key=lambda draft: rank[draft.lane]))  # type: ignore[index]
+    totals = {total: _last_value(total, options.replicas) for total in made}
+    kept = {var for total in totals for var in total.values}
+    drafts = pack(drafts, kept | offloaded) if packs else drafts
+    if options.offload_stashes:
+        offloaded = {var for draft in drafts for op in draft.ops for var in op.outputs} - kept
     return DraftedLoop(
         pipeline=pipeline,
-        drafts=tuple(pack(drafts, keep=()) if packs else drafts),
+        micro_batches=loop.micro_batches,
+        drafts=tuple(drafts),
         totals=totals,
         scattered=scattered,
         before=tuple(before),
         after=tuple(finish(loop, totals, homes, options.replicas)),
         operands=operands,
+        fed=fed,
+        offloaded=frozenset(filter(can_wait_on_host, offloaded)),
     )
 
 
-def _share_out(loop: Loop, replicas: int) -> tuple[dict[Var, Atom], dict[Var, Var], list[Op]]:
+def _share_out(
+    loop: Loop, replicas: int, fed: Collection[Var]
+) -> tuple[dict[Var, Atom], dict[Var, Var], list[Op]]:
     """What each binder stands for; and with replicas, the ops that deal the batch out to them."""
     operands = dict(zip(loop.binders, loop.inputs, strict=True))
     scattered, ops = {}, []
     for binder in loop.binders if replicas > 1 else ():
-        if binder in loop.sliced:
+        if binder in loop.sliced and binder not in fed:
             stage = next(op.stage for op in loop.ops if any(x is binder for x in op.inputs))
             shape = (loop.micro_batches // replicas, replicas, *binder.aval.shape)
             dealing, (dealt,) = emit(
@@ -156,7 +173,7 @@ def _bind(
     cutting = {}
     backward = [op for block in passes.backward for op in block]
     for binder in free_variables([*passes.forward, *backward]):
-        if binder in loop.sliced:
+        if binder in loop.sliced and binder in operands:
             shape = (count, *binder.aval.shape)
             ops, (entry,) = emit(_entry, (operands[binder], index), (shape,), origin=loop.origin)
             names[binder], cutting[entry] = entry, ops

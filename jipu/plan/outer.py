@@ -8,44 +8,61 @@ from typing import Any
 
 from jax.extend.core import Var
 
+from jipu import compat
 from jipu.ir.ops import Op, Region, free_variables, readers, variables
 from jipu.ir.stacks import is_stacking
 from jipu.plan.drafts import Draft
 
 
-def outer_drafts(ops: Sequence[Op], outlining: bool) -> list[Draft]:
+def outer_drafts(ops: Sequence[Op], outlining: bool, on_host: Callable[[Op], bool]) -> list[Draft]:
+    """The ops that are done `on_host`, and views of stacks, have drafts of their own kinds."""
+
+    def kind(op: Op) -> str:
+        return "stacking" if is_stacking(op) else "parting" if on_host(op) else "outer"
+
     drafts = []
-    for group in _rounds(ops, lambda op: (op.stage and op.stage.ipus, is_stacking(op))):
+    for group in rounds(ops, lambda op: (op.stage and op.stage.ipus, kind(op))):
         stage = min(op.stage for op in group if op.stage)
         ordered = _leaf_by_leaf(group) if outlining and not stage.group else group
-        drafts.append(
-            Draft(stage, "stacking" if is_stacking(group[0]) else "outer", tuple(ordered))
-        )
+        drafts.append(Draft(stage, kind(group[0]), tuple(ordered)))
     return drafts
 
 
-def _rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
+def leaves_of(ops: Sequence[Op]) -> list[list[Op]]:
+    """An update's parts in order: each is for one leaf, or for scalars that many use."""
+    if any(compat.is_ordered(effect) for op in ops for effect in op.effects):
+        return [list(ops)]
+    shared = _shared_scalars(ops)
+    groups = rounds(ops, shared.__contains__)
+    return [leaf for g in groups for leaf in ([g] if g[0] in shared else components(g))]
+
+
+def rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
     """Groups of ops from one side. A group needs other sides' results only from earlier rounds."""
     sides = [side(op) for op in ops]
-    rounds: list[int] = []
+    numbers: list[int] = []
     maker: dict[Var, int] = {}
     for position, op in enumerate(ops):
         sources = [maker[var] for var in variables(op.inputs) if var in maker]
-        rounds.append(max((rounds[i] + (sides[i] != sides[position]) for i in sources), default=0))
+        numbers.append(
+            max((numbers[i] + (sides[i] != sides[position]) for i in sources), default=0)
+        )
         maker.update(dict.fromkeys(op.outputs, position))
 
     # What no other side waits for is done as late as can be, where XLA fuses it with its readers.
     last_round: dict[Any, int] = defaultdict(int)
-    for own, number in zip(sides, rounds, strict=True):
+    for own, number in zip(sides, numbers, strict=True):
         last_round[own] = max(last_round[own], number)
     read_at = readers(ops)
     for position in reversed(range(len(ops))):
         later = [i for var in ops[position].outputs for i in read_at.get(var, ())]
         if all(sides[i] == sides[position] for i in later):
-            rounds[position] = min((rounds[i] for i in later), default=last_round[sides[position]])
+            numbers[position] = min(
+                (numbers[i] for i in later), default=last_round[sides[position]]
+            )
 
     groups = defaultdict(list)
-    for op, number, own in zip(ops, rounds, sides, strict=True):
+    for op, number, own in zip(ops, numbers, sides, strict=True):
         groups[number, own].append(op)
     return [groups[key] for key in sorted(groups)]
 
@@ -59,7 +76,7 @@ def _leaf_by_leaf(ops: list[Op]) -> list[Op]:
     if any(op.effects for op in ops):
         return ops
     reordered, shared = [], _shared_scalars(ops)
-    for group in _rounds(ops, shared.__contains__):
+    for group in rounds(ops, shared.__contains__):
         leaves = [group] if group[0] in shared else components(group)
         reordered += _bundle(leaves) or [op for leaf in leaves for op in leaf]
     return reordered

@@ -52,7 +52,22 @@ def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
                 parts += [draft.ops[done : repeat.start], *_lift_literals(runs, constants)]
                 done = repeat.start + sum(map(len, runs))
         outlined += [replace(draft, ops=tuple(ops)) for ops in (*parts, draft.ops[done:]) if ops]
-    return outlined
+    return with_shared_literals(outlined, constants)
+
+
+def with_shared_literals(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
+    """Lets an action's drafts that are already a layer each share a program, as its parts do."""
+    alike = defaultdict(list)
+    for draft in drafts:
+        if draft.lane is not None and sum(map(equation_count, draft.ops)) >= _WORTH_SHARING:
+            alike[draft.lane, *(op.operation.key for op in draft.ops)].append(draft)
+    lifted = {
+        draft: replace(draft, ops=tuple(ops))
+        for twins in alike.values()
+        if len(twins) > 1
+        for draft, ops in zip(twins, _lift_literals([d.ops for d in twins], constants), strict=True)
+    }
+    return [lifted.get(draft, draft) for draft in drafts]
 
 
 def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:

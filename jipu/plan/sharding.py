@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +44,9 @@ class Sharder:
             if isinstance(inner, Var):
                 self._specs.setdefault(inner, spec)
 
-    def loop(self, loop: Loop, passes: Passes) -> tuple[list[Op], Loop, Passes, list[Op]]:
+    def loop(
+        self, loop: Loop, passes: Passes, fed: Collection[Var]
+    ) -> tuple[list[Op], Loop, Passes, list[Op]]:
         """The loop and its passes, with outer ops to run before and after it."""
         if not self._sizes:
             return [], loop, passes, []
@@ -52,8 +54,10 @@ class Sharder:
         for binder, atom in zip(loop.binders, loop.inputs, strict=True):
             self._specs[binder] = self._spec(atom)
             if binder in loop.sliced and self._spec(atom):
-                cutting, atom = self._cut(loop, binder, atom)
-                before += cutting
+                cutting, cut = self._cut(loop, binder, atom)
+                if binder not in fed:
+                    before += cutting
+                    atom = cut
             inputs.append(atom)
         spread_specs(passes.ops, self._specs, self._sizes)
         for term in passes.terms:
@@ -74,7 +78,7 @@ class Sharder:
         for total, last in loop.totals.items():
             spec = self._spec(total.terms[0].result.output) if len(total.terms) == 1 else ()
             self._specs.setdefault(total.before, spec)
-            spec = self._specs[total.after] = self._specs[total.before]
+            self._specs.update(dict.fromkeys(total.values, spec := self._specs[total.before]))
             self._specs[last] = trimmed([*[()] * (last.aval.ndim - total.after.aval.ndim), *spec])
         self.outer([*loop.before, *(op for draft in loop.drafts for op in draft.ops), *loop.after])
 

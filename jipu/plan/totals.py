@@ -15,11 +15,14 @@ from jax.extend.core import Var
 
 from jipu.differentiate.passes import Term
 from jipu.ir.convert import emit, identity_op, zeros_ops
-from jipu.ir.ops import Loop, Op, Origin, Result, Stage, rewire
+from jipu.ir.ops import Loop, Op, Origin, Result, Stage, free_variables, rewire
 from jipu.ir.primitives import UPDATES
+from jipu.options import Options
+from jipu.plan.addends import Sum
+from jipu.plan.adding import add_up
 from jipu.plan.drafts import Draft
-from jipu.plan.pack import is_small, join, unpack
-from jipu.trace.loop_primitive import collected_aval, sum_dtype
+from jipu.plan.pack import is_small, join, may_pack, unpack
+from jipu.trace.loop_primitive import collected_aval, mean_weights, weighted_sum
 
 _WRITES = UPDATES | {"optimization_barrier"}  # what `written_through` ends with
 
@@ -36,6 +39,13 @@ class Total:
     terms: tuple[Term, ...]
     stage: Stage
     origin: Origin
+    # Where several tasks add to it, as to a tied weight's, its values between them.
+    between: tuple[Var, ...] = ()
+    factor: int = 1  # a running mean that several actions add to is of all their terms
+
+    @property
+    def values(self) -> tuple[Var, ...]:
+        return self.before, *self.between, self.after
 
     @property
     def collect(self) -> str:
@@ -47,45 +57,147 @@ class Total:
         return any(term.result.replaces is not None for term in self.terms)
 
 
-def accumulate(
-    draft: Draft, terms: Mapping[Var, list[Term]], index: Var, count: int, packs: bool
-) -> tuple[Draft, list[Total]]:
-    """`draft`, adding each of the `terms` that it makes to a total as soon as it is made.
+class Accumulator:
+    """Makes drafts add each term to a total as soon as it is made. A sum has one on each IPU.
 
-    `index` stands for the number of the micro-batch, out of `count`. With `packs`, small sums
-    share a total.
+    `index` stands for the number of the micro-batch, out of `count` in each replica. A draft's
+    small sums share a total.
     """
-    groups: dict[Any, list[Term]] = defaultdict(list)
-    for term in (term for op in draft.ops for var in op.outputs for term in terms.get(var, ())):
-        aval = term.value.aval
-        shares = packs and term.result.collect == "sum" and is_small(aval)
-        groups[sum_dtype(aval.dtype) if shares else term].append(term)
-    ending_at = defaultdict(list)
-    for group in groups.values():
-        ending_at[group[-1].value].append(group)
 
-    ops, totals = [], []
-    for op in draft.ops:
-        ops.append(op)
-        for group in (group for var in op.outputs for group in ending_at.get(var, ())):
-            collect, values = group[0].result.collect, [term.value for term in group]
-            aval = collected_aval(values[0].aval, collect, count)
-            if len(group) > 1:
-                aval = aval.update(shape=(sum(value.aval.size for value in values),))
-            before = group[0].result.replaces or Var(aval)
-            args = (before, index, *values) if collect == "stack" else (before, *values)
-            updating, (after,) = emit(_UPDATES[collect], args, origin=op.origin)
-            if group[0].result.replaces and op.primitive.name in _WRITES and values[0].aval == aval:
-                # A cache is already written in place, and overwriting would need its old value.
-                updating = [identity_op(values[0], after, origin=op.origin)]
-            ops += updating
-            totals.append(Total(before, after, tuple(group), draft.stage, op.origin))
-    if reader := next((op for op in ops if any(atom is index for atom in op.inputs)), None):
-        own = Var(index.aval)  # on the device, so that the host sends nothing for a micro-batch
+    def __init__(self, terms: Sequence[Term], index: Var, count: int, options: Options) -> None:
+        self._terms = defaultdict(list)
+        for term in terms:
+            self._terms[term.value].append(term)
+        self._index, self._count, self._replicas = index, count, options.replicas
+        self._packs = may_pack(options.mesh) and not options.offload_weights
+        self._on_mesh = options.mesh is not None
+        self._totals: dict[Any, Total] = {}
+        self._lanes: dict[Any, list[Any]] = defaultdict(list)  # the drafts' that add to each sum
+
+    def __call__(self, drafts: Sequence[Draft]) -> tuple[list[Draft], list[Total]]:
+        """`drafts` are in the order of one trip."""
+        for draft in drafts:
+            for result in self._sums(draft):
+                self._lanes[result, draft.stage.ipu].append(draft.lane)
+        read = {var for draft in drafts for var in free_variables(draft.ops)}
+        done = [self._counting(self._summing(draft, read)) for draft in drafts]
+        return done, list(self._totals.values())
+
+    def _made(self, ops: Sequence[Op]) -> list[Term]:
+        return [term for op in ops for var in op.outputs for term in self._terms.get(var, ())]
+
+    def _is_packed(self, term: Term) -> bool:
+        return self._packs and term.result.collect == "sum" and is_small(term.value.aval)
+
+    def _sums(self, draft: Draft) -> dict[Result, list[Term]]:
+        """The terms of the sums that have a total to themselves."""
+        sums = defaultdict(list)
+        for term in self._made(draft.ops):
+            if term.result.collect == "sum" and not self._is_packed(term):
+                sums[term.result].append(term)
+        return sums
+
+    def _summing(self, draft: Draft, read: set[Var]) -> Draft:
+        own = self._sums(draft)
+        summed = {term for terms in own.values() for term in terms}
+        others = [term for term in self._made(draft.ops) if term not in summed]
+        origins = {var: op.origin for op in draft.ops for var in op.outputs}
+        ops: list[Op] = []
+        weights: Any = ()
+        if any(term.result.is_mean for term in (*summed, *others)):
+            ops, weights = emit(
+                _weights, (self._index,), (self._replicas,), origin=draft.ops[0].origin
+            )
+        sums = [self._sum(draft, t, origins[t[0].value], weights, ops) for t in own.values()]
+        wanted = [total.after for total in self._totals.values() if not total.terms]
+        collecting, afters = self._collecting(draft, others, weights)
+        ops += collecting
+        if sums:
+            wanted += [*afters, *(var for var in origins if var in read)]
+            ops = add_up(ops, sums, wanted, self._on_mesh)
+        return replace(draft, ops=tuple(ops))
+
+    def _sum(
+        self, draft: Draft, terms: Sequence[Term], origin: Origin, weights: Any, ops: list[Op]
+    ) -> Sum:
+        """One draft's part of a sum. The ops that it needs first go onto `ops`."""
+        result = terms[0].result
+        key = result, draft.stage.ipu
+        aval = jax.core.ShapedArray(terms[0].value.aval.shape, result.output.aval.dtype)
+        lanes, earlier = self._lanes[key], self._totals.get(key)
+        done = len(earlier.values) - 1 if earlier else 0
+        begins_action = not done or lanes[done - 1] != draft.lane
+        factor = len(set(lanes)) if result.is_mean else 1
+        if factor > 1:  # the schedule decides how those actions alternate, so they count together
+            if begins_action:
+                counter = Total(
+                    Var(self._index.aval), Var(self._index.aval), (), draft.stage, origin
+                )
+                seen, after = self._extend((*key, "count"), counter)
+                counting, (count,) = emit(_count, (seen,), origin=origin)
+                ops += [*counting, identity_op(count, after, origin=origin)]
+            counter = self._totals[(*key, "count")]
+            weighing, weights = emit(
+                _weights_after, (counter.after,), (self._replicas,), origin=origin
+            )
+            ops += weighing
+        total = Total(Var(aval), Var(aval), (terms[0],), draft.stage, origin, factor=factor)
+        decay, scale = weights if result.is_mean else (None, None)
+        values = tuple(term.value for term in terms)
+        return Sum(values, *self._extend(key, total), decay if begins_action else None, scale)
+
+    def _extend(self, key: Any, new: Total) -> tuple[Var, Var]:
+        """A total's value before and after one more update. `new` is the total after its first."""
+        if (old := self._totals.get(key)) is not None:
+            new = replace(old, between=(*old.between, old.after), after=new.after)
+        self._totals[key] = new
+        return new.values[-2], new.after
+
+    def _collecting(
+        self, draft: Draft, terms: Sequence[Term], weights: Any
+    ) -> tuple[list[Op], list[Var]]:
+        """The draft's ops with those that collect `terms`, and the totals that these make."""
+        groups: dict[Any, list[Term]] = defaultdict(list)
+        for term in terms:
+            kind = term.result.output.aval.dtype, term.result.is_mean
+            groups[kind if self._is_packed(term) else term].append(term)
+        ending_at = defaultdict(list)
+        for group in groups.values():
+            ending_at[group[-1].value].append(group)
+
+        ops, afters = [], []
+        for op in draft.ops:
+            ops.append(op)
+            for group in (group for var in op.outputs for group in ending_at.get(var, ())):
+                result, values = group[0].result, [term.value for term in group]
+                aval = collected_aval(values[0].aval, result.collect, self._count)
+                if result.collect == "sum":
+                    aval = aval.update(dtype=result.output.aval.dtype)
+                if len(group) > 1:
+                    aval = aval.update(shape=(sum(value.aval.size for value in values),))
+                before = result.replaces or Var(aval)
+                extras = (self._index,) if result.collect == "stack" else weights * result.is_mean
+                update = _mean if result.is_mean else _UPDATES[result.collect]
+                updating, (after,) = emit(update, (before, *extras, *values), origin=op.origin)
+                if result.replaces and op.primitive.name in _WRITES and values[0].aval == aval:
+                    # A cache is already written in place, and overwriting would need its old value.
+                    updating = [identity_op(values[0], after, origin=op.origin)]
+                ops += updating
+                afters.append(after)
+                self._totals[after] = Total(before, after, tuple(group), draft.stage, op.origin)
+        return ops, afters
+
+    def _counting(self, draft: Draft) -> Draft:
+        """It counts on the device, so that the host sends nothing for a micro-batch."""
+        reader = next((op for op in draft.ops if any(x is self._index for x in op.inputs)), None)
+        if reader is None:
+            return draft
+        own = Var(self._index.aval)
         counting, (after,) = emit(_count, (own,), origin=reader.origin)
-        ops = [*(rewire(op, {index: own}) for op in ops), *counting]
-        totals.append(Total(own, after, (), draft.stage, reader.origin))
-    return replace(draft, ops=tuple(ops)), totals
+        self._totals[after] = Total(own, after, (), draft.stage, reader.origin)
+        return replace(
+            draft, ops=(*(rewire(op, {self._index: own}) for op in draft.ops), *counting)
+        )
 
 
 def finish(
@@ -106,6 +218,9 @@ def finish(
         elif replicas > 1 and total.collect != "sum":
             merging, merged = emit(_merge_replicas, parts, (total.collect,), **fields)
             ops, parts = ops + merging, list(merged)
+        elif total.factor > 1:
+            scaling, scaled = emit(_times, parts, (total.factor,), **fields)
+            ops, parts = ops + scaling, list(scaled)
         for term, part in zip(total.terms, parts, strict=True):
             shares[term.result].append(part)
     for result in loop.results:
@@ -119,8 +234,28 @@ def finish(
 
 
 def _add(total: Any, *values: Any) -> Any:
-    widened = [value.astype(total.dtype) for value in values]
-    return total + (join(*widened) if len(values) > 1 else widened[0])
+    return total + _joined(total.dtype, values).reshape(total.shape)
+
+
+def _mean(total: Any, decay: Any, scale: Any, *values: Any) -> Any:
+    return weighted_sum(total, _joined(jnp.float32, values).reshape(total.shape), decay, scale)
+
+
+def _joined(dtype: Any, values: Sequence[Any]) -> Any:
+    cast = [value.astype(dtype) for value in values]
+    return join(*cast) if len(cast) > 1 else cast[0]
+
+
+def _weights(replicas: int, seen: Any) -> Any:
+    return mean_weights(seen, replicas)
+
+
+def _weights_after(replicas: int, count: Any) -> Any:
+    return mean_weights(count - 1, replicas)
+
+
+def _times(factor: int, total: Any) -> Any:
+    return total * factor
 
 
 def _max(total: Any, value: Any) -> Any:

@@ -99,10 +99,18 @@ class Run(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Copies a buffer to another placement."""
+    """Copies a buffer to another placement: all of it, unless `how` says otherwise.
 
-    inputs: tuple[int, ...]  # just one
+    From a batch in host memory, "feed" takes each replica's micro-batch of the current trip. Within
+    host memory, "cut" takes a piece, and "join" lays several side by side.
+    """
+
+    inputs: tuple[int, ...]  # just one, but for "join"
     outputs: tuple[int, ...]
+    how: str = "transfer"
+    axis: int = 0
+    start: int = 0  # of a cut
+    rows: int = 0  # of a micro-batch that is fed
 
 
 class Exchange(NamedTuple):
@@ -155,6 +163,9 @@ class Iterate:
     is_while: bool = False
     # For micro-batches that each hold loops of their own: how many of them take turns at once.
     in_flight: int = 0
+    # Sums that one task hands to a later one to add to, each with its carry's `before`. Any
+    # trip's task may add next, so the trips need only one such buffer among them.
+    relays: tuple[tuple[int, int], ...] = ()
 
     @functools.cached_property
     def invariants(self) -> tuple[int, ...]:
@@ -258,10 +269,18 @@ class Plan:
         return max(self.all_loops(), key=lambda loop: loop.timeline.duration, default=None)
 
     def transfers(self) -> Iterator[tuple[Buffer, Buffer]]:
-        """The source and target of each transfer."""
+        """The source and target of each transfer of a whole buffer between IPUs."""
         for each in self.walk():
-            if isinstance(each, Transfer):
-                yield self.buffers[each.inputs[0]], self.buffers[each.outputs[0]]
+            if isinstance(each, Transfer) and each.how == "transfer":
+                source, target = self.buffers[each.inputs[0]], self.buffers[each.outputs[0]]
+                if source.placement.ipus != target.placement.ipus:
+                    yield source, target
+
+    @functools.cached_property
+    def fed(self) -> frozenset[int]:
+        """The arguments that loops are fed from. Nothing else reads them."""
+        feeds = (each for each in self.walk() if isinstance(each, Transfer) and each.how == "feed")
+        return frozenset(each.inputs[0] for each in feeds)
 
     def tasks(self) -> list[Task]:
         """The distinct tasks, in order of first use."""

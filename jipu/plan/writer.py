@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import Literal, Var
 
 from jipu.ir.ops import Atom, Op, Origin, Region
+from jipu.ir.slicing import slices_taken
 from jipu.ir.stacks import unstack_p
 from jipu.mesh.grid import Spec, padded, trimmed, within_stage
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.drafts import Draft, Programs, interfaces
+from jipu.plan.labels import Label
 from jipu.plan.resting import Resting
 from jipu.plan.types import (
     Buffer,
@@ -27,16 +29,6 @@ from jipu.plan.types import (
 )
 
 Ipus: TypeAlias = int | tuple[int, ...]  # one IPU, or those of a stack
-
-
-@dataclass(frozen=True)
-class Label:
-    """What a variable is to the user, and how it rests between steps; see `Buffer`."""
-
-    role: str = "activation"
-    name: str = ""
-    over_replicas: bool = False  # whether each holds only a part
-    memory: str = "device"
 
 
 class Writer:
@@ -54,15 +46,49 @@ class Writer:
         self.labels = dict(labels)
         self.slots: dict[Var, int] = {}
         self.stashed: set[tuple[Var, int]] = set()  # each with the IPU that it waits on
+        # In a loop: the host's buffers from which an IPU fetches these, and in one action, the
+        # stashes that it has fetched.
+        self.parked: dict[tuple[Var, int], int] = {}
+        self._fetched: dict[int, int] = {}
         self._programs = programs
         self._resting = resting
         self._specs = specs
         self._values = constants
+        self._fixed_specs: dict[Var, Spec] = {}
+        self._shards: set[Var] = set()
+        self._split_shapes = {
+            var.aval.shape for var, x in labels.items() if x.over_replicas and x.role == "state"
+        }
         self._copies: dict[tuple[int, Placement], int] = {}
         self._constant_slots: dict[tuple[Any, Placement], int] = {}
 
     def label(self, atom: Atom | None) -> Label:
         return self.labels.get(atom, Label()) if isinstance(atom, Var) else Label()
+
+    def label_like(self, part: Var, whole: Var, ipus: Ipus) -> None:
+        """`part` is cut from `whole` along an axis that is not split, and lies as that does."""
+        self.labels[part] = self.label(whole)
+        self._fixed_specs[part] = self.working_place(whole, ipus).spec
+
+    def is_hosted(self, atom: Atom) -> bool:
+        """Whether it rests in host memory, and so is fetched for each task. No scalar is."""
+        return atom.aval.size > 1 and self.label(atom).memory == "host"
+
+    def is_for_host(self, op: Op) -> bool:
+        """Whether `op` cuts or joins the host's arrays, along an axis that no devices split."""
+        atoms = (*op.inputs, *op.outputs)
+        if op.primitive.name not in ("slice", "concatenate") or op.stage is None or op.stage.group:
+            return False
+        axes = [part.axis for _, part in slices_taken(op)] or [op.params.get("dimension", -1)]
+        if axes == [-1] or not all(map(self.is_hosted, atoms)):
+            return False
+        spec, *others = {self.working_place(atom, 0).spec for atom in atoms}
+        return not others and not padded(spec, atoms[0].aval.ndim)[axes[0]]
+
+    def has_split_state(self, weight: Atom) -> bool:
+        """Whether the replicas share out the update of `weight`. They do not that of a stack."""
+        is_shard = isinstance(weight, Var) and weight in self._shards
+        return not is_shard and weight.aval.shape in self._split_shapes
 
     def resting_place(self, atom: Atom, ipus: Ipus) -> Placement:
         return replace(self.working_place(atom, ipus), memory=self.label(atom).memory)
@@ -71,6 +97,7 @@ class Writer:
         ipus = ipus if isinstance(ipus, tuple) else (ipus,)
         inner = self._specs.get(atom, ()) if isinstance(atom, Var) else ()
         spec = self._resting.spec(atom.aval.shape, ipus, self.label(atom).over_replicas, inner)
+        spec = self._fixed_specs.get(atom, spec) if isinstance(atom, Var) else spec
         return Placement(ipus, spec, (REPLICA_AXIS,) * per_replica)
 
     def declare(self, var: Var, placement: Placement, origin: Origin | None = None) -> int:
@@ -84,9 +111,39 @@ class Writer:
     def locate(self, atom: Atom, ipus: Ipus) -> int:
         """The buffer from which a task on `ipus` reads `atom`."""
         own, wanted = self._placement(atom), self.working_place(atom, ipus)
+        if isinstance(atom, Var) and (atom, *wanted.ipus) in self.parked:
+            return self._fetch(self.parked[atom, wanted.ipus[0]])
+        if own.ipus == wanted.ipus and own.memory == "host" and atom.aval.size > 1:
+            return self._fetch(self.slots[atom])
         if own.ipus == wanted.ipus or len(own.ipus) == len(wanted.ipus) == 1:
             wanted = replace(own, ipus=wanted.ipus, memory="device")
         return self.move(atom, wanted)
+
+    def bring_near(self, var: Var, ipu: int) -> None:
+        """Ahead of a loop, sends what all its trips read. What rests in host memory stays there."""
+        own = self._placement(var)
+        if own.memory == "device" or var.aval.size <= 1 or len(own.ipus) > 1:
+            self.locate(var, ipu)
+        elif own.ipus != (ipu,):
+            self.parked[var, ipu] = self.move(var, replace(own, ipus=(ipu,)))
+
+    def park(self, var: Var, ipu: int) -> None:
+        """Stores a stash in host memory, from where later tasks fetch it."""
+        if (var, ipu) not in self.parked:
+            place = self.buffers[slot := self.locate(var, ipu)].placement
+            self.parked[var, ipu] = self._transfer(var, slot, replace(place, memory="host"))
+
+    def put_to_rest(self, values: Sequence[Var]) -> None:
+        """Those that rest in host memory leave the device."""
+        for var in (var for var in values if self.label(var).memory != "device"):
+            slot = self.result(var)
+            if self.is_hosted(var):
+                self.slots[var] = slot
+
+    def feed(self, var: Var, batch: Var, axis: int, place: Placement, micro_batches: int) -> None:
+        self.labels[var] = replace(self.label(batch), memory="device")
+        ends, rows = ((self.slots[batch],), (self.declare(var, place),)), batch.aval.shape[axis]
+        self.instructions.append(Transfer(*ends, "feed", axis, rows=rows // micro_batches))
 
     def result(self, atom: Atom) -> int:
         """The buffer in which `atom` leaves the step."""
@@ -117,6 +174,7 @@ class Writer:
         outer, self.instructions = self.instructions, []
         yield self.instructions
         self.instructions = outer
+        self._fetched = {}
 
     @contextlib.contextmanager
     def trip(self) -> Iterator[None]:
@@ -133,6 +191,10 @@ class Writer:
             stretch = list(group)
             if kind == "stacking":
                 self._stacking([op for draft, _ in stretch for op in draft.ops], ipu)
+                continue
+            if kind == "parting":
+                for op in (op for draft, _ in stretch for op in draft.ops):
+                    self._part(op, ipu)
                 continue
             # A transfer between two tasks would keep them from being joined.
             for var in (var for _, region in stretch for var in region.inputs):
@@ -154,31 +216,65 @@ class Writer:
         )
         task = self._programs.task(draft, region, per_replica, carried)
         self.instructions.append(Run(task, inputs, outputs))
-        for var in region.outputs:
-            if self.label(var).memory != "device":  # it leaves the device as soon as it can
-                self.result(var)
+        self.put_to_rest(region.outputs)
+
+    def _fetch(self, slot: int) -> int:
+        """A copy on the device, for one task; a stash's is for a whole action."""
+        if (copy := self._fetched.get(slot)) is None:
+            source = self.buffers[slot]
+            copy = self._allocate(
+                replace(source, placement=replace(source.placement, memory="device"))
+            )
+            self.instructions.append(Transfer((slot,), (copy,)))
+            if source.role == "stash":
+                self._fetched[slot] = copy
+        return copy
+
+    def _part(self, op: Op, ipus: tuple[int, ...]) -> None:
+        place = self.resting_place(op.outputs[0], ipus)
+        sources = tuple(self.move(atom, place) for atom in op.inputs)
+        ends = sources, (self.declare(op.outputs[0], place, op.origin),)
+        if op.primitive.name == "concatenate":
+            self.instructions.append(Transfer(*ends, "join", op.params["dimension"]))
+        for _, part in slices_taken(op):
+            self.instructions.append(Transfer(*ends, "cut", part.axis, part.start))
 
     def _stacking(self, ops: Sequence[Op], ipus: tuple[int, ...]) -> None:
         """Views of stacks, with one exchange for all that do not rest split by their layers."""
         dealt = [op for op in ops if op.primitive is unstack_p]
-        stacks = [self.locate(op.inputs[0], ipus) for op in dealt]
         layered = [_by_layers(op, self._shard_spec(op.outputs[0])) for op in dealt]
+        stacks = [
+            self.move(op.inputs[0], Placement(ipus, spec, memory="host"))
+            if self.is_hosted(op.outputs[0])
+            else self.locate(op.inputs[0], ipus)
+            for op, spec in zip(dealt, layered, strict=True)
+        ]
         for op, slot in zip(dealt, self._reshard(stacks, layered), strict=True):
             spec = self._shard_spec(op.outputs[0])
-            label = self.label(op.inputs[0])
-            self.labels.update(dict.fromkeys(op.outputs, Label(label.role, label.name)))
-            shards = map(self.declare, op.outputs, (Placement((ipu,), spec) for ipu in ipus))
+            label, memory = self.label(op.inputs[0]), self.buffers[slot].placement.memory
+            self.labels.update(
+                dict.fromkeys(op.outputs, Label(label.role, label.name, False, memory))
+            )
+            self._shards.update(op.outputs)
+            shards = map(
+                self.declare, op.outputs, (Placement((i,), spec, (), memory) for i in ipus)
+            )
             self.instructions.append(Exchange("unstack", (slot,), tuple(shards)))
 
         collected = [op for op in ops if op.primitive is not unstack_p]
         outputs, stacks = [op.outputs[0] for op in collected], []
         for op in collected:
             spec = self._shard_spec(op.inputs[0])
-            parts = tuple(map(self.move, op.inputs, (Placement((ipu,), spec) for ipu in ipus)))
             self.labels.setdefault(op.outputs[0], self.label(op.inputs[0]))
-            place = Placement(ipus, _by_layers(op, spec))
+            memory = "host" if all(map(self.is_hosted, (*op.inputs, *op.outputs))) else "device"
+            parts = tuple(
+                map(self.move, op.inputs, (Placement((i,), spec, (), memory) for i in ipus))
+            )
+            place = Placement(ipus, _by_layers(op, spec), memory=memory)
             stacks.append(self.declare(op.outputs[0], place, op.origin))
             self.instructions.append(Exchange("stack", parts, (stacks[-1],)))
+            if memory == "host":  # if it has to be exchanged, then on the device and by itself
+                stacks[-1] = self.move(op.outputs[0], self.resting_place(op.outputs[0], ipus))
         specs = [self.working_place(var, ipus).spec for var in outputs]
         self.slots.update(zip(outputs, self._reshard(stacks, specs), strict=True))
 

@@ -170,6 +170,7 @@ class Estimator:
         if target is None:
             return np.zeros(np.broadcast(start, stop).shape)
         held = self._sharing[s] * (self.copies * p.weights[span] + p.sums[span])
+        held = held * (not self.options.offload_weights)
         held += self.micro_batches * p.batch[span] + p.working[span]
         if self.restacks:
             resting = p.stacked[0, -1] / len(self.schedule.rows)

@@ -22,7 +22,6 @@ from jipu.machines.flat import flat_form
 from jipu.machines.memory import Interface
 from jipu.options import Options
 from jipu.planner.segments import Segments
-from jipu.trace.loop_primitive import sum_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +39,7 @@ class Profile:
     weights: np.ndarray  # a tied one counts in each stage that reads it
     stacked: np.ndarray  # those of the weights that are layers of a stack
     sums: np.ndarray  # their gradients
-    batch: np.ndarray  # the inputs and results of one micro-batch
+    batch: np.ndarray  # the results of one micro-batch; with a target its inputs are fed
     kept: np.ndarray  # what "elementwise" stashes
     recomputed: np.ndarray  # what it makes again for the backward pass
     checkpoints: np.ndarray  # what "stage" stashes, beside the stage's inputs
@@ -92,16 +91,16 @@ def _profile(
         for var in free_variables(ops):
             readers[var].append(k)
 
-    def read(values: Iterable[Var], size: Callable[[Any], int] = size_bytes) -> np.ndarray:
-        return _read_from_before(
-            count, ((size(v.aval), makers.get(v, -1), readers[v]) for v in values)
-        )
+    def read(
+        values: Iterable[Var], size: Callable[[Var], int] = lambda v: size_bytes(v.aval)
+    ) -> np.ndarray:
+        return _read_from_before(count, ((size(v), makers.get(v, -1), readers[v]) for v in values))
 
     returned = [0] * count
     for result in loop.results:
         if result.collect == "stack" and isinstance(result.value, Var):
             returned[makers.get(result.value, 0)] += size_bytes(result.value.aval)
-    trained = [result.value for result in loop.results if result.is_gradient]
+    trained = {result.value: result.output for result in loop.results if result.is_gradient}
     kept, recomputed = (
         stashed(backward, made_forward & _varying(segments, forward)),
         stashed(gradients, made_again),
@@ -118,8 +117,8 @@ def _profile(
         cotangents=read(filter(is_float, makers))[:, count],
         weights=read(set(loop.binders) - loop.sliced),
         stacked=read(set(loop.binders) - set((segments.written or loop).binders)),
-        sums=read(trained, lambda aval: aval.size * np.dtype(sum_dtype(aval.dtype)).itemsize),
-        batch=read(loop.sliced) + _summed(returned),
+        sums=read(trained, lambda var: var.aval.size * trained[var].aval.dtype.itemsize),
+        batch=_summed(returned),
         kept=_summed(kept),
         recomputed=_summed(recomputed),
         checkpoints=_summed(saved),

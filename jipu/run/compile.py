@@ -15,6 +15,7 @@ from tqdm import TqdmWarning
 
 from jipu.lower.calls import Lowered, distinct_calls, is_program
 from jipu.lower.devices import Location
+from jipu.lower.donation import chunks_of, in_place
 from jipu.mesh.grid import tracing_on
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.types import Exchange, Placement, Program, Run
@@ -27,8 +28,9 @@ with warnings.catch_warnings(action="ignore", category=TqdmWarning):
 
 _SECONDS_BEFORE_BAR = 5
 _SAME = Program("exchange", lambda *values: values)
+_SUM = Program("sum_replicas", lambda *values: [x.sum(0, x.dtype) for x in values])
 _EXCHANGES = {
-    "sum": Program("sum_replicas", lambda *values: [x.sum(0, x.dtype) for x in values]),
+    "sum": _SUM,
     # The array is the same, and XLA moves its parts to where the result's sharding says.
     "gather": _SAME,
     "scatter": _SAME,
@@ -84,7 +86,8 @@ def unit_of(instruction: Run | Exchange, lowered: Lowered) -> Unit:
     )
     own = devices.resolve(Placement(lowered.plan.ipus_of(instruction)))
     if isinstance(instruction, Exchange):
-        return Unit(_EXCHANGES[instruction.how], own, inputs, outputs)
+        reuse = tuple((i, i) for i in in_place(instruction, lowered))
+        return Unit(_EXCHANGES[instruction.how], own, inputs, outputs, reuse)
     task = instruction.task
     return Unit(
         task.program,
@@ -119,27 +122,66 @@ def compile_units(units: Iterable[Unit]) -> dict[Unit, Any]:
 
 def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
     function = unit.program.function if unit.replicas == 1 else _for_each_replica(unit)
+    if unit.program is _SUM and len(unit.devices) > 1 and not unit.is_sharded:
+        function = _summing(unit)
     input_order, output_order = unit.input_order, unit.output_order
+    shardings = [unit.outputs[position].sharding for position in output_order]
+    shardings.append(sharding_of(unit.location))
+    # JAX offers XLA a donated buffer of another shape only if it is given no `out_shardings`.
+    is_left_open = unit.program is _SUM and bool(unit.reuse)
 
     def reordered(*args: Any) -> list[Any]:
         given = dict(zip(input_order, args, strict=True))
         outputs = function(*(given[position] for position in range(len(args))))
-        return [*(outputs[position] for position in output_order), jnp.zeros((), bool)]
+        results = [*(outputs[position] for position in output_order), jnp.zeros((), bool)]
+        return jax.lax.with_sharding_constraint(results, shardings) if is_left_open else results
 
     reordered.__name__ = f"jipu_{unit.program.name}"
-    shardings = [unit.outputs[position].sharding for position in output_order]
-    shardings.append(sharding_of(unit.location))
     # XLA rejects shardings on a `cond` around a callback. On one device, results follow the inputs.
     follows = unit.program.calls_back and len(unit.devices) == 1 and len(unit.inputs) > 0
     jitted = jax.jit(
         reordered,
-        out_shardings=None if follows else shardings,
+        out_shardings=None if follows or is_left_open else shardings,
         donate_argnums=range(len(unit.reuse)),
         keep_unused=True,
     )
     mesh = shardings[-1].mesh if unit.is_sharded else None
     with tracing_on(mesh), jax.default_device(unit.devices[0]):  # for a program with no inputs
         return jitted.lower(*(unit.inputs[position] for position in input_order))
+
+
+def _summing(unit: Unit) -> Callable[..., Any]:
+    """Left to itself, XLA would copy the operands, and make all of a sum to keep a part of it."""
+    specs = [each.sharding.spec for each in unit.outputs]
+    is_chunked = bool(unit.reuse) and all(each.size < 2**31 for each in unit.outputs)
+
+    def total(own: Any, spec: PartitionSpec) -> Any:
+        own = own[0] if len(own) == 1 else own.sum(0, own.dtype)
+        axis = next((axis for axis, names in enumerate(spec) if names), None)
+        if axis is None:
+            return _sum_in_chunks(own, chunks_of(own.nbytes, len(specs)) if is_chunked else 1)
+        return jax.lax.psum_scatter(own, REPLICA_AXIS, scatter_dimension=axis, tiled=True)
+
+    return jax.shard_map(
+        lambda *values: list(map(total, values, specs)),
+        mesh=sharding_of(unit.location).mesh,  # type: ignore[attr-defined]
+        in_specs=PartitionSpec(REPLICA_AXIS),
+        out_specs=specs,
+        check_vma=False,
+    )
+
+
+def _sum_in_chunks(own: Any, chunks: int) -> Any:
+    if chunks == 1:
+        return jax.lax.psum(own, REPLICA_AXIS)
+    length, rest = divmod(own.size, chunks)
+
+    def add(start: Any, size: int, flat: Any) -> Any:
+        part = jax.lax.psum(jax.lax.dynamic_slice_in_dim(flat, start, size), REPLICA_AXIS)
+        return jax.lax.dynamic_update_slice_in_dim(flat, part, start, 0)
+
+    flat = jax.lax.fori_loop(0, chunks, lambda i, x: add(i * length, length, x), own.reshape(-1))
+    return (add(own.size - rest, rest, flat) if rest else flat).reshape(own.shape)
 
 
 def _for_each_replica(unit: Unit) -> Callable[..., Any]:

@@ -18,9 +18,10 @@ from jax.sharding import Sharding
 
 from jipu import compat, machines
 from jipu.lower.calls import Call, Drain, Enqueue, Handover, Lowered, Turns, distinct_calls
+from jipu.lower.fetching import direction
 from jipu.lower.passes import lower
 from jipu.plan.types import Exchange, Plan, Run, Transfer
-from jipu.run import nans
+from jipu.run import host, nans
 from jipu.run.compile import Unit, compile_units, unit_of, units_of
 from jipu.run.devices import copy, local_devices, put, sharding_of, struct_of, views
 
@@ -28,8 +29,8 @@ Function: TypeAlias = Callable[..., Sequence[Any]]
 # Makes a call in the executor's place, given its micro-batch, its function and its arguments.
 Watcher: TypeAlias = Callable[[Call, int | None, Function, Sequence[Any]], Sequence[Any]]
 
-# Two slots after the buffers': for results that nothing reads, and the latest program's receipt.
-_UNUSED, _RECEIPT = -2, -1
+# Slots after the buffers': the current trip, results that nothing reads, and the latest receipt.
+_TRIP, _UNUSED, _RECEIPT = -3, -2, -1
 
 
 def load_plan(plan: Plan, donated: Collection[int]) -> Executor:
@@ -73,22 +74,26 @@ class Executor:
         self._layouts = {
             slot: compat.default_layout(at, aval) for slot, at, aval in self._arguments
         }
-        self._slots: list[Any] = [None] * (len(plan.buffers) + 2)
+        self._slots: list[Any] = [None] * (len(plan.buffers) + 3)
         for slot, value in plan.constants.items():
             self._slots[slot] = self._constant(value, self.sharding(slot), plan.buffers[slot].aval)
         self._calls = self._bind_all(lowered.calls)
 
     def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
         slots = self._slots.copy()
+        fed = self.lowered.plan.fed
         for slot, sharding, aval in self._arguments:
             leaf = leaves[slot]
+            if slot in fed:  # it is read where it is
+                slots[slot] = host.readable(leaf)
+                continue
             is_there = isinstance(leaf, jax.Array) and leaf.sharding == sharding
             slots[slot] = leaf = leaf if is_there else _place(leaf, sharding, aval)
             if compat.layout_of(leaf) != self._layouts[slot]:
                 slots[slot] = copy(leaf)  # its programs were compiled for the default
         if self.lowered.donated and len(set(map(id, leaves))) < len(leaves):
             uses = Counter(map(id, leaves))
-            for slot in self.lowered.donated:
+            for slot in self.lowered.donated - fed:
                 if uses[id(leaves[slot])] > 1 and slots[slot] is not None:
                     slots[slot] = copy(slots[slot])
         watcher = watcher or (_annotated if TraceAnnotation.is_enabled() else None)
@@ -147,6 +152,23 @@ class Executor:
                 self._bind_laps(block.loop, bound)
         return bound
 
+    def _bind_transfer(self, transfer: Transfer, outputs: tuple[int, ...], call: Call) -> _Bound:
+        plan, inputs = self.lowered.plan, transfer.inputs
+        like = struct_of(plan.buffers[transfer.outputs[0]], self.lowered.devices)
+        send: Callable[..., Any]
+        if transfer.how == "feed":
+            send = functools.partial(host.feed, transfer, plan.replicas, like)
+            inputs = (*inputs, _TRIP)
+        elif transfer.how != "transfer":
+            send = functools.partial(
+                host.cut if transfer.how == "cut" else host.join, transfer, like
+            )
+        else:
+            send = self._transfer(inputs[0], transfer.outputs[0])
+        if direction(transfer, plan) == "store":  # until it has arrived, the device holds it
+            return _Bound(lambda *values: (send(*values),) * 2, inputs, (*outputs, _RECEIPT), call)
+        return _Bound(lambda *values: (send(*values),), inputs, outputs, call)
+
     def _bind_all(self, calls: Sequence[Call]) -> list[_Bound]:
         return list(map(self._bind, calls))
 
@@ -166,8 +188,7 @@ class Executor:
                 outputs = (*(outputs[position] for position in unit.output_order), _RECEIPT)
                 return _Bound(self._program(unit), inputs, outputs, call)
             case Transfer():
-                send = self._transfer(inputs[0], instruction.outputs[0])
-                return _Bound(lambda value: (send(value),), inputs, outputs, call)
+                return self._bind_transfer(instruction, outputs, call)
             case Handover():
                 copied = [i for i in range(len(outputs)) if i not in call.spare]
                 return _Bound(
@@ -236,7 +257,7 @@ def _take_turns(loop: Turns, blocks: Sequence[Any], steps: Any, progress: _Progr
     slots = progress.slots
     waiting: dict[tuple[int, int], Any] = {}  # each trip's buffers, between its blocks
     for block, trip in loop.in_order(steps(progress)):
-        calls, takes, leaves = blocks[block]
+        (calls, takes, leaves), slots[_TRIP] = blocks[block], trip
         for slot in takes:
             slots[slot] = waiting.pop((trip, slot))
         _make(calls, progress, None if loop.order is None else trip)

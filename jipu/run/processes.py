@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,11 +20,11 @@ from jipu.ir.convert import struct
 from jipu.lower.devices import DeviceMap
 from jipu.lower.passes import lower
 from jipu.mesh.grid import tracing_on
-from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run
+from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run, Transfer
 from jipu.run import collectives, nans
 from jipu.run.agreement import Agreement, agree
 from jipu.run.compile import Unit, compile_units, units_of
-from jipu.run.devices import local_devices, struct_of
+from jipu.run.devices import local_devices, sharding_of, struct_of
 from jipu.run.executor import Executor, Function, Watcher
 from jipu.run.relocation import from_own_shards
 
@@ -43,6 +44,9 @@ class SpreadExecutor(Executor):
         units = (unit for unit in units_of(lowered) if _holds_any(unit.devices))
         super().__init__(lowered, compile_units(units))
         used = {slot: sharding for slot, sharding, _ in self._arguments}
+        for slot in plan.fed:  # any process may have to feed any row
+            batch = plan.buffers[slot].placement
+            used[slot] = sharding_of(devices.resolve(replace(batch, spec=())))
         self._wanted = [used.get(slot) for slot in range(plan.argument_count)]
         results = [struct_of(plan.buffers[slot], devices) for slot in plan.results]
         self._scalars = [position for position, result in enumerate(results) if not result.shape]
@@ -118,8 +122,8 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
                 with tracing_on(plan.mesh_of(instruction)):
                     programs[program] = _code_digest(program.function, inputs)
             detail = programs[program]
-        elif isinstance(instruction, Exchange):
-            detail = instruction.how
+        elif isinstance(instruction, Exchange | Transfer):
+            detail = instruction[2:] if isinstance(instruction, Transfer) else instruction.how
         elif isinstance(instruction, Iterate):
             schedule = instruction.pipeline and instruction.pipeline.schedule
             detail = (

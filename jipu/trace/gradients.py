@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 from jipu import compat
 from jipu.errors import refusal
 from jipu.trace.arguments import describe, is_array, is_numeric, spread_prefix
+from jipu.trace.loop_primitive import sum_dtype
 
 # Flax's collection for fp8 state, whose "gradient" is its next value.
 _FP8_STATE = jax.tree_util.DictKey("_overwrite_with_gradient")
+_SUM_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Reductions:
@@ -31,6 +34,7 @@ class Reductions:
         names: Sequence[str],
         are_cut: Sequence[bool],
         count: int,
+        dtype: Any,
     ) -> None:
         paths = jax.tree.leaves_with_path(parameters)
         given = spread_prefix("reduce_grads", reduce_grads, parameters)
@@ -49,16 +53,42 @@ class Reductions:
                     f"{names[number]} is {why}, so its gradients have no maximum.",
                     'Give it "mean" or "sum" in reduce_grads.',
                 )
+        self.dtype = dtype
+        summed = [i for i, word in enumerate(self._words) if word != "max" and not are_cut[i]]
+        is_running = dtype == jnp.float16 and not self._is_divided
+        self.means = [i for i in summed if is_running and self._words[i] == "mean"]
+        for number in () if dtype is None else summed:
+            if _is(paths[number][1], jnp.complexfloating):
+                raise refusal(
+                    f"{names[number]} is complex, so its gradients cannot be added up in {dtype}.",
+                    "Leave accumulate_dtype out.",
+                )
+        if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise refusal(
+                f"accumulate_dtype is {dtype}, which JAX has not enabled.",
+                "Set jax_enable_x64, or use float32.",
+            )
 
     def objective(self, loss: jax.Array) -> jax.Array:
         return loss / self._count if self._is_divided else loss
 
     def finish(self, number: int, total: jax.Array) -> jax.Array:
-        """A parameter's gradient, from the sum or maximum of those of `objective`."""
+        """A parameter's gradient, from the sum, mean or maximum of those of `objective`."""
+        if number in self.means:
+            return total
+        total = total.astype(sum_dtype(total.dtype)) if total.dtype == self.dtype else total
         is_mean = self._words[number] == "mean"
         if self._is_divided and not self._is_fp8[number]:
             return total if is_mean else total * self._count
         return total / self._count if is_mean else total
+
+
+def checked_sum_dtype(given: Any) -> Any:
+    """`accumulate_dtype` as a NumPy dtype, or None."""
+    with contextlib.suppress(TypeError, ValueError):
+        if given is None or jnp.dtype(given).name in _SUM_DTYPES:
+            return None if given is None else jnp.dtype(given)
+    raise refusal(f"accumulate_dtype is {given!r}.", f"Give {', '.join(_SUM_DTYPES)} or None.")
 
 
 def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:

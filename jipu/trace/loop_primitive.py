@@ -7,6 +7,8 @@ Parameters:
     wrt: The positions of the operands to differentiate. Their gradients follow the results:
         summed, or stacked if the operand is sliced.
     maxima: Those of `wrt` whose gradient is the largest over the micro-batches, and not the sum.
+    means: Those of `wrt` whose gradient is a running mean, and not the sum.
+    accumulate_dtype: The type of the gradients' sums and means; None for that of `sum_dtype`.
     collect: For each result, "sum", "stack" or "last".
     carried: The position and name of each operand that is state. The first results replace them
         from one micro-batch to the next.
@@ -59,6 +61,8 @@ def starting_total(collect: str, aval: ShapedArray) -> jax.Array:
     """What a total of type `aval` holds before the first micro-batch."""
     if collect == "max":
         return jnp.full_like(struct(aval), -jnp.inf, aval.dtype)
+    if compat.is_key(aval):
+        return jnp.zeros(aval.shape, aval.dtype)
     return jnp.zeros_like(struct(aval), aval.dtype)
 
 
@@ -72,6 +76,37 @@ def all_results(params: Mapping[str, Any]) -> list[tuple[ShapedArray, str]]:
     return results
 
 
+def _collected_avals(params: Mapping[str, Any]) -> list[ShapedArray]:
+    avals, dtype = [], params["accumulate_dtype"]
+    for position, (aval, how) in enumerate(all_results(params)):
+        total = collected_aval(aval, how, params["micro_batches"])
+        is_chosen = dtype is not None and how == "sum" and position >= len(params["collect"])
+        avals.append(total.update(dtype=dtype) if is_chosen else total)
+    return avals
+
+
+def running_means(params: Mapping[str, Any]) -> set[int]:
+    """The positions of the outputs that are running means."""
+    gradients = enumerate(params["wrt"], len(params["collect"]))
+    means = set(params["means"])
+    return {position for position, i in gradients if i in means}
+
+
+def mean_weights(seen: Any, replicas: int = 1) -> tuple[Any, Any]:
+    """The weights of a mean of `seen` values and of the next. Replicas' means are added up."""
+    seen = seen.astype(jnp.float32)
+    return seen / (seen + 1), 1 / (replicas * (seen + 1))
+
+
+def weighted_sum(total: Any, value: Any, decay: Any = None, scale: Any = None) -> Any:
+    """`decay * total + scale * value`, rounded once to the type of `total`."""
+    if scale is None:
+        return total + value.astype(total.dtype)
+    wide = total.astype(jnp.float32)
+    wide = wide if decay is None else decay * wide
+    return (wide + scale * value.astype(jnp.float32)).astype(total.dtype)
+
+
 def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: Any) -> list[Any]:
     with settings.applied():
         return _scan(*operands, **layout)
@@ -80,7 +115,7 @@ def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: An
 def _scan(*operands: Any, **params: Any) -> list[Any]:
     body, wrt, micro_batches = params["body"], params["wrt"], params["micro_batches"]
     forward = core.jaxpr_as_fun(body)
-    results = all_results(params)
+    results, means = all_results(params), running_means(params)
     carried = {i: result for result, (i, _) in enumerate(params["carried"])}
 
     def differentiated(*args: Any) -> list[Any]:
@@ -97,20 +132,26 @@ def _scan(*operands: Any, **params: Any) -> list[Any]:
         types = [struct(aval) for aval in body.in_avals]
         run = core.jaxpr_as_fun(trace_derivative(differentiated, types, body.jaxpr.eqns))
 
-    def step(totals: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
+    def step(totals: dict[int, Any], trip: tuple[dict[int, Any], Any]) -> tuple[Any, Any]:
+        entries, weights = trip
         given = entries | {i: totals[result] for i, result in carried.items()}
         values = dict(enumerate(run(*(given.get(i, x) for i, x in enumerate(operands)))))
-        totals = {i: combine(results[i][1], total, values[i]) for i, total in totals.items()}
+        totals = {
+            i: weighted_sum(total, values[i], *weights)
+            if i in means
+            else combine(results[i][1], total, values[i])
+            for i, total in totals.items()
+        }
         return totals, {i: value for i, value in values.items() if i not in totals}
 
+    avals = _collected_avals(params)
     first = {
-        i: starting_total(how, collected_aval(aval, how, micro_batches))
-        for i, (aval, how) in enumerate(results)
-        if how != "stack"
+        i: starting_total(how, avals[i]) for i, (_, how) in enumerate(results) if how != "stack"
     }
     first |= {result: operands[i] for i, result in carried.items()}
     batch = {i: operand for i, operand in enumerate(operands) if params["sliced"][i]}
-    totals, stacks = jax.lax.scan(step, first, batch, length=micro_batches)
+    weights = mean_weights(jnp.arange(micro_batches)) if means else ()
+    totals, stacks = jax.lax.scan(step, first, (batch, weights), length=micro_batches)
     return [value for _, value in sorted((totals | stacks).items())]
 
 
@@ -122,9 +163,7 @@ def combine(collect: str, total: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _abstract_eval(*_: Any, **params: Any) -> tuple[Any, Any]:
-    count = params["micro_batches"]
-    avals = [collected_aval(aval, how, count) for aval, how in all_results(params)]
-    return avals, params["rule_effects"].union(params["body"].effects) - {DRAWS}
+    return _collected_avals(params), params["rule_effects"].union(params["body"].effects) - {DRAWS}
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -167,7 +206,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: An
     examples = [x[0] if cut else x for x, cut in zip(operands, sliced, strict=True)]
     with params["settings"].applied():
         lanes_body = jax.make_jaxpr(lanes)(*examples)
-        kept = ("micro_batches", "sliced", "wrt", "maxima", "collect", "carried")
+        kept = params.keys() - {"body", "settings", "rule_effects"}
         outputs = bind_loop(lanes_body, operands, **{name: params[name] for name in kept})
     return outputs, [int(how == "stack") for _, how in all_results(params)]
 
@@ -212,6 +251,8 @@ def bind_loop(
     collect: Sequence[str],
     maxima: Sequence[int] = (),
     carried: Sequence[tuple[int, str]] = (),
+    means: Sequence[int] = (),
+    accumulate_dtype: Any = None,
 ) -> list[Any]:
     """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
     shift = len(body.consts)
@@ -237,6 +278,8 @@ def bind_loop(
         sliced=(False,) * shift + tuple(sliced),
         wrt=tuple(shift + i for i in wrt),
         maxima=tuple(shift + i for i in maxima),
+        means=tuple(shift + i for i in means),
+        accumulate_dtype=accumulate_dtype,
         collect=tuple(collect),
         carried=tuple((shift + i, name) for i, name in carried),
     )

@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from jipu.ir.ops import Atom, Loop, Origin, Region, Result
-from jipu.trace.loop_primitive import all_results
+from jipu.trace.loop_primitive import all_results, running_means
 from jipu.trace.settings import Settings
 
 
@@ -29,8 +29,9 @@ def loop_record(
     collected = zip(
         [*values, *(body.inputs[i] for i in wrt)], all_results(eqn.params), outputs, strict=True
     )
+    means = running_means(eqn.params)
     results = [
-        Result(value, how, output, is_gradient=position >= len(values))
+        Result(value, how, output, is_gradient=position >= len(values), is_mean=position in means)
         for position, (value, (_, how), output) in enumerate(collected)
     ]
     # A lone micro-batch hands its state to no other, so any stage may read it.

@@ -19,7 +19,7 @@ from jipu.trace.arguments import (
 )
 from jipu.trace.batch import check_axes, cut_batch, join_parts, leaf_axes
 from jipu.trace.dtypes import summand
-from jipu.trace.gradients import Reductions, check_differentiable, loss_and_aux
+from jipu.trace.gradients import Reductions, check_differentiable, checked_sum_dtype, loss_and_aux
 from jipu.trace.loop_primitive import bind_loop
 from jipu.trace.outputs import IN_LOOP, Output, describe_outputs
 from jipu.trace.state import State
@@ -45,6 +45,7 @@ class MicroBatched:
     has_aux: bool = False
     reduce: str = "mean"
     reduce_grads: Any = None
+    accumulate_dtype: Any = None
     names: tuple[str, ...] | None = None  # of the arguments, if `function` does not tell
 
     def __post_init__(self) -> None:
@@ -57,6 +58,7 @@ class MicroBatched:
             check_choice("collect", word, IN_LOOP)
         for word in jax.tree.leaves(self.reduce_grads):
             check_choice("reduce_grads", word, ("mean", "sum", "max"))
+        checked_sum_dtype(self.accumulate_dtype)
         if self.carry is not None and type(self.carry) is not int:
             raise refusal(
                 f"carry is {self.carry!r}.",
@@ -125,6 +127,7 @@ class _Call:
             [self._names[i] for i in self._params],
             [i in self._cut for i in self._params],
             self._count,
+            checked_sum_dtype(loop.accumulate_dtype),
         )
         self._state = (
             State(None, (), ()) if carry is None else State(args[carry], spans[carry], self._names)
@@ -151,6 +154,8 @@ class _Call:
                 wrt=range(len(self._params)),
                 collect=[*("last" for _ in carried), *(IN_LOOP[x.word] for x in described)],
                 maxima=self._reductions.maxima,
+                means=self._reductions.means,
+                accumulate_dtype=self._reductions.dtype,
                 carried=[(numbers[i], self._names[i]) for i in carried],
             )
         )

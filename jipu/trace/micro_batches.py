@@ -30,6 +30,7 @@ def value_and_grad(
     carry: int | None = None,
     reduce: str = "mean",
     reduce_grads: Any = None,
+    accumulate_dtype: Any = None,
     collect: Any = "stack",
     **left_out: Any,
 ) -> Callable[..., Any]:
@@ -61,10 +62,12 @@ def value_and_grad(
         reduce: "mean" or "sum", of the loss and gradients over the micro-batches.
         reduce_grads: "mean", "sum" or "max", as a pytree prefix of the gradients. `None` follows
             `reduce`, except that Flax's fp8 state takes "max".
+        accumulate_dtype: The type that gradients are added up in; by default float32, or their own
+            if that is wider. A float16 mean is kept as a running mean, which does not overflow.
         collect: What becomes of aux, as in `jipu.pipeline`.
     """
     refuse_keywords("jipu.value_and_grad", left_out, LEFT_OUT_OF_GRAD)
-    gradient = as_argnums(argnums), has_aux, reduce, reduce_grads
+    gradient = as_argnums(argnums), has_aux, reduce, reduce_grads, accumulate_dtype
     loop = MicroBatched(f, micro_batches, in_axes, out_axes, collect, carry, *gradient)
     return _Looped(loop, "value_and_grad")
 
@@ -80,6 +83,7 @@ def grad(
     carry: int | None = None,
     reduce: str = "mean",
     reduce_grads: Any = None,
+    accumulate_dtype: Any = None,
     collect: Any = "stack",
     **left_out: Any,
 ) -> Callable[..., Any]:
@@ -90,7 +94,7 @@ def grad(
     1.5
     """
     refuse_keywords("jipu.grad", left_out, LEFT_OUT_OF_GRAD)
-    gradient = as_argnums(argnums), has_aux, reduce, reduce_grads
+    gradient = as_argnums(argnums), has_aux, reduce, reduce_grads, accumulate_dtype
     loop = MicroBatched(f, micro_batches, in_axes, out_axes, collect, carry, *gradient)
     return _Looped(loop, "grad")
 

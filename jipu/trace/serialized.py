@@ -125,7 +125,7 @@ def _in_turn(
         return {i: combine(words[i], total, values.pop(i)) for i, total in totals.items()}, values
 
     first = {
-        i: starting_total(word, collected_aval(types[i], word, factor))
+        i: starting_total(word, collected_aval(jax.typeof(types[i]), word, factor))
         for i, word in words.items()
         if word != "stack"
     }

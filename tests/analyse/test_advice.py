@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import math
 import pickle
@@ -79,7 +80,52 @@ def test_donation_is_advised_where_it_would_fit():
     optimizer = optax.adam(0.1)
     function, args = training_step(loss, optimizer), (params, optimizer.init(params), *batch)
     target = dataclasses.replace(MK2, tiles=1)
-    report = jipu.jit(function, jipu.Options(target=target), donate_argnums=(0, 1)).report(*args)
+    options = functools.partial(jipu.Options, available_memory_proportion=0.01)
+    report = jipu.jit(function, options(target=target), donate_argnums=(0, 1)).report(*args)
     target = dataclasses.replace(target, bytes_per_tile=report.memory[0].max_tile)
     with pytest.raises(jipu.OutOfMemoryError, match=r"\(donate_argnums\) would fit"):
-        jipu.jit(function, jipu.Options(target=target))(*args)
+        jipu.jit(function, options(target=target))(*args)
+
+
+def test_narrow_sums_and_offloading_are_advised_with_what_they_save():
+    def loss(ws, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), ws, x).sum()
+
+    args = (
+        [
+            jax.ShapeDtypeStruct((8192, 4096), jnp.float16),
+            jax.ShapeDtypeStruct((4096, 8192), jnp.float16),
+        ]
+        * 2,
+        jnp.ones((8, 8192), jnp.float16),
+    )
+
+    def step(dtype=None, **options):
+        def update(ws, x):
+            gradients = jipu.grad(loss, micro_batches=4, accumulate_dtype=dtype)(ws, x)
+            return jax.tree.map(jnp.subtract, ws, gradients)
+
+        return jipu.jit(update, jipu.Options(target=MK2, **options), donate_argnums=0)
+
+    with pytest.raises(jipu.OutOfMemoryError) as caught:
+        step().compile(*args)
+    now = caught.value.report.memory[0].max_tile
+    for words, other in (
+        (r"accumulate_dtype=jnp.float16 \(on the gradient\)", step("float16")),
+        ("offload_weights=True", step(offload_weights=True)),
+    ):
+        found = re.search(
+            rf"\n +{words} would .* (\d+)% of a tile, and save ([\d.]+) MiB", str(caught.value)
+        )
+        then = other.report(*args).memory[0].max_tile
+        assert int(found[1]) == pytest.approx(100 * then / MK2.bytes_per_tile, abs=2)
+        assert float(found[2]) == pytest.approx((now - then) * MK2.tiles / 2**20, rel=0.05)
+
+
+def test_serializing_is_advised_for_a_large_activation():
+    def loss(w, x):
+        return jax.nn.logsumexp(x @ w, -1).mean()
+
+    args = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(8, 65536), (8192, 8)])
+    with pytest.raises(jipu.OutOfMemoryError, match=rf"serialized.*{__file__}.*could save about"):
+        jipu.jit(jipu.grad(loss, micro_batches=2), jipu.Options(target=MK2)).compile(*args)

@@ -8,7 +8,7 @@ from itertools import cycle
 
 import pytest
 
-from benchmarks import memory_model, published
+from benchmarks import memory_model, published, shipped
 from jipu.options import RECOMPUTE_MODES
 
 SMALL = {
@@ -51,3 +51,9 @@ def test_bytes_per_device_agree_with_xla(name, recompute):
     tolerance = {"bfloat16": 0.25, "CNN": 0.2}.get(name, 0.15)
     for predicted, reference in memory_model.against_xla(SMALL[name](), recompute):
         assert predicted == pytest.approx(reference, rel=tolerance)
+
+
+def test_graphcores_vit_fits_and_not_with_a_much_larger_micro_batch():
+    """The other three of `shipped` take too long to plan; `benchmarks.memory_model` has them."""
+    assert shipped.vit_base().fits
+    assert not shipped.vit_base(rows=48).fits

@@ -33,10 +33,11 @@ class Rules:
 
 
 def peak_on_chip(flat: Flat, interface: Interface, rules: Rules) -> TaskPeak:
-    return _peak(flat, value_sizes(flat, interface, rules.replicas), interface.spare, rules)
+    return _peak(flat, value_sizes(flat, interface, rules.replicas), interface, rules)
 
 
-def _peak(flat: Flat, exact: Sequence[int], spare: frozenset[int], rules: Rules) -> TaskPeak:
+def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) -> TaskPeak:
+    spare = interface.spare
     footprints = [spread(size, rules.target) for size in exact]
     sizes = [footprint.bytes for footprint in footprints]
     bases = bases_of(flat, spare)
@@ -52,11 +53,13 @@ def _peak(flat: Flat, exact: Sequence[int], spare: frozenset[int], rules: Rules)
         dying.setdefault(last_read.setdefault(value, -1), []).append(value)
 
     foreign = _laid_out_elsewhere(flat)
+    donors: dict[int, int] = {}  # the value that each is written over
     level = -sum(sizes[value] for value in dying.get(-1, ()))
     peak: tuple[int, int, tuple[Scratch, ...]] = (0, -1, ())
     for time, step in enumerate(steps):
         dead, node = dying.get(time, []), step.nodes[-1]
-        for value in _overwritten(step, dead, bases, sizes) if rules.in_place else ():
+        for value, heir in _overwritten(step, dead, bases, sizes) if rules.in_place else ():
+            donors[heir] = value
             dead.remove(value)
             last_read[value] = time - 1
             level -= sizes[value]
@@ -70,6 +73,11 @@ def _peak(flat: Flat, exact: Sequence[int], spare: frozenset[int], rules: Rules)
     if time < 0:
         return TaskPeak(0)
     live = {value for value, since in born.items() if since <= time <= last_read[value]}
+    for output, position in interface.reuse:
+        # A sum is still the caller's buffer while it is being added to.
+        earlier = list(_lineage(flat.outputs[output], donors))
+        if earlier[-1] == position and not live.isdisjoint(earlier[1:]):
+            live = live.difference(earlier[1:]) | {position}
     makers = {value: node for node in flat.nodes for value in node.outputs}
     blocks = [
         Scratch(footprints[v], "activations", makers[v].name, makers[v].site, flat.avals[v])
@@ -78,6 +86,12 @@ def _peak(flat: Flat, exact: Sequence[int], spare: frozenset[int], rules: Rules)
     ]
     made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
     return TaskPeak(extra, (*blocks, *scratch), made, spare - live, steps[time].nodes[-1].site)
+
+
+def _lineage(value: int, donors: dict[int, int]) -> Iterator[int]:
+    yield value
+    while value in donors:
+        yield (value := donors[value])
 
 
 def _laid_out_elsewhere(flat: Flat) -> set[int]:
@@ -91,18 +105,18 @@ def _laid_out_elsewhere(flat: Flat) -> set[int]:
 
 def _overwritten(
     step: Step, dead: Collection[int], bases: Sequence[int], sizes: Sequence[int]
-) -> list[int]:
-    """The `dead` operands whose memory the step's results take."""
+) -> list[tuple[int, int]]:
+    """The `dead` operands whose memory the step's results take, each with its taker."""
     free = [value for value in step.reads if value in dead]
     if step.nodes[0].name == "concatenate":  # its result is its operands, where they lie
-        return [value for value in free if value in step.nodes[0].inputs]
+        return [(value, -1) for value in free if value in step.nodes[0].inputs]
     taken = []
     for node in step.nodes:
         for output, operands in _overwritable(node, step):
             alike = (bases[v] for v in operands if sizes[bases[v]] == sizes[output])
             if output in step.writes and (same := [value for value in alike if value in free]):
                 free.remove(same[0])
-                taken.append(same[0])
+                taken.append((same[0], output))
     return taken
 
 
@@ -139,4 +153,4 @@ def _body_blocks(body: Flat, rules: Rules) -> tuple[Scratch, ...]:
     sizes = value_sizes(body, Interface(), 1)
     for value in body.outputs:
         sizes[value] *= value < body.input_count
-    return _peak(body, sizes, frozenset(), rules).blocks
+    return _peak(body, sizes, Interface(), rules).blocks

@@ -55,7 +55,7 @@ def steps_of(flat: Flat, bases: Sequence[int]) -> list[Step]:
 def _runs(nodes: Sequence[FlatOp], flat: Flat, bases: Sequence[int]) -> Iterator[list[FlatOp]]:
     """Consecutive ops that stream over equally many elements. Ops on scalars go ahead of them."""
     run: list[FlatOp] = []
-    length, made = None, set()
+    length, made = None, set[int]()
     for node in nodes:
         values = (*node.inputs, *node.outputs)
         if all(flat.avals[value].size <= 1 and bases[value] not in made for value in values):

@@ -1,0 +1,240 @@
+"""Finds the parts that a gradient is the sum of."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from jipu import compat
+from jipu.differentiate.passes import Passes, Term
+from jipu.ir.convert import called_jaxpr, emit, from_jaxpr
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Op,
+    Operation,
+    Region,
+    Scan,
+    Stage,
+    inner_code,
+    needed,
+    variables,
+)
+from jipu.mesh.grid import inner_axes
+from jipu.plan.pack import is_small
+
+
+class Sum(NamedTuple):
+    """`after` is `decay * before + scale * sum(values)`. A weight that is None is 1."""
+
+    values: tuple[Atom, ...]
+    before: Var
+    after: Var
+    decay: Atom | None = None
+    scale: Atom | None = None
+    order: tuple[int, ...] = ()  # how the values are transposed first, if they are
+
+
+class View(NamedTuple):
+    """A value, transposed to `order`, goes into the total, reshaped to `shape`."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...] = ()
+
+
+class Addend(NamedTuple):
+    # "dense"; "window" at `where`; "scatter"; or the "carry" or "stack" that is a scan's result
+    kind: str
+    position: int  # of the op after which it is added, or which does the adding
+    value: Atom
+    view: View
+    where: tuple[int, ...] = ()
+
+
+def split_terms(passes: Passes) -> Passes:
+    """A term for each use of a tied weight, so that no use's gradient waits for another's."""
+    ops = passes.ops
+    makers = {var: op for op in ops if op.phase == "backward" for var in op.outputs}
+    reads = _reads(ops, [term.value for term in passes.terms])
+
+    def parts(var: Any) -> list[Var]:
+        op = makers.get(var)
+        if op is None or reads[var] > 1 or not (_is_addition(op) or _is_widening(op)):
+            return [var]
+        if any(isinstance(x, Literal) or x not in makers for x in op.inputs):
+            return [var]
+        if any(makers[x].stage != op.stage for x in variables(op.inputs)):
+            return [var]
+        found = [part for operand in op.inputs for part in parts(operand)]
+        return found if len(found) > 1 else [var]
+
+    terms = []
+    for term in passes.terms:
+        is_large_sum = term.result.collect == "sum" and not is_small(term.value.aval)
+        terms += [Term(term.result, var) for var in parts(term.value)] if is_large_sum else [term]
+    if len(terms) == len(passes.terms):
+        return passes
+    live = set(needed(ops, [term.value for term in terms]))
+    stages = (
+        replace(s, backward=tuple(tuple(op for op in b if op in live) for b in s.backward))
+        for s in passes.stages
+    )
+    return Passes(tuple(stages), tuple(terms))
+
+
+def with_sums_in(dtype: str, region: Region, homes: dict[Var, Stage]) -> Region:
+    """The partitioned `region`, with its float32 sums of gradients in `dtype`."""
+    nodes = []
+    for node in region.ops:
+        casts = []
+        if isinstance(node, Scan):
+            node = replace(node, body=with_sums_in(dtype, node.body, homes))
+        elif isinstance(node, Loop):
+            results = list(node.results)
+            for position, result in enumerate(results):
+                wide = result.output
+                if result.is_gradient and result.collect == "sum" and wide.aval.dtype == "float32":
+                    narrow = Var(wide.aval.update(dtype=jnp.dtype(dtype)))
+                    results[position], homes[narrow] = replace(result, output=narrow), homes[wide]
+                    (cast,), _ = emit(jnp.float32, (narrow,), origin=node.origin, stage=homes[wide])
+                    casts.append(replace(cast, outputs=(wide,)))
+            node = replace(node, results=tuple(results))
+        nodes += [node, *casts]
+    return replace(region, ops=tuple(nodes))
+
+
+def _reads(ops: Sequence[Op], others: Collection[Atom]) -> Counter[Var]:
+    return Counter(variables([*others, *(atom for op in ops for atom in op.inputs)]))
+
+
+def _is_addition(op: Op) -> bool:
+    shape = op.outputs[0].aval.shape
+    return op.primitive.name in ("add", "add_any") and all(x.aval.shape == shape for x in op.inputs)
+
+
+def _is_widening(op: Op) -> bool:
+    if op.primitive is not primitives.convert_element_type_p:
+        return False
+    old, new = op.inputs[0].aval.dtype, op.outputs[0].aval.dtype
+    return all(jnp.issubdtype(x, jnp.floating) for x in (old, new)) and old.itemsize < new.itemsize
+
+
+class Finder:
+    """Follows a value back through linear ops, as far as nothing else reads their results."""
+
+    def __init__(
+        self, ops: Sequence[Op], roots: Collection[Atom], skipped: Collection[Var]
+    ) -> None:
+        self._ops = ops
+        self._positions = {var: i for i, op in enumerate(ops) for var in op.outputs}
+        self._reads = _reads(ops, roots)
+        self._skipped = skipped
+        # A window or a reshape of a sum that a mesh splits could make XLA gather it.
+        self._is_sharded = bool(inner_axes(jax.sharding.get_abstract_mesh()))
+        self._scans: set[Op] = set()  # that add to the sum in hand; each does so only once
+
+    def addends(self, each: Sum) -> list[Addend]:
+        self._scans = set()
+        view = View(each.before.aval.shape, each.order)
+        return [addend for value in each.values for addend in self._of(value, view)]
+
+    def _of(self, value: Atom, view: View) -> list[Addend]:
+        if self._is_zero(value):
+            return []
+        position = -1 if isinstance(value, Literal) else self._positions.get(value, -1)
+        whole = [Addend("dense", position, value, view)]
+        if position < 0 or self._reads[value] > 1 or self._ops[position].effects:
+            return whole
+        found = self._within(self._ops[position], position, value, view)
+        is_futile = found is None or [addend.kind for addend in found] == ["dense"]
+        return whole if is_futile and not _is_addition(self._ops[position]) else found or []
+
+    def _within(self, op: Op, position: int, value: Any, view: View) -> list[Addend] | None:
+        name, params = op.primitive.name, op.params
+        if _is_addition(op):
+            return [addend for operand in op.inputs for addend in self._of(operand, view)]
+        if name == "name" or _is_widening(op):
+            return self._of(op.inputs[0], view)
+        if name == "transpose":
+            order = tuple(params["permutation"][i] for i in view.order or range(value.aval.ndim))
+            order = () if order == tuple(sorted(order)) else order
+            return self._of(op.inputs[0], view._replace(order=order))
+        if name == "scan" and op not in self._scans:
+            return self._of_scan(op, position, value, view)
+        if view.order or is_small(value.aval):
+            return None
+        if name == "scatter-add":
+            return [*self._of(op.inputs[0], view), Addend("scatter", position, value, view)]
+        if self._is_sharded:
+            return None
+        if name == "reshape" and params["dimensions"] is None:
+            return self._of(op.inputs[0], View(op.inputs[0].aval.shape))
+        return [self._window(part, view, at) for part, at in self._windows(op)] or None
+
+    def _of_scan(self, scan: Op, position: int, value: Var, view: View) -> list[Addend] | None:
+        constants, carried = compat.scan_layout(scan.params)
+        number = scan.outputs.index(value)
+        if number < carried and not _only_adds(scan.operation, number):
+            return None
+        self._scans.add(scan)
+        if number >= carried:
+            return [Addend("stack", position, value, view)]
+        first = self._of(scan.inputs[constants + number], view)
+        return [*first, Addend("carry", position, value, view)]
+
+    def _windows(self, op: Op) -> list[tuple[Atom, tuple[int, ...]]]:
+        """The operands that `op` lays side by side or among zeros, and where each begins."""
+        if op.primitive.name == "pad" and self._is_zero(op.inputs[1]):
+            config = op.params["padding_config"]
+            if all(min(low, high) >= 0 and not between for low, high, between in config):
+                return [(op.inputs[0], tuple(int(low) for low, _, _ in config))]
+        if op.primitive.name != "concatenate":
+            return []
+        axis, axes = op.params["dimension"], range(op.outputs[0].aval.ndim)
+        starts = itertools.accumulate((x.aval.shape[axis] for x in op.inputs), initial=0)
+        corners = (tuple(start * (i == axis) for i in axes) for start in starts)
+        return list(zip(op.inputs, corners, strict=False))
+
+    def _window(self, part: Atom, view: View, corner: tuple[int, ...]) -> Addend:
+        position = -1 if isinstance(part, Literal) else self._positions.get(part, -1)
+        return Addend("window", position, part, view, corner)
+
+    def _is_zero(self, atom: Atom) -> bool:
+        if isinstance(atom, Literal):
+            return not np.any(atom.val)
+        if atom in self._skipped or atom not in self._positions:
+            return atom in self._skipped
+        op = self._ops[self._positions[atom]]
+        passes_on = op.primitive.name in ("broadcast_in_dim", "convert_element_type")
+        return passes_on and self._is_zero(op.inputs[0])
+
+
+@functools.lru_cache(maxsize=64)
+def scan_body(scan: Operation) -> Region:
+    def inlined(eqn: JaxprEqn) -> Any:
+        is_open = eqn.primitive is primitives.remat_p and eqn.params["prevent_cse"] is False
+        return inner_code(eqn)[0] if is_open else called_jaxpr(eqn)
+
+    return from_jaxpr(scan.eqn.params["jaxpr"], inlined)
+
+
+def _only_adds(scan: Operation, number: int) -> bool:
+    """Whether all that a scan's trips do with one of its carries is to add to it."""
+    body = scan_body(scan)
+    reads = _reads(body.ops, body.outputs)
+    start = value = body.inputs[compat.scan_layout(scan.eqn.params)[0] + number]
+    for op in body.ops:
+        if reads[value] == 1 and any(x is value for x in op.inputs) and op.outputs:
+            if not _is_addition(op):
+                return False
+            value = op.outputs[0]
+    return value is not start and value is body.outputs[number] and reads[value] == 1

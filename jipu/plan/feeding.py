@@ -1,0 +1,133 @@
+"""Finds the arguments that loops can be fed from host memory, a micro-batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import jax
+from jax.extend.core import Var
+
+from jipu.ir.convert import emit
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Region,
+    free_variables,
+    needed,
+    rename,
+    rewire,
+    variables,
+)
+from jipu.ir.slicing import Slice, Slicer
+from jipu.plan.pack import before_first_use
+
+
+def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict[Var, int]]:
+    """The partitioned `region`, and the binders that are fed, each with its argument's axis.
+
+    An argument is fed if nothing needs it whole. What is done to each of its rows ahead of a loop,
+    such as a cast, moves into the loop.
+    """
+    makers = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
+    allowed = {var for var in arguments if _is_plain(var)}
+    while True:
+        axes: dict[Var, int] = {}
+        nodes: list[Node] = [
+            _fed(node, makers, allowed, axes) if isinstance(node, Loop) else node
+            for node in region.ops
+        ]
+        nodes = needed(nodes, region.outputs)
+        fed, whole = set[Var](), set(variables(region.outputs))
+        for node in nodes:
+            binders = node.binders if isinstance(node, Loop) else [None] * len(node.inputs)
+            for atom, binder in zip(node.inputs, binders, strict=True):
+                (fed if binder in axes else whole).update(variables([atom]))
+        if fed.isdisjoint(whole):
+            return (replace(region, ops=tuple(nodes)) if fed else region), axes
+        allowed -= whole
+
+
+def dealt_arguments(region: Region, arguments: Collection[Var]) -> set[Var]:
+    """The arguments that are only cut into micro-batches, as they are."""
+    cut, whole = set[Var](), set(variables(region.outputs))
+    for node in region.ops:
+        for position, atom in enumerate(node.inputs):
+            is_cut = isinstance(node, Loop) and node.binders[position] in node.sliced
+            (cut if is_cut else whole).update(variables([atom]))
+    return cut.intersection(arguments) - whole
+
+
+def _is_plain(var: Var) -> bool:
+    """Whether NumPy can hold it, with its type."""
+    aval = var.aval
+    is_extended = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    return aval.size > 0 and not (is_extended or aval.weak_type or aval.dtype == jax.dtypes.float0)
+
+
+def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var, int]) -> Loop:
+    """`loop`, reading the `allowed` arguments where it can. Its fed binders are added to `axes`."""
+    operands = dict(zip(loop.binders, loop.inputs, strict=True))
+    sliced, ops = set(loop.sliced), list(loop.ops)
+    slicer = Slicer(makers, _keeps_rows)
+    leaving = {*variables(loop.roots), *loop.parameters}
+    for binder in (binder for binder in loop.binders if binder in loop.sliced):
+        if not isinstance(batch := operands[binder], Var):
+            continue
+        batch, axis = _before_cutting(batch, binder, makers)
+        if batch in allowed:
+            operands[binder], axes[binder] = batch, axis
+            continue
+        if binder in leaving or batch.aval.shape[axis] % loop.micro_batches:
+            continue
+        part = Slice(batch, axis, 0, batch.aval.shape[axis] // loop.micro_batches)
+        sources: dict[Slice, Var] = {}
+        making: list[Op] = []
+        value = slicer.make(part, lambda p, own=sources: own.setdefault(p, p.fresh()), making)  # type: ignore[misc]
+        if not making or not sources or any(p.whole not in allowed for p in sources):
+            continue
+        if value.aval.shape != binder.aval.shape:
+            shaping, (value,) = emit(_reshaped, (value,), (binder.aval.shape,), origin=loop.origin)
+            making += shaping
+        extras = {v: Var(v.aval) for v in free_variables(making) if v not in sources.values()}
+        stage = next(op.stage for op in ops if any(x is binder for x in op.inputs))
+        making = [rename(rewire(op, extras), {value: binder}) for op in making]
+        making = [replace(op, stage=stage, phase="forward") for op in making]
+        ops = before_first_use(ops, {binder: making})
+        del operands[binder]
+        operands |= {inner: outer for outer, inner in extras.items()}
+        operands |= {inner: source.whole for source, inner in sources.items()}
+        axes |= {inner: source.axis for source, inner in sources.items()}
+        sliced = sliced.union(sources.values()) - {binder}
+    inputs: tuple[Atom, ...] = tuple(operands.values())
+    return replace(
+        loop, inputs=inputs, binders=tuple(operands), sliced=frozenset(sliced), ops=tuple(ops)
+    )
+
+
+def _keeps_rows(part: Slice, source: Slice) -> bool:
+    length, other = (each.whole.aval.shape[each.axis] for each in (part, source))
+    return part[2:] == source[2:] and length == other
+
+
+def _before_cutting(batch: Var, binder: Var, makers: Mapping[Var, Op]) -> tuple[Var, int]:
+    """The array that a loop's operand is, and the axis that is cut, if `in_axes` names another."""
+    moving = makers.get(batch)
+    if moving is None or moving.primitive.name != "transpose":
+        return batch, 0
+    axis, *others = moving.params["permutation"]
+    cutting = makers.get(moving.inputs[0]) if isinstance(moving.inputs[0], Var) else None
+    if cutting is None or cutting.primitive.name != "reshape" or cutting.params["dimensions"]:
+        return batch, 0
+    whole, shape = cutting.inputs[0], list(binder.aval.shape)
+    if others != sorted(others) or tuple(shape) != batch.aval.shape[1:] or axis >= len(shape):
+        return batch, 0
+    shape[axis] *= batch.aval.shape[0]
+    is_cut = isinstance(whole, Var) and whole.aval.shape == tuple(shape)
+    return (whole, axis) if is_cut else (batch, 0)
+
+
+def _reshaped(shape: tuple[int, ...], value: jax.Array) -> jax.Array:
+    return value.reshape(shape)

@@ -1,0 +1,102 @@
+"""What each variable is to the user, and where it rests while no task works on it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from jax.extend.core import Var
+
+from jipu.ir.cost import has_contraction
+from jipu.ir.ops import Loop, Op, variables
+from jipu.ir.primitives import ELEMENTWISE
+from jipu.mesh.grid import inner_axes
+from jipu.options import Options
+from jipu.plan.feeding import dealt_arguments
+from jipu.plan.offload import can_wait_on_host
+from jipu.trace.step import Step
+
+
+@dataclass(frozen=True)
+class Label:
+    """See `Buffer` and `Placement`."""
+
+    role: str = "activation"
+    name: str = ""
+    over_replicas: bool = False  # whether each holds only a part
+    memory: str = "device"
+
+
+def argument_labels(
+    step: Step,
+    roles: Mapping[Var, str],
+    successors: Mapping[int, int],
+    binders: Collection[Var],
+    options: Options,
+) -> dict[Var, Label]:
+    """A label for each argument, and the same for the result that is its next value.
+
+    `binders` are those that are fed.
+    """
+    loops = (node for node in step.region.ops if isinstance(node, Loop))
+    fed = {x for n in loops for b, x in zip(n.binders, n.inputs, strict=True) if b in binders}
+    offloads = {"state": options.offload_optimizer_state, "weight": options.offload_weights}
+    has_replicas = options.replicas > 1
+    shares_batch = has_replicas and not inner_axes(options.mesh)
+    dealt = dealt_arguments(step.region, step.arguments).difference(fed) if shares_batch else ()
+    labels = {}
+    for var, name in zip(step.arguments, step.names, strict=True):
+        is_split = roles[var] == "state" and options.shard_optimizer_state and has_replicas
+        is_split |= var in dealt and var.aval.shape[0] % options.replicas == 0
+        memory = "host" if offloads.get(roles[var]) or var in fed else "device"
+        labels[var] = Label(roles[var], name, is_split, memory)
+    for position, argument in successors.items():
+        label = labels[step.arguments[argument]]
+        if isinstance(result := step.region.outputs[position], Var) and label.role != "input":
+            labels.setdefault(result, label)
+    return labels
+
+
+def follow_splits(ops: Sequence[Op], labels: dict[Var, Label], keep: Collection[Var]) -> None:
+    """Between an update's tasks, what is made from a replica's part of an array stays a part."""
+    for op in ops:
+        if op.primitive.name in ELEMENTWISE or op.primitive.name == "name":
+            (var,), read = op.outputs, variables(op.inputs)
+            parts = [x for x in read if x.aval.shape == var.aval.shape and x in labels]
+            if var not in keep and any(labels[x].over_replicas for x in parts):
+                labels[var] = replace(labels.get(var, Label()), over_replicas=True)
+
+
+class Hosting:
+    """With `offload_weights`, what is made from weights and gradients rests in host memory too."""
+
+    def __init__(self, labels: dict[Var, Label], constants: Collection[Var]) -> None:
+        self._labels = labels
+        self._neutral = set(constants)  # arrays that come from no batch
+
+    def holds(self, var: Var) -> bool:
+        return var in self._labels and self._labels[var].memory == "host" and var.aval.size > 1
+
+    def outer(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            arrays = [var for var in variables(op.inputs) if var.aval.size > 1]
+            hosted = [self._labels[var] for var in arrays if self.holds(var)]
+            if has_contraction(op) or not all(map(self._is_resident, arrays)):
+                continue
+            for var in filter(can_wait_on_host, op.outputs):
+                if hosted:
+                    self._labels.setdefault(var, replace(hosted[0], over_replicas=False))
+                else:
+                    self._neutral.add(var)
+
+    def loop(self, loop: Loop) -> None:
+        operands = dict(zip(loop.binders, loop.inputs, strict=True))
+        for result in loop.results:
+            if result.is_gradient and result.collect != "stack" and can_wait_on_host(result.output):
+                weight = operands[result.value]
+                name = self._labels.get(weight, Label()).name if isinstance(weight, Var) else ""
+                self._labels.setdefault(result.output, Label("sum", name, memory="host"))
+
+    def _is_resident(self, var: Var) -> bool:
+        is_state = var in self._labels and self._labels[var].role == "state"
+        return is_state or var in self._neutral or self.holds(var)

@@ -1,0 +1,169 @@
+"""Takes the layers of a stack that lies in host memory apart, so that each is fetched alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.ir.convert import emit, from_jaxpr, identity_op
+from jipu.ir.ops import (
+    Atom,
+    Checkpoint,
+    Loop,
+    Op,
+    Stage,
+    copy_op,
+    inner_code,
+    needed,
+    substitute,
+    variables,
+)
+from jipu.ir.slicing import Slice, Slicer, slice_ops, slices_taken
+
+
+def peel(
+    loop: Loop, hosted: Collection[Var], homes: dict[Var, Stage]
+) -> tuple[list[Op], Loop, list[Op]]:
+    """The loop with a binder for each layer of the `hosted` ones, and outer ops for either side."""
+    makers = {var: op for op in loop.ops for var in op.outputs}
+    with loop.context():
+        ops = [new for op in loop.ops for new in _unrolled(op, makers, hosted) or [op]]
+        ops = needed(ops, loop.roots)
+        tilings = _tilings(ops, set(hosted).difference(variables(loop.roots), loop.carries))
+        if not tilings:
+            return [], loop, []
+        stages = {var: op.stage for op in reversed(ops) for var in variables(op.inputs)}
+        ops = [new for op in ops for new in _reading_parts(op, tilings)]
+    operands = dict(zip(loop.binders, loop.inputs, strict=True))
+    results, before, after = list(loop.results), [], []
+    for binder, parts in tilings.items():
+        stack = operands.pop(binder)
+        fields: dict[str, Any] = {"origin": loop.origin, "stage": homes.get(stack, stages[binder])}
+        for part, own in parts.items():
+            cutting, operands[own] = slice_ops(part._replace(whole=stack), **fields)
+            before += cutting
+        for result in (r for r in loop.results if r.is_gradient and r.value is binder):
+            sums = [part._replace(whole=result.output).fresh() for part in parts]
+            results.remove(result)
+            pairs = zip(parts.values(), sums, strict=True)
+            results += [replace(result, value=value, output=output) for value, output in pairs]
+            homes.update(dict.fromkeys(sums, homes[result.output]))
+            fields["stage"] = homes[result.output]
+            (joining,), _ = emit(_joined, sums, (next(iter(parts)).axis,), **fields)
+            after.append(replace(joining, outputs=(result.output,)))
+    moving = (
+        var for b in loop.parameters for var in (tilings[b].values() if b in tilings else [b])
+    )
+    peeled = replace(loop, ops=tuple(ops), results=tuple(results), parameters=frozenset(moving))
+    return before, replace(peeled, inputs=tuple(operands.values()), binders=tuple(operands)), after
+
+
+def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> list[Op]:
+    """The trips of a scan over `hosted` layers. For any other op, nothing."""
+    if scan.primitive is not primitives.scan_p or scan.effects or scan.params["length"] < 2:
+        return []
+    constants, carried = compat.scan_layout(scan.params)
+    slicer, xs = Slicer(makers), scan.inputs[constants + carried :]
+    if not any(p.whole in hosted for x in xs for p in slicer.upstream(Slice(x, 0, 0, 1))):
+        return []
+    fields: dict[str, Any] = {
+        "stage": scan.stage,
+        "phase": "forward",
+        "checkpoint": scan.checkpoint,
+    }
+    ops: list[Op] = []
+
+    def add(function: Any, args: Sequence[Atom], *static: Any) -> Atom:
+        made, (value,) = emit(function, args, static, origin=scan.origin, **fields)
+        ops.extend(made)
+        return value
+
+    def source(part: Slice) -> Atom:
+        cutting, value = slice_ops(part, origin=scan.origin, **fields)
+        ops.extend(cutting)
+        return value
+
+    body, trips = from_jaxpr(scan.params["jaxpr"]), range(scan.params["length"])
+    carry, ys = scan.inputs[constants:][:carried], {}
+    for trip in reversed(trips) if scan.params["reverse"] else trips:
+        parts = (slicer.make(Slice(x, 0, trip, trip + 1), source, ops, **fields) for x in xs)
+        args = *scan.inputs[:constants], *carry, *(add(_entry, [part]) for part in parts)
+        results = _inlined(body, args, ops, fields)
+        carry, ys[trip] = results[:carried], results[carried:]
+    stacks = [add(_stacked, entries) for entries in zip(*map(ys.get, trips), strict=True)]  # type: ignore[call-overload]
+    pairs = zip((*carry, *stacks), scan.outputs, strict=True)
+    return [*ops, *(identity_op(value, var, origin=scan.origin, **fields) for value, var in pairs)]
+
+
+def _inlined(body: Any, args: Sequence[Atom], ops: list[Op], fields: Any) -> tuple[Atom, ...]:
+    """Appends the ops of `body`, with its checkpoints opened as they are outside a scan."""
+    names = dict(zip(body.inputs, args, strict=True))
+    for op in body.ops:
+        is_checkpoint = op.primitive is primitives.remat_p and not op.params["differentiated"]
+        if is_checkpoint and fields["checkpoint"] is None:
+            inner, own = (
+                from_jaxpr(inner_code(op.operation.eqn)[0]),
+                Checkpoint(op.params["policy"]),
+            )
+            results = _inlined(
+                inner, substitute(op.inputs, names), ops, fields | {"checkpoint": own}
+            )
+            names.update(zip(op.outputs, results, strict=True))
+        else:
+            ops.append(copy_op(op, names, **fields))
+    return substitute(body.outputs, names)
+
+
+def _tilings(ops: Sequence[Op], stacks: set[Var]) -> dict[Var, dict[Slice, Var]]:
+    """The `stacks` that are read only in slices that tile an axis, with a variable for each."""
+    found: dict[Var, set[Slice]] = defaultdict(set)
+    whole = set()
+    for op in ops:
+        if read := stacks.intersection(variables(op.inputs)):
+            if len(taken := dict(slices_taken(op))) == len(op.outputs) > 0:
+                found[op.inputs[0]].update(taken.values())
+            else:
+                whole |= read
+    tilings = {}
+    for stack in (stack for stack in found if stack not in whole):
+        parts = sorted(found[stack], key=lambda part: part[1:])
+        ends = [0, *(end for part in parts for end in part[2:]), stack.aval.shape[parts[0].axis]]
+        if len({part.axis for part in parts}) == 1 and ends[::2] == ends[1::2]:
+            tilings[stack] = {part: part.fresh() for part in parts}
+    return tilings
+
+
+def _reading_parts(op: Op, tilings: Mapping[Var, Mapping[Slice, Var]]) -> list[Op]:
+    if tilings.keys().isdisjoint(variables(op.inputs)):
+        return [op]
+    fields = {name: getattr(op, name) for name in ("origin", "stage", "phase", "checkpoint")}
+    ops = []
+    for output, part in slices_taken(op):
+        shaping, (value,) = emit(
+            _reshaped, (tilings[part.whole][part],), (output.aval.shape,), **fields
+        )
+        ops.append([*shaping, identity_op(value, output, **fields)])
+    return list(itertools.chain(*ops))
+
+
+def _entry(part: Any) -> Any:
+    return part.squeeze(0)
+
+
+def _stacked(*entries: Any) -> Any:
+    return jax.numpy.stack(entries)
+
+
+def _reshaped(shape: tuple[int, ...], part: Any) -> Any:
+    return part.reshape(shape)
+
+
+def _joined(axis: int, *parts: Any) -> Any:
+    return jax.lax.concatenate(parts, axis)
