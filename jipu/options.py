@@ -49,6 +49,11 @@ _ONE_REPLICA: int = _Implied(1)
 class Options:
     """How `jipu.jit` lays a program out. No option changes its results beyond rounding.
 
+    >>> gradient = jipu.grad(lambda w, x: jnp.sum(x @ w), micro_batches=4)
+    >>> step = jipu.jit(gradient, jipu.Options(replicas=2))
+    >>> len(step(jnp.ones(3), jnp.ones((8, 3))).devices())
+    2
+
     Attributes:
         schedule: "1f1b", "gpipe", "sequential", "zero_bubble", or "auto" for the fastest in the
             model that fits the target. "1f1b" interleaves where an IPU holds several stages.

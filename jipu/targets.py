@@ -1,4 +1,8 @@
-"""The chips that jipu can model. Nothing here runs on one: they set limits and rates."""
+"""The chips that jipu can model. Nothing here runs on one: they set limits and rates.
+
+>>> jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.MK2)).report(jnp.ones(1000)).fits
+True
+"""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ def test_a_docstrings_examples_run(name, tmp_path, monkeypatch):
 
     results = doctest.DocTestRunner(verbose=False).run(examples)
 
-    assert results.failed == 0
+    assert results.attempted and not results.failed
 
 
 def test_the_api_page_has_every_public_name_and_field():
