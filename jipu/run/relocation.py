@@ -6,6 +6,7 @@ Every process knows all of such an array's sharding, so they choose the same way
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -45,7 +46,8 @@ def from_own_shards(value: jax.Array, sharding: Sharding) -> jax.Array:
 
 @functools.lru_cache(maxsize=4096)
 def _can_relocate(given: Sharding, wanted: Sharding, shape: tuple[int, ...]) -> bool:
-    spans = len({device.process_index for device in given.device_set}) > 1
+    devices: set[Any] = given.device_set
+    spans = len({device.process_index for device in devices}) > 1
     if given == wanted or not spans or not given.memory_kind == wanted.memory_kind == "device":
         return False
     fills = wanted.device_set <= given.device_set and not given.num_devices % wanted.num_devices
@@ -87,6 +89,6 @@ def _with_copies(wanted: Sharding, given: Sharding) -> NamedSharding:
     own, names, spec = np.array(list(wanted.device_set)), ("device",), PartitionSpec()
     if isinstance(wanted, NamedSharding):
         own, names, spec = wanted.mesh.devices, wanted.mesh.axis_names, wanted.spec  # type: ignore[assignment]
-    others = sorted(given.device_set - wanted.device_set, key=lambda device: device.id)
+    others = sorted(given.device_set - wanted.device_set, key=operator.attrgetter("id"))
     devices = np.array([*own.flat, *others]).reshape(-1, *own.shape)
     return NamedSharding(Mesh(devices, ("jipu_copies", *names)), spec)
