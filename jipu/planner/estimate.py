@@ -71,6 +71,8 @@ class Estimator:
         self._sharing = [ipus.count(ipu) for ipu in ipus]
         held = {ipu: self.schedule.most_held(ipu) for ipu in self.schedule.rows}
         self._depths = [held[ipu] for ipu in ipus]
+        late = {ipu: self.schedule.most_held(ipu, "B") for ipu in self.schedule.rows}
+        self._late = [late[ipu] for ipu in ipus]  # weight gradients that are put off
         self._turns_at_once = self.schedule.turns_at_once
         self._rates = modelled_rates(self.options)
 
@@ -179,6 +181,10 @@ class Estimator:
         if self.training and mode == "stage":
             held += self._depths[s] * (p.received[span] + p.checkpoints[span])
             held += p.between_checkpoints[span]
+            # What is made again then waits for the weight gradients, which are half of a backward
+            # pass where all of it is split.
+            split = (2 * p.weight_gradients[span] / (p.backward[span] + 1e-30)).clip(0, 1)
+            held += self._late[s] * split * (p.kept[span] + p.recomputed[span])
         elif self.training:
             held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
         return held / (self._rates.wiring.shards * target.tiles * target.bytes_per_tile)

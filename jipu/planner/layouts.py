@@ -152,7 +152,8 @@ def _layouts(options: Options, devices: int, partitioner: Partitioner) -> Iterat
     for depth, replicas in _shapes(options, devices, loop.micro_batches):
         schedules: list[Any] = ["1f1b"]
         if trains and depth > 1:
-            schedules += ["zero_bubble", *V_SCHEDULES, "sequential"]
+            is_deep = 2 * depth <= partitioner.main.splits_layer.count(False) - 1  # in whole layers
+            schedules += ["zero_bubble", *V_SCHEDULES[: 2 * is_deep], "sequential"]
         modes: list[Any] = [DEFAULT_RECOMPUTE, "none", "stage"][: 3 if trains else 1]
         may_shard = partitioner.state > 0 and replicas > 1 and not options.offload_optimizer_state
         for schedule, recompute, shards in itertools.product(

@@ -98,7 +98,7 @@ class Schedule:
         changes = ((a.kind == since) - (a.kind == until) for a in row if a.stage == stage)
         return max(itertools.accumulate(changes), default=0)
 
-    def most_held(self, ipu: int) -> int:
-        """The most forward passes at once whose backward passes `ipu` has yet to finish."""
-        changes = ((a.kind == "F") - (a.kind == self.kinds[-1]) for a in self.rows[ipu])
+    def most_held(self, ipu: int, since: str = "F") -> int:
+        """The most passes `since` at once whose backward passes `ipu` has yet to finish."""
+        changes = ((a.kind == since) - (a.kind == self.kinds[-1]) for a in self.rows[ipu])
         return max(itertools.accumulate(changes), default=0)
