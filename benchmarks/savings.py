@@ -46,6 +46,7 @@ def run(case: Case, **options: Any) -> tuple[Any, int, jipu.Report]:
     function, args = case
     step = jipu.jit(function, jipu.Options(**options), donate_argnums=(0, 1)).compile(*args)
     executor, most = step._executor, 0
+    given = jax.tree.map(np.array, jax.tree.leaves(args))
     gc.collect()
     others = {id(array): array for array in jax.live_arrays()}
 
@@ -59,7 +60,7 @@ def run(case: Case, **options: Any) -> tuple[Any, int, jipu.Report]:
             most = max(most, *(alive[device.id] + added for device in unit.devices))
         return function(*operands)
 
-    leaves = executor(executor.placed(jax.tree.leaves(jax.device_get(args))), watch)
+    leaves = executor(executor.placed(given), watch)
     return step._signature.out_tree.unflatten(leaves), most, step.report
 
 

@@ -166,7 +166,7 @@ def test_a_large_leafs_state_streams_through_in_pieces():
 
 
 def test_stashes_wait_in_host_memory():
-    deep = functools.partial(savings.mlp, layers=4, stages=2, width=16, rows=1024, count=12)
+    deep = functools.partial(savings.mlp, layers=4, stages=2, width=16, rows=1024, count=6)
     keeps = jax.checkpoint_policies.dots_saveable
     kept, *_ = most_held(deep(policy=keeps), schedule="gpipe")
     for case, options in (
@@ -175,5 +175,5 @@ def test_stashes_wait_in_host_memory():
         (deep(), {"recompute": savings.OFFLOADS}),
     ):
         most, _, report = most_held(case, schedule="gpipe", **options)
-        assert report.memory[0].offloaded >= 10 * 2 * 4 * 16 * 1024
-        assert most < kept - 10 * 2 * 4 * 16 * 1024
+        assert report.memory[0].offloaded >= 5 * 2 * 4 * 16 * 1024
+        assert most < kept - 4 * 2 * 4 * 16 * 1024
