@@ -131,7 +131,8 @@ class TimeModel:
 
     def _loop_costs(self, loop: Iterate, pipeline: Pipeline) -> Costs:
         is_kept = not isinstance(self._rates, KernelRates) and not any(
-            isinstance(each, Transfer) and self._is_with_host(each) for each in nested([loop])
+            isinstance(each, Transfer) and each.how != "feed" and self._is_with_host(each)
+            for each in nested([loop])
         )
         if pipeline in self._costs or is_kept:
             return self._costs.get(pipeline, pipeline.costs)
