@@ -113,6 +113,8 @@ class Streamer:
         reads_totals = any(not scalars.isdisjoint(variables(op.inputs)) for op in chain.ops)
         if axis is None or shape[axis] < 2 or reads_totals or not self._hosted(arrays):
             return []
+        if shape[axis] > np.iinfo(np.int32).max:  # a piece's offset is an int32
+            return []
         cutter = _Cutter(writer, self._constants, chain, axis, operands, results)
         length = math.ceil(shape[axis] / count)
         starts = range(0, shape[axis], length)
