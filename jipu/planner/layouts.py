@@ -52,7 +52,7 @@ class Search:
         self._step, self._bench = step, bench
         self._partitioner = Partitioner(step, options, bench)
         self.planned: list[Outcome] = []
-        self._effort, self._budget = 0, _EFFORT * math.sqrt(max(1, devices / 8))
+        self._effort, self._budget = 0, _EFFORT * math.cbrt(max(1, devices / 8))
         layouts = list(_layouts(options, devices, self._partitioner))
         bar = Bar(
             desc="estimating",
