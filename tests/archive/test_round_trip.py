@@ -268,7 +268,7 @@ def test_the_format_accounts_for_every_field_of_a_plan():
         types.Plan: "ipus replicas buffers argument_count constants instructions results grid",
         types.Buffer: "aval placement role",
         types.Placement: "ipus spec varies memory",
-        types.Iterate: "trips actions carries pipeline is_while in_flight",
+        types.Iterate: "trips actions carries pipeline is_while in_flight relays",
         types.Pipeline: "stages schedule costs",
         types.Program: "name function reuse work",
         types.Task: "program stage kind per_replica recomputes",
