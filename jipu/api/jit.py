@@ -333,6 +333,8 @@ def _to_default_device(leaf: Any) -> Any:
 
 
 def _name_of(function: Any) -> str:
+    if isinstance(inner := getattr(function, "__wrapped__", None), functools.partial):
+        function = inner  # which had no name to give its wrapper
     while isinstance(function, functools.partial):
         function = function.func
     return encodable(str(getattr(function, "__name__", type(function).__name__)))

@@ -73,11 +73,19 @@ def are_several_cpus(devices: Collection[Any]) -> bool:
 def put(value: Any, sharding: Sharding) -> jax.Array:
     """`jax.device_put`, by way of device memory: only there can JAX change an array's devices."""
     if isinstance(value, jax.Array) and value.sharding != sharding:
+        if _has_odd_layout(value):  # JAX 0.10 would misread it on another device
+            value = copy(value)
         route = value.sharding, sharding
         if any(stop.memory_kind == _HOST_MEMORY for stop in route):
             for stop in route:
                 value = jax.device_put(value, stop.with_memory_kind("device"))
     return jax.device_put(value, sharding)
+
+
+def _has_odd_layout(array: jax.Array) -> bool:
+    if array.ndim < 2 or array.sharding.memory_kind == _HOST_MEMORY:
+        return False
+    return compat.layout_of(array) != compat.default_layout(array.sharding, array)
 
 
 def copy(array: Any) -> jax.Array:

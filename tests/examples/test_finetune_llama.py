@@ -103,7 +103,7 @@ def test_the_same_model_trains_on_a_mesh_as_under_nnx_jit(tmp_path):
 
 def test_the_script_runs_on_a_mesh(run, capsys):
     before, after = run("--steps", 2, "--stages", 2, "--data", 2, "--tensor", 2)
-    assert before > after and "8 virtual IPUs" in capsys.readouterr().out
+    assert before > after and "train_step: 8 devices" in capsys.readouterr().out
 
 
 def test_a_checkpoint_of_another_model_is_explained(tmp_path):
