@@ -191,6 +191,21 @@ def stages_across():
     return sharded("stages_across")
 
 
+def experts(jit=jipu.jit):
+    """A mixture of experts with a stage in each process, and with its tokens sent between them."""
+    results = []
+    for order in ("stage", "data", "model"), ("model", "stage", "data"):
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2, 2)), order)
+        function = on_mesh.step_with(on_mesh.loss_with(on_mesh.spread_experts(mesh)))
+        with jax.set_mesh(mesh):
+            step = jit(function, in_shardings=(on_mesh.BY_EXPERT, None, jax.P("data")))
+            params, _, losses = on_mesh.training(
+                step, on_mesh.expert_parameters(), on_mesh.tokens()
+            )
+        results.append(jipu.device_get((params, losses)))
+    return results
+
+
 def llama_across(plain=False):
     """The example's losses; none where NNX cannot be imported."""
     if nnx is None:

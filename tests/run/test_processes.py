@@ -34,7 +34,7 @@ def test_two_processes(tmp_path):
 
 
 def test_two_processes_share_a_mesh(tmp_path):
-    run = launch(tmp_path, ["stage_in_each", "stages_across", "llama_across"], devices=4)
+    run = launch(tmp_path, ["stage_in_each", "stages_across", "llama_across", "experts"], devices=4)
     expected = worker.sharded("stages_across", jax.jit)["values"]
     for case, holders in ("stage_in_each", [0]), ("stages_across", [0, 1]):
         for seen in run.seen(case):
@@ -42,6 +42,7 @@ def test_two_processes_share_a_mesh(tmp_path):
             assert (seen["holders"], seen["gathered"]) == (holders, 0)
     for losses in run.seen("llama_across"):
         np.testing.assert_allclose(losses, worker.llama_across(plain=True), rtol=1e-5)
+    assert_close(run.seen("experts"), [worker.experts(jax.jit)] * 2)
 
 
 def launch(folder, cases, devices=1):
