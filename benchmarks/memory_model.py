@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 import jipu
 from benchmarks import published, shipped
 from benchmarks.transformer import OPTIMIZER, Transformer
-from jipu.analyse.levels import Levels
+from jipu.cost.levels import Levels
 from jipu.ir.cost import size_bytes
 from jipu.lower.liveness import shard_bases
 from jipu.options import RECOMPUTE_MODES

@@ -9,6 +9,11 @@ from jipu.api.jit import jit
 from jipu.api.load import load, load_frozen
 from jipu.api.save import save
 from jipu.errors import Error, OutOfMemoryError
+from jipu.frontend.checkpoint import recomputation_checkpoint
+from jipu.frontend.micro_batches import grad, pipeline, value_and_grad
+from jipu.frontend.rounding import stochastic_round
+from jipu.frontend.serialized import serialized
+from jipu.frontend.stage import remove_stages, stage, stages
 from jipu.options import Options
 from jipu.report.report import Report
 from jipu.run.collectives import device_get
@@ -18,11 +23,6 @@ from jipu.serve.outfeed import Outfeed
 from jipu.serve.repeat import repeat
 from jipu.serve.runtime import Runtime
 from jipu.targets import Target
-from jipu.trace.checkpoint import recomputation_checkpoint
-from jipu.trace.micro_batches import grad, pipeline, value_and_grad
-from jipu.trace.rounding import stochastic_round
-from jipu.trace.serialized import serialized
-from jipu.trace.stage import remove_stages, stage, stages
 
 __all__ = [
     "Error",

@@ -16,11 +16,11 @@ from jipu.api.jit import Jitted
 from jipu.api.selection import Selection
 from jipu.api.staged import LEFT_OUT_OF_JIT, decorator_or_call
 from jipu.errors import check_choice, refusal
+from jipu.frontend.arguments import argument_names, describe, leaf_names, refuse_keywords
+from jipu.frontend.gradients import loss_and_aux
+from jipu.frontend.looping import MicroBatched
+from jipu.frontend.micro_batches import LEFT_OUT_OF_GRAD
 from jipu.options import Options
-from jipu.trace.arguments import argument_names, describe, leaf_names, refuse_keywords
-from jipu.trace.gradients import loss_and_aux
-from jipu.trace.looping import MicroBatched
-from jipu.trace.micro_batches import LEFT_OUT_OF_GRAD
 
 __all__ = ["filter_jit", "filter_value_and_grad"]
 

@@ -17,10 +17,10 @@ from jipu.api.meshes import FoundLater
 from jipu.api.selection import select, split_static
 from jipu.api.staged import LEFT_OUT_OF_JIT, decorator_or_call
 from jipu.errors import refusal
+from jipu.frontend.arguments import argument_names, refuse_keywords
+from jipu.frontend.looping import MicroBatched
+from jipu.frontend.micro_batches import LEFT_OUT_OF_GRAD, as_argnums
 from jipu.options import Options
-from jipu.trace.arguments import argument_names, refuse_keywords
-from jipu.trace.looping import MicroBatched
-from jipu.trace.micro_batches import LEFT_OUT_OF_GRAD, as_argnums
 
 __all__ = ["jit", "value_and_grad"]
 

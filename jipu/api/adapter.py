@@ -11,10 +11,10 @@ from jipu.api.executable import Executable
 from jipu.api.jit import Jitted
 from jipu.api.staged import Lowered, ManyPrograms, Staged
 from jipu.errors import refusal
+from jipu.frontend.naming import reduce_by_name
 from jipu.options import Options
 from jipu.report.exploration import Exploration
 from jipu.report.report import Report
-from jipu.trace.naming import reduce_by_name
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

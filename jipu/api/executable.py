@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 
-from jipu.analyse.notes import shared_devices
 from jipu.api.measure import measure_step
 from jipu.api.signature import Signature, check_alive
 from jipu.api.staged import ManyPrograms
 from jipu.api.writing import write_steps
 from jipu.archive import file, trees
+from jipu.cost.notes import shared_devices
+from jipu.frontend.settings import current_settings
 from jipu.ir.convert import struct
 from jipu.mesh.grid import no_mesh_set
 from jipu.plan.types import Plan
@@ -24,7 +25,6 @@ from jipu.report.report import Report
 from jipu.run.collectives import move
 from jipu.run.executor import load_plan
 from jipu.run.processes import SpreadExecutor
-from jipu.trace.settings import current_settings
 
 
 class Executable(ManyPrograms):

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 
 from jipu import targets
-from jipu.analyse.describe import describe
+from jipu.cost.describe import describe
 from jipu.errors import check_count
+from jipu.frontend.step import Step
 from jipu.mesh.grid import tracing_on
 from jipu.options import MOST_IPUS, MOST_REPLICAS, Options, is_given
 from jipu.planner.layouts import Search
@@ -19,7 +20,6 @@ from jipu.report.exploration import Exploration
 from jipu.report.layouts import Unranked, share_of
 from jipu.report.report import Report
 from jipu.report.text import fullest
-from jipu.trace.step import Step
 
 
 def explore(

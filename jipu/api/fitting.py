@@ -15,10 +15,10 @@ from typing import Any
 import jax
 
 from jipu import machines, probes, targets
-from jipu.analyse.advice import out_of_memory_message
-from jipu.analyse.describe import describe
-from jipu.analyse.levels import Levels
 from jipu.api.executable import Executable
+from jipu.cost.advice import out_of_memory_message
+from jipu.cost.describe import describe
+from jipu.cost.levels import Levels
 from jipu.errors import OutOfMemoryError
 from jipu.ir.cost import size_bytes
 from jipu.lower.calls import Call, Lowered, distinct_calls

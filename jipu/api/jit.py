@@ -14,7 +14,6 @@ import jax
 from jax.sharding import Sharding
 
 from jipu import compat
-from jipu.analyse.placement import op_records
 from jipu.api import meshes
 from jipu.api.executable import Executable
 from jipu.api.explore import explore
@@ -22,24 +21,25 @@ from jipu.api.planned import Planned
 from jipu.api.selection import Selection, select, split_static
 from jipu.api.signature import LeafType, Signature, leaf_types
 from jipu.api.staged import LEFT_OUT_OF_JIT, Lowered, Staged, decorator_or_call
+from jipu.cost.placement import op_records
 from jipu.errors import Error, encodable, refusal
-from jipu.ir.convert import struct
-from jipu.ir.ops import Loop, walk
-from jipu.mesh.grid import Spec, tracing_on
-from jipu.options import Options
-from jipu.partition.idle import idle_arguments
-from jipu.planner.planner import decide
-from jipu.report.exploration import Exploration
-from jipu.report.report import Report
-from jipu.trace.arguments import (
+from jipu.frontend.arguments import (
     argument_names,
     leaf_names,
     merge_static,
     refuse_keywords,
 )
-from jipu.trace.attention import attention_for
-from jipu.trace.naming import reduce_by_name
-from jipu.trace.step import Step, trace
+from jipu.frontend.attention import attention_for
+from jipu.frontend.naming import reduce_by_name
+from jipu.frontend.step import Step, trace
+from jipu.ir.convert import struct
+from jipu.ir.ops import Loop, walk
+from jipu.mesh.grid import Spec, tracing_on
+from jipu.options import Options
+from jipu.passes.partition.idle import idle_arguments
+from jipu.planner.planner import decide
+from jipu.report.exploration import Exploration
+from jipu.report.report import Report
 
 _logger = logging.getLogger("jipu")
 _being_traced: contextvars.ContextVar[Options | None] = contextvars.ContextVar("jipu", default=None)

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jipu.analyse.notes import shared_devices
 from jipu.api.binding import Binder, Picker
 from jipu.api.executable import Executable
 from jipu.api.signature import Signature
 from jipu.archive import file, trees
 from jipu.archive.file import Saved
 from jipu.archive.frozen import read_frozen
+from jipu.cost.notes import shared_devices
 from jipu.errors import Error
 from jipu.files import path_text
 from jipu.mesh.grid import no_mesh_set

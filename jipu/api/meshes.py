@@ -14,6 +14,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from jipu.api.signature import LeafType
 from jipu.errors import refusal
+from jipu.frontend.arguments import leaf_names, spread_prefix
+from jipu.frontend.step import Step
 from jipu.mesh.grid import (
     Spec,
     grid_of,
@@ -25,10 +27,8 @@ from jipu.mesh.grid import (
     spec_of,
 )
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
-from jipu.partition.prune import prune
-from jipu.partition.roles import argument_roles
-from jipu.trace.arguments import leaf_names, spread_prefix
-from jipu.trace.step import Step
+from jipu.passes.partition.prune import prune
+from jipu.passes.partition.roles import argument_roles
 
 
 class FoundLater(functools.partial[Any]):

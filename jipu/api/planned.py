@@ -10,16 +10,16 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from jipu.analyse.advice import out_of_memory_message
-from jipu.analyse.describe import describe
 from jipu.api.executable import Executable
 from jipu.api.fitting import compile_if_it_fits
 from jipu.api.signature import Signature
+from jipu.cost.advice import out_of_memory_message
+from jipu.cost.describe import describe
 from jipu.errors import OutOfMemoryError, refusal
+from jipu.frontend.settings import Settings
 from jipu.mesh.grid import no_mesh_set, tracing_on
 from jipu.planner.planner import Decision
 from jipu.report.report import Report
-from jipu.trace.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)

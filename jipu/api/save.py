@@ -9,7 +9,7 @@ from typing import Any
 from jipu.api.executable import Executable
 from jipu.api.writing import write_steps
 from jipu.errors import refusal
-from jipu.trace.arguments import describe
+from jipu.frontend.arguments import describe
 
 _COMPILE = "Give a list of what jipu.jit(f).compile(*args) returns, one for each shape."
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jipu.errors import refusal
-from jipu.trace.arguments import describe
-from jipu.trace.batch import PASS_THE_MASK
+from jipu.frontend.arguments import describe
+from jipu.frontend.batch import PASS_THE_MASK
 
 LeafType: TypeAlias = tuple[tuple[int, ...], Any, bool]  # shape, dtype, whether weakly typed
 _SUSPECT = (jax.core.Tracer, np.ma.MaskedArray)  # JAX may give these the type of a plain array

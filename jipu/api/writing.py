@@ -15,9 +15,9 @@ from jipu.archive import file, trees
 from jipu.archive.file import Saved
 from jipu.errors import Error, check_choice, refusal
 from jipu.files import path_text
+from jipu.frontend.arguments import describe
 from jipu.mesh.grid import no_mesh_set
 from jipu.run.collectives import is_readable
-from jipu.trace.arguments import describe
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

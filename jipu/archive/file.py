@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jipu.analyse.placement import schedule_record
 from jipu.archive import container, trees
 from jipu.archive.arrays import pick
 from jipu.archive.format_1 import upgrade
@@ -16,11 +15,12 @@ from jipu.archive.frozen import decode_frozen, encode_frozen
 from jipu.archive.plans import decode_plan, encode_plan
 from jipu.archive.shardings import decode_sharding, encode_sharding
 from jipu.archive.trees import Skeleton
+from jipu.cost.placement import schedule_record
 from jipu.errors import Error, refusal
+from jipu.frontend.settings import Settings
 from jipu.plan.types import Plan
 from jipu.report.data import from_dict, to_dict
 from jipu.report.report import Report
-from jipu.trace.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)

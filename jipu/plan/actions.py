@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from jax.extend.core import Var
 
-from jipu.differentiate.passes import Passes
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op, Stage, free_variables, needed
 from jipu.machines.machine import Rates
+from jipu.passes.differentiate.passes import Passes
 from jipu.plan.drafts import Draft, recomputation
 from jipu.plan.types import Stash
 from jipu.schedule.actions import Lane, Schedule

@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from jipu import compat
-from jipu.differentiate.passes import Passes, Term
 from jipu.ir.convert import called_jaxpr, emit, from_jaxpr
 from jipu.ir.ops import (
     Atom,
@@ -30,6 +29,7 @@ from jipu.ir.ops import (
     variables,
 )
 from jipu.mesh.grid import inner_axes
+from jipu.passes.differentiate.passes import Passes, Term
 from jipu.plan.pack import is_small
 
 

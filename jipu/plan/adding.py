@@ -16,11 +16,11 @@ import numpy as np
 from jax.extend.core import Var
 
 from jipu import compat
+from jipu.frontend.loop_primitive import weighted_sum
 from jipu.ir.convert import as_function, emit, identity_op, to_jaxpr
 from jipu.ir.ops import Atom, Op, Operation, Origin, Region, needed, rename, variables
 from jipu.mesh.rebind import rebound
 from jipu.plan.addends import Addend, Finder, Sum, View, scan_body
-from jipu.trace.loop_primitive import weighted_sum
 
 
 def add_up(

@@ -10,24 +10,26 @@ from typing import Any
 
 from jax.extend.core import Var
 
-from jipu.differentiate.passes import differentiate
-from jipu.differentiate.scans import prepare_scans
-from jipu.differentiate.vjp import Differentiator
+from jipu.frontend.step import Step
 from jipu.ir.ops import Loop, Op, Region, Scan, Stage, variables, walk
 from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import Spec, auto_mesh, grid_of, inner_axes, tracing_on, within_stage
 from jipu.options import Options
-from jipu.partition.checks import (
+from jipu.passes.differentiate.passes import differentiate
+from jipu.passes.differentiate.scans import prepare_scans
+from jipu.passes.differentiate.vjp import Differentiator
+from jipu.passes.partition.checks import (
     check_ipus,
     check_on_mesh,
     check_options,
     check_strict,
     unify_stages,
 )
-from jipu.partition.outer import partition_outer
-from jipu.partition.prune import prune
-from jipu.partition.roles import argument_roles
-from jipu.partition.rolled import split_all_stacks
+from jipu.passes.partition.outer import partition_outer
+from jipu.passes.partition.prune import prune
+from jipu.passes.partition.roles import argument_roles
+from jipu.passes.partition.rolled import split_all_stacks
+from jipu.passes.rewrite.patterns import rewrite
 from jipu.plan.addends import with_sums_in
 from jipu.plan.drafts import Programs
 from jipu.plan.feeding import with_feeds
@@ -43,9 +45,7 @@ from jipu.plan.sharding import Sharder
 from jipu.plan.streaming import Streamer, side_by_side
 from jipu.plan.types import Carry, Iterate, Plan
 from jipu.plan.writer import Writer
-from jipu.rewrite.patterns import rewrite
 from jipu.schedule.auto import Scheduler, auto_schedule
-from jipu.trace.step import Step
 
 
 def build_plan(

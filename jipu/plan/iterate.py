@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from jax.extend.core import Var
 
+from jipu.frontend.loop_primitive import starting_total
 from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op
@@ -21,7 +22,6 @@ from jipu.plan.totals import Total
 from jipu.plan.types import Carry, Exchange, Instruction, Iterate
 from jipu.plan.writer import Writer
 from jipu.schedule.actions import Lane
-from jipu.trace.loop_primitive import starting_total
 
 # Replicas add their totals up in about this many parts, since XLA may copy all that is in one.
 _BUCKETS = 16

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from jax.extend.core import Var
 
+from jipu.frontend.step import Step
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import Loop, Op, variables
 from jipu.ir.primitives import ELEMENTWISE
@@ -14,7 +15,6 @@ from jipu.mesh.grid import inner_axes
 from jipu.options import Options
 from jipu.plan.feeding import dealt_arguments
 from jipu.plan.offload import can_wait_on_host
-from jipu.trace.step import Step
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jipu.differentiate.passes import Passes, StagePasses
 from jipu.errors import refusal
 from jipu.ir.convert import emit, identity_op
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewire, variables
 from jipu.machines import modelled_rates
 from jipu.options import Options
+from jipu.passes.differentiate.passes import Passes, StagePasses
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
 from jipu.plan.addends import split_terms
 from jipu.plan.drafts import Draft

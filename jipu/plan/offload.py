@@ -11,10 +11,10 @@ import jax
 from jax.extend.core import Var, primitives
 
 from jipu import compat
-from jipu.differentiate.passes import Passes
-from jipu.differentiate.recompute import Waiting
 from jipu.ir.convert import identity_op
 from jipu.ir.ops import Op, Region, free_variables, variables
+from jipu.passes.differentiate.passes import Passes
+from jipu.passes.differentiate.recompute import Waiting
 from jipu.plan.drafts import Draft
 
 

@@ -12,12 +12,12 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
-from jipu.differentiate.partial_sums import Shares, in_shares
-from jipu.differentiate.passes import Passes, Term
 from jipu.ir.convert import emit
 from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, needed, rename
 from jipu.mesh.grid import Sizes, Spec, merged, padded, trimmed
 from jipu.mesh.propagate import spread_specs
+from jipu.passes.differentiate.partial_sums import Shares, in_shares
+from jipu.passes.differentiate.passes import Passes, Term
 from jipu.plan.loop import DraftedLoop
 
 

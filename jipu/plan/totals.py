@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from jipu.differentiate.passes import Term
+from jipu.frontend.loop_primitive import collected_aval, mean_weights, weighted_sum
 from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.ops import Loop, Op, Origin, Result, Stage, free_variables, rewire
 from jipu.ir.primitives import UPDATES
 from jipu.options import Options
+from jipu.passes.differentiate.passes import Term
 from jipu.plan.addends import Sum
 from jipu.plan.adding import add_up
 from jipu.plan.drafts import Draft
 from jipu.plan.pack import is_small, join, may_pack, unpack
-from jipu.trace.loop_primitive import collected_aval, mean_weights, weighted_sum
 
 _WRITES = UPDATES | {"optimization_barrier"}  # what `written_through` ends with
 

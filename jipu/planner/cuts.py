@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jipu.errors import refusal
+from jipu.frontend.step import Step
 from jipu.ir.cost import total_bytes
 from jipu.ir.ops import Loop, Stage, walk
 from jipu.machines import modelled_rates, timed_on
 from jipu.machines.machine import Rates
 from jipu.options import Options
-from jipu.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
-from jipu.partition.prune import prune
-from jipu.partition.roles import argument_roles
+from jipu.passes.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
+from jipu.passes.partition.prune import prune
+from jipu.passes.partition.roles import argument_roles
 from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
 from jipu.planner.even import EvenCuts
 from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
@@ -28,7 +29,6 @@ from jipu.planner.propose import Proposal, balance, balanced, propose
 from jipu.planner.segments import find_segments
 from jipu.planner.trials import Bench, Trial, best_schedule, plan_size
 from jipu.schedule.tables import stages_asked_for
-from jipu.trace.step import Step
 
 # A cut inside a repeated layer costs compile time and code, so it has to gain this factor.
 SPLIT_LAYER_PENALTY = 1.2

@@ -10,12 +10,12 @@ from dataclasses import replace
 from jax.extend.core import Var, primitives
 
 from jipu import compat
+from jipu.frontend.layers import cut_scan, scans_operands
+from jipu.frontend.marks import Mark
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import Loop, Op, Stage, dependents, variables
-from jipu.partition.stacks import with_pieces
+from jipu.passes.partition.stacks import with_pieces
 from jipu.report.choices import ScanRecord
-from jipu.trace.layers import cut_scan, scans_operands
-from jipu.trace.marks import Mark
 
 # A longer scan is cut only between runs of trips, so that planning stays quick.
 _MOST_PARTS = 128

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jipu.errors import Error, refusal
+from jipu.frontend.step import Step
 from jipu.options import DEFAULT_RECOMPUTE, MOST_IPUS, STAGE_AXIS, V_SCHEDULES, Options, is_given
 from jipu.planner.cuts import Partitioner
 from jipu.planner.planner import decide_cuts
 from jipu.planner.trials import Bench, Trial
 from jipu.report.choices import ChoiceRecord
 from jipu.run.compile import Bar
-from jipu.trace.step import Step
 
 # A layout is not planned if its estimate is this many times the limit, or the fastest that fits.
 _TOO_LARGE, _TOO_SLOW = 1.15, 2.0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from jipu.errors import Error
+from jipu.frontend.step import Step
 from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
@@ -16,7 +17,6 @@ from jipu.planner.explain import cut_records, place_for, scan_records, schedule_
 from jipu.planner.trials import Bench, Trial, best_schedule
 from jipu.report.choices import ChoiceRecord
 from jipu.report.text import counted
-from jipu.trace.step import Step
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,16 +11,16 @@ import numpy as np
 from jax.extend.core import Var, primitives
 
 from jipu import machines
-from jipu.differentiate.passes import differentiate
-from jipu.differentiate.pieces import is_checkpoint
-from jipu.differentiate.scans import prepare_scans
-from jipu.differentiate.vjp import Differentiator, is_float
 from jipu.ir.convert import identity_op
 from jipu.ir.cost import size_bytes, total_bytes
 from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, holds, needed
 from jipu.machines.flat import flat_form
 from jipu.machines.memory import Interface
 from jipu.options import Options
+from jipu.passes.differentiate.passes import differentiate
+from jipu.passes.differentiate.pieces import is_checkpoint
+from jipu.passes.differentiate.scans import prepare_scans
+from jipu.passes.differentiate.vjp import Differentiator, is_float
 from jipu.planner.segments import Segments
 
 

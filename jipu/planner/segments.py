@@ -20,7 +20,7 @@ from jipu import compat
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
 from jipu.ir.repeats import crossing_bytes, equation_count, find_repeats
-from jipu.partition.loop import partition_loop
+from jipu.passes.partition.loop import partition_loop
 from jipu.planner.calls import split_calls, twins
 from jipu.planner.layers import Layers, layer_by_layer
 

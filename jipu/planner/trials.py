@@ -6,19 +6,19 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from jipu.analyse.memory import MemoryModel
-from jipu.analyse.time import TimeModel
-from jipu.differentiate.vjp import Differentiator
+from jipu.cost.memory import MemoryModel
+from jipu.cost.time import TimeModel
+from jipu.frontend.step import Step
 from jipu.ir.cost import size_bytes
 from jipu.machines import modelled_rates, timed_on
 from jipu.options import Options
+from jipu.passes.differentiate.vjp import Differentiator
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler, auto_schedule, depths
 from jipu.schedule.presets import presets_for
 from jipu.schedule.simulate import duration_of
-from jipu.trace.step import Step
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jipu.errors import check_count, refusal
-from jipu.trace.arguments import describe
+from jipu.frontend.arguments import describe
 
 # Python cannot stop a thread that is inside the user's loader, so it is waited for only this long.
 _SECONDS_TO_STOP = 2.0

@@ -16,13 +16,13 @@ from jipu.api.executable import Executable
 from jipu.api.jit import Jitted, jit
 from jipu.api.signature import leaf_types
 from jipu.errors import check_count, refusal
+from jipu.frontend.arguments import describe, leaf_names
 from jipu.report.text import counted
 from jipu.run.collectives import device_get
 from jipu.run.compile import Bar
 from jipu.serve.infeed import Infeed
 from jipu.serve.interrupts import uninterrupted
 from jipu.serve.outfeed import Outfeed, Sent
-from jipu.trace.arguments import describe, leaf_names
 
 # The host dispatches one step while another runs. More would only hold more batches in memory.
 _STEPS_AHEAD = 2

@@ -23,7 +23,7 @@ from tests.frameworks.available import nnx
 from tests.generate import decoder
 from tests.mesh import models as on_mesh
 from tests.oracle import compilations, normal, training_step
-from tests.stacks import models
+from tests.passes.stacks import models
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.01))
 # The IPU of each stage, and the options. The suite runs the first two; "both" wants 2 devices each.

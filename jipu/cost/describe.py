@@ -1,0 +1,70 @@
+"""From a `Plan` to its `Report`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from jipu.cost import placement
+from jipu.cost.kernels import kernel_records
+from jipu.cost.memory import MemoryModel
+from jipu.cost.notes import notes
+from jipu.cost.stacks import stack_notes
+from jipu.cost.time import TimeModel, step_flops
+from jipu.options import Options
+from jipu.plan.types import Pipeline, Plan
+from jipu.report.report import Report
+from jipu.targets import reserved_ipus
+
+
+def describe(
+    plan: Plan,
+    options: Options,
+    donated: Collection[int],
+    name: str,
+    device_count: int,
+    time: TimeModel | None = None,
+) -> Report:
+    """`time` is this plan's model, if there is one already."""
+    groups = plan.grid.stages if plan.grid else plan.ipus
+    each = plan.device_count // plan.ipus
+    ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)
+    time = time or TimeModel(plan, options, donated, MemoryModel(plan, options, donated))
+    model = time.memory
+    loops = list(map(time.retimed, plan.all_loops()))
+    main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
+    flights = list(time.flights.values())
+    stages = placement.stage_records(main.ops if main else plan.ops, main)
+    flows = tuple(placement.flow_records(main)) if main else ()
+    flight = max(flights, key=lambda each: each.schedule.modelled_seconds, default=None)
+    if flight and (main is None or flight.schedule.modelled_seconds > main.timeline.duration):
+        stages, flows = placement.flight_stage_records(flight), flight.flows
+    return Report(
+        name=name,
+        ipus=ipus,
+        replicas=plan.replicas,
+        pipelined=any(_overlaps(loop, plan.replicas) for loop in loops)
+        or any(f.overlaps for f in flights),
+        ops=tuple(placement.op_records(plan.ops)),
+        stages=tuple(stages),
+        flows=flows,
+        stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
+        schedules=(
+            *(placement.schedule_record(loop, plan.ipus) for loop in loops),
+            *(flight.schedule for flight in flights),
+        ),
+        notes=(*notes(plan, loops, options, device_count), *stack_notes(plan)),
+        target=options.target,
+        memory=tuple(map(model.record, range(ipus // each))),
+        kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
+        unmodelled=model.primitives_without_rule(),
+        seconds=float(time.seconds),
+        flops=step_flops(plan),
+        mesh=None if options.mesh is None else placement.mesh_record(options.mesh),
+    )
+
+
+def _overlaps(loop: Pipeline, replicas: int) -> bool:
+    chain = loop.schedule.chain
+    return (
+        loop.schedule.overlaps and len(set(chain.ipus)) > 1 and chain.micro_batches * replicas > 1
+    )

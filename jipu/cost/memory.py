@@ -1,0 +1,278 @@
+"""The memory model: a pure function from a plan and its options to what each IPU holds.
+
+Each distinct program is analysed once, and the result is replayed over the lowered calls.
+`peaks` is the cheap answer, for searches; `MemoryModel.record` is the full one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jipu import machines
+from jipu.cost.levels import Levels, Moment
+from jipu.ir.cost import size_bytes
+from jipu.ir.primitives import KNOWN
+from jipu.lower.calls import distinct_calls
+from jipu.lower.devices import DeviceMap
+from jipu.lower.liveness import shard_bases
+from jipu.lower.passes import lower
+from jipu.machines.flat import Flat, flat_form, origin_of
+from jipu.machines.memory import Scratch, tile_bytes
+from jipu.mesh.grid import within_stage
+from jipu.mesh.propagate import on_one_device
+from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
+from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task, Transfer
+from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
+
+_CURVE_POINTS = 200
+_CATEGORY_OF_ROLE = {
+    "weight": "weights",
+    "state": "optimizer_state",
+    "input": "inputs",
+    "constant": "inputs",
+    "sum": "gradient_sums",
+    "stash": "stashes",
+    "activation": "activations",
+}
+
+
+class Peak(NamedTuple):
+    """The most that one IPU holds, in bytes: in all, and on its fullest tile."""
+
+    total: int
+    max_tile: int
+
+
+def peaks(plan: Plan, options: Options, donated: Collection[int] = ()) -> tuple[Peak, ...]:
+    """The peak of each IPU of a replica. `donated` has positions among the plan's arguments."""
+    model = MemoryModel(plan, options, donated)
+    return tuple(model.peak(ipu) for ipu in range(plan.ipus))
+
+
+class MemoryModel:
+    def __init__(self, plan: Plan, options: Options, donated: Collection[int]) -> None:
+        self._machine = machine = machines.modelled(options)
+        self.lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
+        self._plan = self.lowered.plan
+        self.tasks = list(self.lowered.interfaces)
+        regions = {task.program: task.region for task in self.tasks}
+        self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
+        if plan.grid:
+            self.flats = self._on_one_device()
+        shards = shard_bases(self._plan)
+        task_peak = functools.cache(machine.task_peak)
+        self._peaks = {
+            task: task_peak(
+                self.flats[task.program], interface, task.stage.ipu, self.parts_of(task)
+            )
+            for task, interface in self.lowered.interfaces.items()
+        }
+        self._footprints = [
+            machine.footprint(
+                self.size(b) if b.placement.memory == "device" and slot not in shards else 0
+            )
+            for slot, b in enumerate(self._plan.buffers)
+        ]
+        sizes = [footprint.bytes for footprint in self._footprints]
+        self._levels = Levels(
+            self.lowered, sizes, lambda task: self._peaks[task].extra, machine.frees_arguments
+        )
+
+    def peak(self, ipu: int) -> Peak:
+        tiles = self._tiles(*self._held(ipu, self._highest(ipu)))
+        return Peak(int(tiles.sum()), int(tiles.max()))
+
+    def record(self, ipu: int) -> MemoryRecord:
+        highest = self._highest(ipu)
+        slots, blocks = self._held(ipu, highest)
+        tiles = self._tiles(slots, blocks)
+        task = run.task if (run := _run_at(highest)) else None
+        buffers = _grouped([*self._slot_records(slots), *(_block_record(b, task) for b in blocks)])
+        by_category = dict.fromkeys(CATEGORIES, 0)
+        for buffer in buffers:
+            by_category[buffer.category] += buffer.bytes
+        origin = origin_of(self._peaks[task].site, task.region) if task else None
+        curve = [
+            CurvePoint(moment.time + 1, _label(moment), moment.bytes + by_category["code"])
+            for moment in _thinned(self._levels.curves[ipu])
+        ]
+        return MemoryRecord(
+            ipu=ipu,
+            total=int(tiles.sum()),
+            max_tile=int(tiles.max()),
+            bytes_per_tile=self._machine.bytes_per_tile,
+            always_live=sum(buffer.bytes for buffer in buffers if buffer.always_live),
+            offloaded=self._offloaded(ipu),
+            peak=max(curve, key=lambda point: point.bytes),
+            peak_source=origin.source if origin else "",
+            by_category=by_category,
+            tiles=tuple(tiles.tolist()),
+            buffers=buffers,
+            curve=tuple(curve),
+        )
+
+    def primitives_without_rule(self) -> tuple[str, ...]:
+        nodes = (node for flat in self.flats.values() for node in flat.walk())
+        return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
+
+    def _offloaded(self, ipu: int) -> int:
+        """Weights and state in host memory, and the most that sums and stashes take there."""
+        hosted = (b for b in self._plan.arguments if b.placement.memory == "host")
+        resting = sum(self.size(b) for b in hosted if ipu in b.placement.ipus and b.role != "input")
+        curve = self._host_curves[ipu] if self._host_curves else ()
+        return resting + max((moment.bytes for moment in curve), default=0)
+
+    @functools.cached_property
+    def _host_curves(self) -> dict[int, list[Moment]]:
+        sizes = [
+            self.size(b) if b.placement.memory == "host" and b.role in ("sum", "stash") else 0
+            for b in self._plan.buffers
+        ]
+        return Levels(self.lowered, sizes, lambda _: 0, True).curves if any(sizes) else {}
+
+    def _on_one_device(self) -> dict[Program, Flat]:
+        """Each program with the shapes of its shards, in a task that runs it."""
+        calls = (call.instruction for call in distinct_calls(self.lowered.calls))
+        runs = {run.task.program: run for run in calls if isinstance(run, Run)}
+        flats, buffers = {}, self._plan.buffers
+        for program, flat in self.flats.items():
+            inputs, outputs = (
+                [within_stage(buffers[slot].placement.spec) for slot in slots]
+                for slots in (runs[program].inputs, runs[program].outputs)
+            )
+            flats[program] = on_one_device(flat, inputs, outputs, self._plan.inner_axes)
+        return flats
+
+    def size(self, buffer: Buffer) -> int:
+        """Its bytes on one device."""
+        sizes = {STAGE_AXIS: len(buffer.placement.ipus), REPLICA_AXIS: self._plan.replicas}
+        sizes |= self._plan.inner_axes
+        parts = math.prod(sizes[name] for names in buffer.placement.spec for name in names)
+        return size_bytes(buffer.aval) // parts
+
+    def parts_of(self, task: Task) -> int:
+        """Into how many parts its split values are cut."""
+        return len(task.stage.group) or self._plan.replicas
+
+    def _highest(self, ipu: int) -> Moment:
+        return max(self._levels.curves[ipu], key=lambda moment: moment.bytes)
+
+    def _held(self, ipu: int, moment: Moment) -> tuple[list[int], list[Scratch]]:
+        """The plan's buffers, and all else, that are on `ipu` at the height of a call."""
+        copies = self._levels.held(moment.time)
+        blocks = list(self._code(ipu))
+        if run := _run_at(moment):
+            peak = self._peaks[run.task]
+            copies.subtract(set(run.outputs) - {run.outputs[i] for i in peak.made})
+            copies.subtract(run.inputs[i] for i in peak.freed)
+            blocks += peak.blocks
+        elif moment.call and isinstance(exchange := moment.call.instruction, Exchange):
+            staged = self._machine.footprint(self._levels.staged(exchange))
+            blocks.append(Scratch(staged, "temporaries", "sum over replicas"))
+        return sorted(
+            s for s in copies.elements() if ipu in self._plan.buffers[s].placement.ipus
+        ), blocks
+
+    def _code(self, ipu: int) -> Iterator[Scratch]:
+        plan = self._plan
+        programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
+        # The same code brings each micro-batch that is fed.
+        fed = (i.outputs[0] for i in plan.walk() if isinstance(i, Transfer) and i.how == "feed")
+        given = (slot for slot in range(plan.argument_count) if slot not in plan.fed)
+        ends = [plan.buffers[slot] for slot in (*given, *fed, *plan.results)]
+        streamed = sum(self.size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
+        for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
+            yield Scratch(part, "code", name)
+
+    def _tiles(self, slots: list[int], blocks: list[Scratch]) -> np.ndarray:
+        footprints = [*(self._footprints[s] for s in slots), *(b.footprint for b in blocks)]
+        return tile_bytes(footprints, self._machine.tiles)
+
+    def _slot_records(self, slots: list[int]) -> Iterator[BufferRecord]:
+        plan, donated = self._plan, self.lowered.donated
+        # A donated weight and its next value are one resident, whichever is there at the moment.
+        given = (plan.buffers[slot] for slot in donated)
+        residents = {(b.name, b.ipu) for b in given if b.placement.memory == "device"}
+        for slot in slots:
+            buffer = plan.buffers[slot]
+            category = _CATEGORY_OF_ROLE[buffer.role]
+            if buffer.role == "sum" and not buffer.name:
+                category = "activations"
+            stays = (slot < plan.argument_count or slot in plan.constants) and slot not in donated
+            if buffer.role in ("weight", "state") and (buffer.name, buffer.ipu) in residents:
+                stays = True
+                residents.remove((buffer.name, buffer.ipu))
+            yield BufferRecord(
+                buffer.name or self._makers.get(slot, "constant"),
+                buffer.origin.source if buffer.origin else "",
+                category,
+                buffer.aval.shape,
+                str(buffer.aval.dtype),
+                1,
+                self._footprints[slot].bytes,
+                stays,
+            )
+
+    @functools.cached_property
+    def _makers(self) -> dict[int, str]:
+        """The primitive that makes each buffer, on whichever IPU, or the argument behind it."""
+        names = {slot: buffer.name for slot, buffer in enumerate(self._plan.arguments)}
+        for call in distinct_calls(self.lowered.calls):
+            each = call.instruction
+            if isinstance(each, Run):
+                names.update(zip(each.outputs, self.flats[each.task.program].makers, strict=True))
+            else:
+                sources = (names.get(slot, "constant") for slot in each.inputs)
+                names.update(zip(each.outputs, sources, strict=False))
+        return names
+
+
+def _run_at(moment: Moment) -> Run | None:
+    instruction = moment.call and moment.call.instruction
+    return instruction if isinstance(instruction, Run) else None
+
+
+def _label(moment: Moment) -> str:
+    if run := _run_at(moment):
+        part = "" if moment.micro_batch is None else f", micro-batch {moment.micro_batch}"
+        return f"{run.task.kind}, stage {run.task.stage.id}{part}"
+    if moment.call is None:
+        return "start"
+    if isinstance(exchange := moment.call.instruction, Exchange):
+        return (
+            "exchange of shards" if exchange.how == "reshard" else f"{exchange.how} over replicas"
+        )
+    return "transfer"
+
+
+def _block_record(block: Scratch, task: Task | None) -> BufferRecord:
+    origin = origin_of(block.site, task.region if task else None)
+    shape, dtype = ((), "") if block.aval is None else (block.aval.shape, str(block.aval.dtype))
+    source, size = origin.source if origin else "", block.footprint.bytes
+    is_code = block.category == "code"
+    return BufferRecord(block.name, source, block.category, shape, dtype, 1, size, is_code)
+
+
+def _grouped(records: list[BufferRecord]) -> tuple[BufferRecord, ...]:
+    alike = defaultdict(list)
+    for r in records:
+        if r.bytes:
+            alike[r.name, r.source, r.category, r.shape, r.dtype, r.always_live].append(r.bytes)
+    merged = (
+        BufferRecord(*key[:5], len(sizes) if key[4] else 1, sum(sizes), key[5])
+        for key, sizes in alike.items()
+    )
+    return tuple(sorted(merged, key=lambda record: -record.bytes))
+
+
+def _thinned(curve: list[Moment]) -> list[Moment]:
+    """The highest moment of each of at most `_CURVE_POINTS` equal stretches."""
+    stride = -(-len(curve) // _CURVE_POINTS)
+    stretches = (curve[start : start + stride] for start in range(0, len(curve), stride))
+    return [max(stretch, key=lambda moment: moment.bytes) for stretch in stretches]

@@ -1,0 +1,177 @@
+"""Computes carried state ahead of its loop where its update needs no batch, as with a counter.
+
+Each micro-batch's value is then cut from a stack, like the batch, so any stage or replica may read
+it at any time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core import Var, primitives
+from jax.interpreters import partial_eval
+
+from jipu import compat
+from jipu.frontend.stacked_state import split_state
+from jipu.ir.convert import as_function, identity_op, struct, with_type
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Operation,
+    Region,
+    Scan,
+    dependents,
+    free_variables,
+    needed,
+    variables,
+)
+
+
+def with_state_ahead(region: Region) -> Region:
+    """`region`, whose loops carry only the state that depends on the batch, each part by stage."""
+    nodes: list[Node] = []
+    for node in region.ops:
+        if isinstance(node, Scan):
+            nodes.append(replace(node, body=with_state_ahead(node.body)))
+        elif isinstance(node, Loop) and node.carries:
+            with node.context():
+                ahead, loop = _hoist(_split_counters(node))
+                nodes += [*ahead, *split_state(loop)]
+        else:
+            nodes.append(node)
+    return replace(region, ops=tuple(nodes))
+
+
+def _hoist(loop: Loop) -> tuple[list[Op], Loop]:
+    """The outer ops that go first, and the loop."""
+    carries, before = loop.carries, []
+    for group in _groups(loop):
+        updates = [carries[binder] for binder in group]
+        update = needed(loop.ops, [result.value for result in updates], effects=False)
+        # Counts and keys on the way come from the stack too: a stream may serve several stages.
+        served = {op for op in update if not any(map(_is_float, op.outputs))}
+        loop = replace(
+            loop,
+            ops=tuple(op for op in loop.ops if op not in served),
+            results=tuple(result for result in loop.results if result not in updates),
+        )
+        read = set(free_variables(needed(loop.ops, loop.roots), loop.roots))
+        offered = [*group, *(var for op in update if op in served for var in op.outputs)]
+        stacked = [var for var in offered if var in read]
+        nexts = tuple(result.value for result in updates)
+        whole = [var for var in free_variables(update, nexts) if var not in group]
+        body = Region((*whole, *group), tuple(update), (*nexts, *stacked))
+        operands = dict(zip(loop.binders, loop.inputs, strict=True))
+        scan = _scan_op(body, len(group), [operands[var] for var in body.inputs], loop)
+        before.append(scan)
+        for value, result in zip(scan.outputs, updates, strict=False):
+            before.append(identity_op(value, result.output, origin=loop.origin))
+        operands = {var: atom for var, atom in operands.items() if var not in group}
+        operands |= zip(stacked, scan.outputs[len(group) :], strict=True)
+        loop = replace(
+            loop,
+            ops=tuple(_without_readers(loop.ops, set(offered).difference(stacked))),
+            inputs=tuple(operands.values()),
+            binders=tuple(operands),
+            sliced=loop.sliced.union(stacked),
+        )
+    return before, loop
+
+
+def _without_readers(ops: Sequence[Op], gone: Collection[Var]) -> list[Op]:
+    """Drops the dead ops that read what is no longer there."""
+    dead = dependents(ops, gone)
+    return [op for op in ops if dead.isdisjoint(variables(op.inputs))]
+
+
+def _groups(loop: Loop) -> list[list[Var]]:
+    """The state that needs no batch, in groups whose updates have nothing large in common.
+
+    Scalars that depend on no array go together, since each group costs a scan.
+    """
+    carries = loop.carries
+    seeds = {*loop.sliced, *(var for op in loop.ops if op.effects for var in op.outputs)}
+    while True:
+        varying = dependents(loop.ops, seeds)
+        late = {var for var, r in carries.items() if not varying.isdisjoint(variables([r.value]))}
+        if late <= seeds:
+            break
+        seeds |= late
+    groups: list[set[Any]] = []
+    for binder in (binder for binder in carries if binder not in seeds):
+        value = carries[binder].value
+        update = needed(loop.ops, [value], effects=False)
+        read = [binder, *free_variables(update, [value])]
+        members: set[Any] = {*update, *(v for v in read if v in carries or v.aval.size > 1)}
+        if all(var.aval.size <= 1 for var in read):
+            members.add("scalars")
+        joined = [group for group in groups if not members.isdisjoint(group)]
+        groups = [*(g for g in groups if members.isdisjoint(g)), members.union(*joined)]
+    return [[binder for binder in carries if binder in group] for group in groups]
+
+
+def _scan_op(body: Region, carried: int, operands: Sequence[Atom], loop: Loop) -> Op:
+    """Runs `body` once for each micro-batch. Its first results replace its last inputs."""
+    function, fixed = as_function(body), len(body.inputs) - carried
+
+    def ahead(*args: jax.Array) -> list[jax.Array]:
+        def trip(state: list[jax.Array], _: None) -> tuple[list[Any], list[Any]]:
+            results = function(*args[:fixed], *state)
+            return results[:carried], results[carried:]
+
+        state, stacks = jax.lax.scan(trip, list(args[fixed:]), length=loop.micro_batches)
+        return [
+            with_type(x, atom.aval) for x, atom in zip(state + stacks, body.outputs, strict=True)
+        ]
+
+    return _as_op(ahead, operands, loop)
+
+
+def _as_op(function: Any, operands: Sequence[Atom], like: Loop | Op) -> Op:
+    (eqn,) = jax.make_jaxpr(jax.jit(function))(*(struct(atom.aval) for atom in operands)).eqns
+    outputs = tuple(Var(var.aval) for var in eqn.outvars)
+    return Op(Operation(eqn), tuple(operands), outputs, like.origin)
+
+
+def _split_counters(loop: Loop) -> Loop:
+    """Gives an op of its own to each count that a scan over layers advances on the side."""
+    roots = [result.value for result in loop.carries.values() if not _is_float(result.value)]
+    update = set(needed(loop.ops, roots, effects=False))
+    read = {*variables(roots), *(var for op in update for var in variables(op.inputs))}
+    batch = dependents(loop.ops, loop.sliced)
+    ops: list[Op] = []
+    for op in loop.ops:
+        if op in update and op.primitive is primitives.scan_p and not op.effects:
+            outputs = list(op.outputs)
+            for position, var in enumerate(op.outputs):
+                if var in read and var in batch and not _is_float(var):
+                    alone = _only(op, position)
+                    if batch.isdisjoint(variables(alone.inputs)):
+                        ops.append(alone)
+                        outputs[position] = Var(var.aval)
+                        batch.remove(var)
+            op = replace(op, outputs=tuple(outputs))
+        ops.append(op)
+    return replace(loop, ops=tuple(ops))
+
+
+def _only(op: Op, position: int) -> Op:
+    """An op that makes one result of `op`, from just the operands that this needs."""
+    inputs = [Var(atom.aval) for atom in op.inputs]
+    eqn = op.operation.eqn.replace(invars=inputs, outvars=list(op.outputs))
+    whole = compat.make_jaxpr(inputs, [eqn], [op.outputs[position]])
+    needed_part, used = partial_eval.dce_jaxpr(whole.jaxpr, [True])
+    operands = [atom for atom, is_used in zip(op.inputs, used, strict=True) if is_used]
+    alone = _as_op(core.jaxpr_as_fun(compat.closed(needed_part)), operands, op)
+    return replace(alone, outputs=(op.outputs[position],), phase=op.phase, stage=op.stage)
+
+
+def _is_float(atom: Atom) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)

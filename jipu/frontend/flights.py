@@ -1,0 +1,135 @@
+"""Rewrites a micro-batch loop that holds loops across stages, as generating tokens does.
+
+A schedule gives each stage a micro-batch once. Here a micro-batch comes back to the stages, perhaps
+a number of times that only the run can tell. So the loop becomes a `Scan` of outer code, several of
+whose trips are in flight at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Literal, Var
+
+from jipu.frontend.caches import with_caches_carried
+from jipu.frontend.loop_primitive import combine, starting_total
+from jipu.frontend.windows import Windows, find_windows
+from jipu.ir.convert import emit, with_type
+from jipu.ir.cost import has_contraction
+from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Node, Op, Region, Result, Scan, Stage, walk
+from jipu.ir.windows import Cut, take_ops
+from jipu.options import Options
+
+# One for each IPU keeps them all busy. Up to two hide the time that the host takes between trips.
+_IN_FLIGHT_AN_IPU = 2
+_ENTRIES = Cut(0, None)
+
+
+def with_flights(region: Region, options: Options) -> Region:
+    """`region` with no `Scan` in a `Loop`, and with the caches of its other loops carried."""
+    nodes: list[Node] = []
+    outdated: set[Op] = set()
+    may_carry = options.replicas == 1 and options.auto_partition is None
+    for node in region.ops:
+        if isinstance(node, Scan):
+            nodes.append(replace(node, body=with_flights(node.body, options)))
+        elif isinstance(node, Loop) and any(isinstance(inner, Scan) for inner in node.ops):
+            windows = find_windows(node, region)
+            with node.context():
+                nodes += _as_scan(node, windows, options.schedule != "sequential")
+            outdated.update(op for window in windows.given.values() for op in window.joining)
+        elif isinstance(node, Loop) and node.objective is None and may_carry:
+            with node.context():
+                new, joining = with_caches_carried(node, find_windows(node, region))
+            nodes += new
+            outdated |= joining
+        elif node not in outdated:
+            nodes.append(node)
+    return replace(region, ops=tuple(nodes))
+
+
+def _as_scan(loop: Loop, windows: Windows, overlaps: bool) -> list[Node]:
+    """The ops that make the totals' first values, and the scan."""
+    if min(_stages(loop)).id > 0:
+        loop = replace(loop, ops=_with_first_stage(loop.ops))
+    stages = _stages(loop)
+    counter, count = Var(ShapedArray((), jnp.int32)), loop.micro_batches
+    taking, (index,) = emit(_next, (counter,), origin=loop.origin, stage=min(stages))
+    operands: dict[Var, Atom] = {}
+    wholes: dict[Var, Var] = {}
+    for binder, operand in zip(loop.binders, loop.inputs, strict=True):
+        if window := windows.taken.get(binder):
+            operands[wholes.setdefault(binder, Var(window.whole.aval))] = window.whole
+            taking += take_ops(window.cut(count), wholes[binder], index, binder, origin=loop.origin)
+        elif binder in loop.sliced:
+            operands[stack := Var(operand.aval)] = operand
+            taking += take_ops(_ENTRIES, stack, index, binder, origin=loop.origin)
+        else:
+            operands[binder] = operand
+
+    first: dict[Var, Atom] = {counter: Literal(np.int32(-1), counter.aval)}
+    before, collecting, nexts, outputs = [], list[Op](), [index], [Var(counter.aval)]
+    for result in loop.results:
+        outputs.append(windows.given[result].whole if result in windows.given else result.output)
+        if result in windows.replaced:
+            total = wholes[windows.replaced[result]]
+            first[total] = operands.pop(total)
+        else:
+            static = result.collect, (total := Var(outputs[-1].aval)).aval
+            ops, (first[total],) = emit(starting_total, (), static, origin=loop.origin)
+            before += ops
+        ops, values = _collect(result, windows, total, index, loop)
+        collecting, nexts = collecting + ops, [*nexts, *values]
+    body = Region((*operands, *first), (*taking, *loop.ops, *collecting), tuple(nexts))
+    inputs = (*operands.values(), *first.values())
+    in_flight = _in_flight(count, stages) if overlaps else 1
+    return [*before, Scan(inputs, tuple(outputs), body, count, loop.origin, in_flight=in_flight)]
+
+
+def _stages(loop: Loop) -> set[Stage]:
+    marked = {op.stage for op in walk(loop.ops) if isinstance(op, Op) and op.stage}
+    return marked or {FIRST_STAGE}
+
+
+def _with_first_stage(nodes: Sequence[Any]) -> tuple[Any, ...]:
+    """The matmuls before the first mark are stage 0, in a micro-batch and in each of its loops."""
+    done, has_begun = [], False
+    for node in nodes:
+        if isinstance(node, Scan):
+            node = replace(node, body=replace(node.body, ops=_with_first_stage(node.body.ops)))
+        has_begun |= isinstance(node, Scan) or node.stage is not None
+        is_first = not has_begun and has_contraction(node)
+        done.append(replace(node, stage=FIRST_STAGE) if is_first else node)
+    return tuple(done)
+
+
+def _collect(result: Result, windows: Windows, total: Var, index: Atom, loop: Loop) -> Any:
+    args = total, index, result.value
+    if result in windows.given:
+        return emit(
+            Cut.put, args, (windows.given[result].cut(loop.micro_batches),), origin=loop.origin
+        )
+    return emit(_collected, args, (result.collect,), origin=loop.origin)
+
+
+def _in_flight(count: int, stages: set[Stage]) -> int:
+    """In equal waves, so that the last one also fills the pipeline."""
+    waves = math.ceil(count / (_IN_FLIGHT_AN_IPU * len({stage.ipu for stage in stages})))
+    return math.ceil(count / waves)
+
+
+def _next(index: Any) -> Any:
+    return index + np.int32(1)
+
+
+def _collected(how: str, total: Any, index: Any, value: Any) -> Any:
+    if how == "stack":
+        return _ENTRIES.put(total, index, value)
+    return with_type(combine(how, total, value), jax.typeof(total))

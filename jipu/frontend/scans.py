@@ -1,0 +1,93 @@
+"""`lax.scan`: two other ways to write one that spans stages, and what JAX hoists out of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core import JaxprEqn
+
+from jipu import compat
+from jipu.errors import source_line
+from jipu.frontend.marks import mark_p
+from jipu.ir.convert import struct, with_type
+from jipu.ir.ops import Origin
+
+
+def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """The scan's results, with its body written out once for each trip."""
+    constants, carry, xs = _split(eqn, operands)
+    trips = range(eqn.params["length"])
+    ys = {}
+    for trip in reversed(trips) if eqn.params["reverse"] else trips:
+        entries = [jax.lax.index_in_dim(x, trip, keepdims=False) for x in xs]
+        carry, ys[trip] = _call_body(eqn, constants, carry, entries)
+    stacks = map(jnp.stack, zip(*(ys[trip] for trip in trips), strict=True))
+    return _typed_as(eqn.outvars, [*carry, *stacks])
+
+
+def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """What `one_trip` carries at first: the trip count, the scan's carry and room for its ys."""
+    _, carry, _ = _split(eqn, operands)
+    ys = [_zeros(struct(var.aval)) for var in eqn.outvars[len(carry) :]]
+    return [jnp.int32(0), *_typed_as(eqn.outvars, [*carry, *ys])]
+
+
+def one_trip(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
+    """The next state, from the scan's operands followed by a state."""
+    constants, carry, xs = _split(eqn, operands_and_state[: len(eqn.invars)])
+    trip, *state = operands_and_state[len(eqn.invars) :]
+    carry, ys = state[: len(carry)], state[len(carry) :]
+    index = eqn.params["length"] - 1 - trip if eqn.params["reverse"] else trip
+    entries = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in xs]
+    carry, new = _call_body(eqn, constants, carry, entries)
+    ys = [
+        jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in zip(ys, new, strict=True)
+    ]
+    return [trip + 1, *_typed_as(eqn.outvars, [*carry, *ys])]
+
+
+def name_stacks(eqns: Sequence[JaxprEqn], differentiated: bool) -> list[Any]:
+    """Each equation's scopes and transformations.
+
+    `jax.grad` hoists what does not vary out of a scan, marks included, and forgets the scopes that
+    were around the scan. Only an equation's traceback still shows that it was inside.
+    """
+    stacks = [compat.name_stack(eqn) for eqn in eqns]
+    scan_line = None
+    outer_scopes: tuple[str, ...] = ()
+    outer_transforms: tuple[str, ...] = ()
+    for position, eqn in reversed(list(enumerate(eqns))):
+        scopes, transforms = stacks[position]
+        if eqn.primitive is core.primitives.scan_p and (differentiated or "jvp" in transforms):
+            scan_line = Origin(traceback=eqn.source_info.traceback).source
+            outer_scopes, outer_transforms = scopes, transforms
+        elif scan_line and (scopes or eqn.primitive is mark_p):
+            is_whole = outer_scopes and scopes[: len(outer_scopes)] == outer_scopes
+            callers = (source_line(*frame) for frame in compat.frames(eqn.source_info.traceback))
+            if not is_whole and scan_line in callers:
+                stacks[position] = outer_scopes + scopes, outer_transforms + transforms
+    return stacks
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding)
+
+
+def _typed_as(results: Sequence[core.Var], values: Sequence[Any]) -> list[Any]:
+    """A scan's results keep a weak type, which decides the dtype of what is computed from them."""
+    return [with_type(x, var.aval) for var, x in zip(results, values, strict=True)]
+
+
+def _split(eqn: JaxprEqn, operands: Any) -> tuple[Any, Any, Any]:
+    constants, carried = compat.scan_layout(eqn.params)
+    end = constants + carried
+    return operands[:constants], operands[constants:end], operands[end:]
+
+
+def _call_body(eqn: JaxprEqn, constants: Any, carry: Any, entries: Any) -> tuple[Any, Any]:
+    results = core.jaxpr_as_fun(eqn.params["jaxpr"])(*constants, *carry, *entries)
+    return results[: len(carry)], results[len(carry) :]

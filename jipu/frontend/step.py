@@ -1,0 +1,132 @@
+"""Traces the function given to `jipu.jit`, for one set of argument types."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from jipu.errors import refusal
+from jipu.frontend.ahead import with_state_ahead
+from jipu.frontend.arguments import merge_static
+from jipu.frontend.dtypes import needs_x64
+from jipu.frontend.flatten import flatten_jaxpr
+from jipu.frontend.flights import with_flights
+from jipu.frontend.settings import ESTABLISHED_FORMS, Settings
+from jipu.frontend.updates import Updates
+from jipu.ir.ops import Loop, Region, dependents, needed, variables
+from jipu.mesh.grid import Spec
+from jipu.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A traced function. The region's inputs are the leaves of its arguments, then `constants`."""
+
+    region: Region
+    constants: dict[Var, Any]
+    names: tuple[str, ...]  # of the arguments' leaves
+    in_tree: Any  # of `(args, kwargs)`
+    out_tree: Any
+    settings: Settings  # those that it must be planned and compiled under
+    # How arguments are split within a stage, and how results are to be split; both by position.
+    in_specs: Mapping[int, Spec] = field(default_factory=dict)
+    out_specs: Mapping[int, Spec] = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> tuple[Var, ...]:
+        return self.region.inputs[: len(self.names)]
+
+
+def trace(
+    function: Callable[..., Any],
+    in_tree: Any,
+    leaves: Sequence[jax.ShapeDtypeStruct],
+    names: Sequence[str],
+    static: Mapping[Any, Any],
+    options: Options,
+) -> Step:
+    """`in_tree` and `leaves` describe the arguments other than the `static` ones.
+
+    Those are given by position or by keyword.
+    """
+    keywords = {key: value for key, value in static.items() if isinstance(key, str)}
+    static = {key: value for key, value in static.items() if key not in keywords}
+    changed: list[int] = []
+    updates = Updates()
+
+    @functools.wraps(function, (), ())  # so that JAX's errors name it and its arguments
+    def on_leaves(*grouped: Any, **named: Any) -> Any:
+        values = jax.tree.leaves((grouped, named))
+        args, kwargs = in_tree.unflatten(values)
+        held = _plain_leaves((args, kwargs))
+        updates.watch((args, kwargs), names)
+        results = function(*merge_static(args, static), **kwargs, **keywords)
+        updates.note(results)
+        replaced = set(map(id, held)).difference(map(id, _plain_leaves((args, kwargs))))
+        changed.extend(i for i, value in enumerate(values) if id(value) in replaced)
+        return results
+
+    args, kwargs = _grouped(in_tree, leaves)
+    make_jaxpr = jax.make_jaxpr(on_leaves, return_shape=True)
+    with ESTABLISHED_FORMS.applied():
+        jaxpr, results = make_jaxpr(*merge_static(args, dict.fromkeys(static)), **kwargs)
+    updates.check(
+        jaxpr,
+        "For Flax NNX, use jipu.nnx.jit. Otherwise return the new values: like jax.jit, jipu.jit "
+        "works on copies of its arguments.",
+    )
+    settings = ESTABLISHED_FORMS.but(jax_enable_x64=True) if needs_x64(jaxpr) else ESTABLISHED_FORMS
+    with settings.applied():
+        region, constants = flatten_jaxpr(jaxpr, options)
+    if any(isinstance(value, jax.core.Tracer) for value in constants.values()):
+        raise refusal(
+            "The function given to jipu.jit closes over a traced value.",
+            "Make jipu.jit the outermost transformation.",
+        )
+    if changed:
+        _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
+    with settings.applied():
+        region = with_flights(region, options)
+    region = with_state_ahead(region)
+    return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
+
+
+def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Each argument as its leaf or a list of leaves, without building the user's own classes."""
+    remaining = iter(leaves)
+
+    def group(tree: Any) -> Any:
+        own = [next(remaining) for _ in range(tree.num_leaves)]
+        return own[0] if len(own) == 1 else own
+
+    positional, keywords = in_tree.children()
+    args = [group(tree) for tree in positional.children()]
+    return args, dict(zip(keywords.node_data()[1], map(group, keywords.children()), strict=True))
+
+
+def _plain_leaves(tree: Any) -> list[Any]:
+    """What `tree` holds in dicts, lists and tuples. `Updates` watches other objects."""
+    return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
+
+
+def _check_update_is_returned(region: Region, changed: Mapping[Var, str]) -> None:
+    """A step that updates a dict of weights in place would train nothing."""
+    loops = (node for node in region.ops if isinstance(node, Loop))
+    gradients = (result.output for loop in loops for result in loop.results if result.is_gradient)
+    updates = dependents(region.ops, gradients)
+    live = set(needed(region.ops, region.outputs))
+    for op in region.ops:
+        read = variables(op.inputs)
+        if op not in live and not updates.isdisjoint(read) and changed.keys() & read:
+            name = next(changed[var] for var in read if var in changed)
+            raise refusal(
+                f"The function updates {name} in place and does not return it, so the update "
+                "would be lost.",
+                "Return the new values: like jax.jit, jipu.jit works on copies of its arguments.",
+                op.origin.source,
+            )

@@ -1,0 +1,259 @@
+"""From a partitioned loop to the forward and backward pass of each stage."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Var
+from jax.interpreters import ad
+
+from jipu import compat
+from jipu.frontend.rules import has_backward_rule, has_custom_rule
+from jipu.ir.convert import emit, identity_op
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Op,
+    Result,
+    Stage,
+    dependents,
+    free_variables,
+    needed,
+    rename,
+    rewire,
+    substitute,
+    variables,
+)
+from jipu.options import Options, Recompute, recompute_for
+from jipu.passes.differentiate.pieces import Piece, cut_pieces
+from jipu.passes.differentiate.recompute import just_in_time, recompute_instead
+from jipu.passes.differentiate.vjp import Differentiator, is_float
+from jipu.passes.rewrite.extended import is_extended, with_plain_arrays
+
+
+@dataclass(frozen=True, eq=False)
+class StagePasses:
+    stage: Stage
+    forward: tuple[Op, ...]
+    # In blocks, each the backward pass of a piece with what it recomputes.
+    backward: tuple[tuple[Op, ...], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """What one stage adds to a result. A tied weight's gradient has several terms."""
+
+    result: Result
+    value: Var
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """One micro-batch's work, by stage. A gradient with no term is zero."""
+
+    stages: tuple[StagePasses, ...]
+    terms: tuple[Term, ...]
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """All of them, in the order in which a micro-batch meets them."""
+        forward = (op for stage in self.stages for op in stage.forward)
+        backward = (op for stage in reversed(self.stages) for ops in stage.backward for op in ops)
+        return (*forward, *backward)
+
+
+def differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
+    with loop.context():
+        passes = _differentiate(loop, options, vjp)
+    return _with_plain_arrays(passes)
+
+
+def _differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
+    chain: list[tuple[Any, list[Op]]] = [
+        (stage, list(ops)) for stage, ops in itertools.groupby(loop.ops, lambda op: op.stage)
+    ]
+    values = [result for result in loop.results if not result.is_gradient]
+    if loop.objective is None:
+        forward = tuple(StagePasses(stage, tuple(ops)) for stage, ops in chain)
+        return Passes(forward, tuple(Term(result, result.value) for result in values))
+
+    sweep = _Sweep(loop, vjp)
+    swept = [
+        sweep.stage(stage, ops, recompute_for(options, stage.id), position == len(chain) - 1)
+        for position, (stage, ops) in reversed(list(enumerate(chain)))
+    ][::-1]
+    terms = [Term(result, result.value) for result in values] + sweep.terms
+    everything = [op for passes, _ in swept for op in passes.forward]
+    drawn = (var for op in everything if op.effects for var in op.outputs)
+    varying = dependents(everything, [*loop.sliced, *loop.carries, *drawn])
+    stages = []
+    for passes, not_kept in swept:
+        blocks = recompute_instead(passes.forward, passes.backward, varying, not_kept)
+        stages.append(StagePasses(passes.stage, passes.forward, tuple(map(tuple, blocks))))
+    return _without_dead_ops(Passes(tuple(stages), tuple(terms)))
+
+
+class _Sweep:
+    """Walks the stages from last to first, carrying the cotangents."""
+
+    def __init__(self, loop: Loop, vjp: Differentiator) -> None:
+        self.terms: list[Term] = []
+        self._vjp = vjp
+        self._gradients = {result.value: result for result in loop.results if result.is_gradient}
+        self._active = _depending_on(loop.ops, _moving(loop))
+        self._behind_rules = _behind_rules(loop, self._active)
+        self._read_later = set(variables(loop.roots))
+        self._cotangents: dict[Var, list[Atom]] = defaultdict(list)
+        aval = loop.objective.aval  # type: ignore[union-attr]
+        self._cotangents[loop.objective].append(Literal(np.ones((), aval.dtype), aval))
+
+    def stage(
+        self, stage: Stage, ops: Sequence[Op], mode: Recompute, is_last: bool
+    ) -> tuple[StagePasses, set[Var]]:
+        """The stage's passes, and what crosses between its pieces but is not to be kept."""
+        # A print has no derivative, so it need not cut the stage into pieces.
+        prints = [
+            op for op in ops if not op.outputs and not any(map(compat.is_ordered, op.effects))
+        ]
+        self._read_later.update(free_variables(prints))
+        forward, blocks, not_kept = list(prints), [], set()
+        sums: dict[Var, Atom] = {}  # this stage's share of each cotangent
+        for piece in reversed(cut_pieces([op for op in ops if op not in prints], mode, is_last)):
+            piece_forward, block = self._piece(piece, sums)
+            forward[:0] = piece_forward
+            blocks.append(block)
+            if mode == "stage" and piece.policy is not None and piece.ops[0].checkpoint is None:
+                not_kept.update(free_variables(piece.ops))
+
+        made = {var for block in blocks for op in block for var in op.outputs}
+        for var, value in sums.items():
+            if isinstance(value, Literal) or value not in made:  # it passes straight through
+                blocks[-1].append(identity_op(value, **_like(ops[0])))
+                value = blocks[-1][-1].outputs[0]
+            if var in self._gradients:
+                self._add_term(self._gradients[var], value, blocks[-1], ops[0])
+            else:
+                self._cotangents[var].append(value)
+        return StagePasses(stage, tuple(forward), tuple(map(tuple, blocks))), not_kept
+
+    def _add_term(self, result: Result, value: Var, block: list[Op], like: Op) -> None:
+        """A maximum is of whole gradients, so a tied weight's shares are added up first."""
+        if result.collect == "max":
+            later = [term for term in self.terms if term.result is result]
+            self.terms = [term for term in self.terms if term not in later]
+            value = _add([value, *(term.value for term in later)], block, like)
+        self.terms.append(Term(result, value))
+
+    def _piece(self, piece: Piece, sums: dict[Var, Atom]) -> tuple[list[Op], list[Op]]:
+        outputs = [var for op in piece.ops for var in op.outputs if var in self._read_later]
+        self._read_later.update(free_variables(piece.ops))
+        backward: list[Op] = []
+        seeds = {}
+        for var in outputs:
+            shares = self._cotangents.pop(var, []) + ([sums.pop(var)] if var in sums else [])
+            if shares and var in self._active:
+                seeds[var] = _add(shares, backward, piece.ops[-1])
+        # Even with no cotangent, JAX runs a custom rule's forward pass in place of its function.
+        moving = (op for op in piece.ops if not self._active.isdisjoint(variables(op.inputs)))
+        has_rule = any(has_custom_rule(op.operation.eqn) for op in moving)
+        if not seeds and not has_rule:
+            return list(piece.ops), []
+
+        zeros = self._behind_rules.intersection(outputs).difference(seeds) if has_rule else ()
+        derivative = self._vjp(piece, outputs, self._active, seeds, zeros)
+        forward, renamed = _define(outputs, derivative.outputs, derivative.forward, piece.ops[-1])
+        backward += [rewire(op, renamed) for op in just_in_time(derivative.backward)]
+        for var, gradient in derivative.gradients.items():
+            shares = [*([sums[var]] if var in sums else []), *substitute([gradient], renamed)]
+            sums[var] = _add(shares, backward, piece.ops[0])
+        return forward, backward
+
+
+def _moving(loop: Loop) -> set[Var]:
+    """What to differentiate. A custom rule runs even for a gradient that is not used."""
+    used = {result.value for result in loop.results if result.is_gradient}
+    has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
+    return used | loop.parameters if has_rule else used
+
+
+def _depending_on(ops: Sequence[Op], parameters: set[Var]) -> set[Var]:
+    """The values that may have a derivative with respect to `parameters`."""
+    active = set(parameters)
+    for op in ops:
+        if op.primitive.name != "stop_gradient" and not active.isdisjoint(variables(op.inputs)):
+            active.update(filter(is_float, op.outputs))
+    return active
+
+
+def _behind_rules(loop: Loop, active: set[Var]) -> set[Var]:
+    """What reaches the objective through a `custom_vjp`.
+
+    JAX runs the rules that make these even if that one returns no cotangent. Flax's fp8 layers
+    rely on it to update their state.
+    """
+    live = set(variables([loop.objective]))
+    behind: set[Var] = set()
+    for op in reversed(loop.ops):
+        if not live.isdisjoint(active.intersection(op.outputs)):
+            read = active.intersection(variables(op.inputs))
+            live |= read
+            if not behind.isdisjoint(op.outputs) or has_backward_rule(op.operation.eqn):
+                behind |= read
+    return behind
+
+
+def _like(op: Op, phase: str = "backward") -> dict[str, Any]:
+    return {"origin": op.origin, "stage": op.stage, "phase": phase}
+
+
+def _add(shares: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
+    """The sum of `shares`; the ops that add them go onto `ops`."""
+    total = shares[0]
+    for share in shares[1:]:
+        add = ad.add_jaxvals if is_extended(share) else jax.lax.add  # it has its own way to add
+        with like.operation.eqn.ctx.manager:
+            adding, (total,) = emit(add, (total, share), **_like(like))
+        ops += adding
+    return total
+
+
+def _define(
+    outputs: Sequence[Var], values: Sequence[Atom], ops: Sequence[Op], like: Op
+) -> tuple[list[Op], dict[Var, Atom]]:
+    """`ops`, changed to make `outputs` where they made `values`; and what that renamed."""
+    made = {var for op in ops for var in op.outputs}
+    renamed: dict[Var, Atom] = {}
+    copies = []
+    for output, value in zip(outputs, values, strict=True):
+        if isinstance(value, Var) and value in made and value not in renamed:
+            renamed[value] = output
+        else:
+            copies.append(identity_op(value, output, **_like(like, "forward")))
+    return [rename(op, renamed) for op in (*ops, *copies)], renamed
+
+
+def _with_plain_arrays(passes: Passes) -> Passes:
+    plain: dict[Var, Var] = {}
+    new = {op: with_plain_arrays(op, plain) for op in passes.ops}
+    return _each_block(passes, lambda block: tuple(new[op] for op in block)) if plain else passes
+
+
+def _without_dead_ops(passes: Passes) -> Passes:
+    live = set(needed(passes.ops, [term.value for term in passes.terms]))
+    return _each_block(passes, lambda block: tuple(op for op in block if op in live))
+
+
+def _each_block(passes: Passes, change: Callable[[Sequence[Op]], tuple[Op, ...]]) -> Passes:
+    stages = (
+        StagePasses(
+            stage.stage, change(stage.forward), tuple(filter(None, map(change, stage.backward)))
+        )
+        for stage in passes.stages
+    )
+    return Passes(tuple(stages), passes.terms)

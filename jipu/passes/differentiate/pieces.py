@@ -1,0 +1,121 @@
+"""Cuts a stage into the pieces that are differentiated, each under its own checkpoint policy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax.ad_checkpoint import Offloadable
+from jax.extend.core import Primitive, primitives
+
+from jipu import compat
+from jipu.errors import refusal
+from jipu.frontend.checkpoint import CHECKPOINT_NAME
+from jipu.ir.cost import is_contraction
+from jipu.ir.ops import Op
+from jipu.ir.repeats import find_repeats
+from jipu.options import Recompute
+
+# Layers of at least this many equations become pieces, so that equal ones are traced once.
+_SMALLEST_LAYER = 24
+# The policy of an op that does its own recomputation, and needs no checkpoint around it.
+AS_WRITTEN = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    ops: tuple[Op, ...]
+    policy: Callable[..., Any] | None  # what `jax.checkpoint` may keep; None: no recomputation
+    is_layer: bool = False
+
+
+def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[Piece]:
+    pieces = []
+    # An effect that is recomputed happens twice, so such an op stands alone.
+    for owner, group in itertools.groupby(ops, lambda op: op if op.effects else op.checkpoint):
+        run = tuple(group)
+        if isinstance(owner, Op):
+            pieces.append(Piece(run, None))
+        elif owner is not None:
+            pieces.append(Piece(run, policy_for(owner.policy or "stage")))
+        elif mode == "stage":
+            pieces += [Piece(part, policy_for(mode)) for part in _between_checkpoints(run)]
+        elif mode in ("none", "elementwise"):
+            pieces += _layers(run, policy_for(mode))
+        else:
+            pieces.append(Piece(run, policy_for(mode)))
+    if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1], mode):
+        pieces[-1] = replace(pieces[-1], policy=None)
+    return pieces
+
+
+def is_checkpoint(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    return primitive is primitives.name_p and params["name"] == CHECKPOINT_NAME
+
+
+@functools.lru_cache(maxsize=64)
+def policy_for(mode: Recompute) -> Callable[..., Any] | None:
+    if mode == "none":
+        return None
+
+    def keeps(primitive: Primitive, *avals: Any, **params: Any) -> Any:
+        if is_checkpoint(primitive, params):
+            answer = True
+        elif callable(mode):
+            answer = _ask(mode, primitive, *avals, **params)
+        else:
+            answer = mode == "elementwise" and is_contraction(primitive, params)
+        # `jax.checkpoint` rounds what it keeps, and JAX 0.10 cannot round complex numbers.
+        return False if answer and _makes_complex(primitive, avals, params) else answer
+
+    return keeps
+
+
+def _makes_complex(primitive: Primitive, avals: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    if "call_jaxpr" in params:  # a custom derivative, which has no rule for its types
+        results = [atom.aval for atom in compat.closed(params["call_jaxpr"]).jaxpr.outvars]
+    else:
+        results, _ = primitive.abstract_eval(*avals, **params)
+        results = results if primitive.multiple_results else [results]
+    return any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in results)
+
+
+def _ask(policy: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    with contextlib.suppress(TypeError):
+        if not callable(answer := policy(*args, **params)):
+            return answer
+    raise refusal(
+        f"recompute holds {policy!r}, which is no jax.checkpoint policy.",
+        'If it makes one, call it first, as in save_only_these_names("h").',
+    )
+
+
+def _between_checkpoints(ops: tuple[Op, ...]) -> list[tuple[Op, ...]]:
+    kept = [is_checkpoint(op.primitive, op.params) for op in ops]
+    cuts = [0, *(i for i in range(1, len(ops)) if kept[i - 1] and not kept[i]), len(ops)]
+    return [ops[start:stop] for start, stop in itertools.pairwise(cuts)]
+
+
+def _layers(ops: tuple[Op, ...], policy: Callable[..., Any] | None) -> list[Piece]:
+    pieces, done = [], 0
+    for repeat in find_repeats(ops, _SMALLEST_LAYER):
+        pieces.append(Piece(ops[done : repeat.start], policy))
+        for start in range(repeat.start, repeat.stop, repeat.period):
+            pieces.append(Piece(ops[start : start + repeat.period], policy, is_layer=True))
+        done = repeat.stop
+    return [piece for piece in (*pieces, Piece(ops[done:], policy)) if piece.ops]
+
+
+def _recomputing_saves_memory(final: Piece, mode: Recompute) -> bool:
+    """Whether to recompute the model's final piece, whose backward pass follows at once."""
+    if final.is_layer or final.ops[0].checkpoint is not None:
+        return True
+    return callable(mode) and any(
+        isinstance(_ask(mode, op.primitive, *(x.aval for x in op.inputs), **op.params), Offloadable)
+        for op in final.ops
+    )

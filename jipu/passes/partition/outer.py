@@ -1,0 +1,244 @@
+"""Places the code outside micro-batch loops by dataflow, so that no weight moves to be updated."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.extend.core import Var, primitives
+
+from jipu.ir.convert import from_jaxpr, identity_op, struct, with_type
+from jipu.ir.ops import (
+    FIRST_STAGE,
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Region,
+    Scan,
+    Stage,
+    copy_op,
+    free_variables,
+    holds,
+    substitute,
+    variables,
+)
+from jipu.ir.primitives import UPDATES
+from jipu.passes.partition.floating import copy_to_places, follow_consumers
+from jipu.passes.partition.loop import partition_loop
+
+# Run when it was not chosen, a `while` may never end, and a callback or a kernel may raise.
+_UNSAFE = ("while", "pure_callback", "ffi_call", "pallas_call")
+
+
+class _Pull(enum.IntEnum):
+    """How hard a value holds an op to its stage, against another value of the same size."""
+
+    ACTIVATION = 0
+    STATISTIC = 1  # reduced from weights or gradients, as a norm is
+    GRADIENT = 2  # or anything else that is made from one, element by element
+    WEIGHT = 3
+
+
+class _Anchor(NamedTuple):
+    pull: _Pull
+    stage: Stage
+
+
+def partition_outer(
+    region: Region, wanted: Sequence[tuple[Var, Stage]] = ()
+) -> tuple[Region, dict[Var, Stage]]:
+    """`region` with a stage on every op, and the stage that holds each input and loop result.
+
+    `wanted` names stages where results should be made, if nothing else decides.
+    """
+    homes: dict[Var, Stage] = {}
+    anchors: dict[Var, _Anchor] = {}
+    nodes, reads = [], []
+    inputs = set(region.inputs)
+    for node in region.ops:
+        if not isinstance(node, Op):
+            node, operands = _partition_nested(node, homes, anchors)
+            reads += [(var, anchor.stage) for var, anchor in operands]
+            for var, anchor in operands:
+                if var in inputs and anchor.pull is _Pull.WEIGHT:
+                    anchors.setdefault(var, anchor)
+        elif node.stage is not None and node.stage.group:  # it deals out a stack of layers
+            for var in inputs.intersection(variables(node.inputs)):
+                anchors.setdefault(var, _Anchor(_Pull.WEIGHT, node.stage))
+        nodes.append(node)
+
+    pinned = {var: anchors[var].stage for var in region.inputs if var in anchors}
+    nodes, fixed = _follow_operands(nodes, anchors)
+    ops = [node for node in nodes if isinstance(node, Op)]
+    reads += wanted
+    fixed |= _place_leftovers(ops, fixed, reads, anchors)
+    places, demand = follow_consumers(
+        ops, fixed, reads, lambda op, at: _few(op, at or [FIRST_STAGE])
+    )
+    copies = copy_to_places(ops, places)
+    placed: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Op):
+            placed += [replace(op, stage=stage) for stage, op in copies[node]]
+        else:
+            placed.append(node)
+    homes |= {var: min(demand[var], default=FIRST_STAGE) for var in region.inputs} | pinned
+    return replace(region, ops=tuple(placed)), homes
+
+
+def _partition_nested(
+    node: Loop | Scan, homes: dict[Var, Stage], anchors: dict[Var, _Anchor]
+) -> tuple[Node, list[tuple[Var, _Anchor]]]:
+    """Partitions a loop, records where its results are, and says where it wants its operands."""
+    if isinstance(node, Scan):
+        body, inner = partition_outer(node.body)
+        node = replace(node, body=body)
+        binders, weights = body.inputs, set()
+        carried = binders[len(binders) - len(node.outputs) :]
+        inner |= _unread_carries(body, carried)
+        results = [(_Pull.GRADIENT, inner[var]) for var in carried]
+    else:
+        node = partition_loop(node)
+        inner = {}
+        for op in reversed(node.ops):
+            inner.update(dict.fromkeys([*op.outputs, *variables(op.inputs)], op.stage))
+        binders, weights = node.binders, set(node.binders) - node.sliced
+        results = [
+            (_Pull.GRADIENT if result.is_gradient else _Pull.ACTIVATION, inner[result.value])
+            for result in node.results
+        ]
+    if isinstance(node, Scan):
+        homes |= inner
+    for output, (pull, stage) in zip(node.outputs, results, strict=True):
+        homes[output], anchors[output] = stage, _Anchor(pull, stage)
+    operands = [
+        (atom, _Anchor(_Pull.WEIGHT if binder in weights else _Pull.ACTIVATION, inner[binder]))
+        for atom, binder in zip(node.inputs, binders, strict=True)
+        if isinstance(atom, Var)
+    ]
+    return node, operands
+
+
+def _unread_carries(body: Region, carried: Sequence[Var]) -> dict[Var, Stage]:
+    """What no trip reads, such as the condition of a `while_loop`, stays where it is made."""
+    read = set(free_variables(body.ops, body.outputs))
+    made = {v: op.stage for op in body.ops if isinstance(op, Op) and op.stage for v in op.outputs}
+    pairs = zip(carried, body.outputs, strict=True)
+    return {
+        var: made[x] for var, x in pairs if var not in read and isinstance(x, Var) and x in made
+    }
+
+
+def _follow_operands(
+    nodes: Sequence[Node], anchors: dict[Var, _Anchor]
+) -> tuple[list[Node], dict[Op, Stage]]:
+    """Places each op that a mark or an operand decides, and anchors its results."""
+    done: list[Node] = []
+    fixed = {}
+    pending = list(reversed(nodes))
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Op):
+            if _is_tree_wide_cond(node, anchors):
+                pending += reversed(_both_branches(node))
+                continue
+            if (anchor := _choose(node, anchors)) is not None:
+                fixed[node] = anchor.stage
+                anchors.update(dict.fromkeys(node.outputs, anchor))
+        done.append(node)
+    return done, fixed
+
+
+def _choose(op: Op, anchors: Mapping[Var, _Anchor], may_float: bool = True) -> _Anchor | None:
+    """The anchor of `op`'s results, or None if it should go with its consumers."""
+    held = [(var.aval.size, anchors[var]) for var in _deciding(op, anchors)]
+    size, (pull, stage) = max(held, default=(0, _Anchor(_Pull.ACTIVATION, FIRST_STAGE)))
+    if op.stage is not None:
+        return _Anchor(
+            _Pull.GRADIENT if op.transposed or op.stage.group else _Pull.ACTIVATION, op.stage
+        )
+    if not held:
+        return None
+    if may_float and size <= 1 and any(a.aval.size > 1 for a in (*op.inputs, *op.outputs)):
+        return None  # a scalar, such as a norm, must not draw arrays to its IPU
+    if all(anchor.pull is _Pull.ACTIVATION for _, anchor in held):
+        return max(anchor for _, anchor in held)
+    if op.primitive.name.startswith("reduce_"):
+        return _Anchor(_Pull.STATISTIC, stage)
+    return _Anchor(max(_Pull.STATISTIC, min(pull, _Pull.GRADIENT)), stage)
+
+
+def _deciding(op: Op, anchors: Mapping[Var, _Anchor]) -> list[Var]:
+    """The anchored operands. An update goes where its data is, wherever its indices are."""
+    data: Sequence[Atom] = ()
+    if op.primitive.name in UPDATES:
+        data = op.inputs[:2] if op.primitive.name == "dynamic_update_slice" else op.inputs[::2]
+    held = [var for var in variables(data) if var in anchors]
+    return held or [var for var in variables(op.inputs) if var in anchors]
+
+
+def _place_leftovers(
+    ops: Sequence[Op],
+    fixed: Mapping[Op, Stage],
+    reads: Iterable[tuple[Var, Stage]],
+    anchors: Mapping[Var, _Anchor],
+) -> dict[Op, Stage]:
+    """Places floating ops that no placed op reads, now that their operands have homes."""
+    places, demand = follow_consumers(ops, fixed, reads, _few)
+    known = {var: _Anchor(_Pull.GRADIENT, min(at)) for var, at in demand.items() if at}
+    known |= anchors
+    leftovers = {}
+    for op in ops:
+        if not places[op] and (anchor := _choose(op, known, may_float=False)) is not None:
+            leftovers[op] = anchor.stage
+            known.update(dict.fromkeys(op.outputs, anchor))
+    return leftovers
+
+
+def _few(op: Op, stages: list[Stage]) -> list[Stage]:
+    """The stages that get a copy of a floating op. If it shrinks its input, the result is sent."""
+    shrinks = sum(var.aval.size for var in op.outputs) < max(
+        (atom.aval.size for atom in op.inputs), default=0
+    )
+    return stages[:1] if shrinks or op.effects else stages
+
+
+def _is_tree_wide_cond(op: Op, anchors: Mapping[Var, _Anchor]) -> bool:
+    """Whether `op` is a `cond` over arrays of several IPUs whose branches may both be run."""
+    if op.primitive is not primitives.cond_p or op.stage is not None or op.effects:
+        return False
+    ipus = {anchors[var].stage.ipus for var in variables(op.inputs[1:]) if var in anchors}
+    return len(ipus) > 1 and bool(_possible_branches(op)) and not holds(op, *_UNSAFE)
+
+
+def _possible_branches(cond: Op) -> Sequence[core.Jaxpr]:
+    """Those of `lax.platform_dependent` that are for other platforms may not even compile."""
+    branches, platforms = cond.params["branches"], cond.params.get("branches_platforms")
+    if platforms is None:
+        return branches
+    here = jax.export.default_export_platform()
+    pairs = zip(branches, platforms, strict=True)
+    return [branch for branch, names in pairs if names is None or here in names][:1]
+
+
+def _both_branches(cond: Op) -> list[Op]:
+    """Ops that run every branch and select each result, so that only the index has to travel."""
+
+    def select(index: Any, *operands: Any) -> list[Any]:
+        outcomes = [core.jaxpr_as_fun(branch)(*operands) for branch in _possible_branches(cond)]
+        return [
+            with_type(jax.lax.select_n(index, *cases) if len(cases) > 1 else cases[0], var.aval)
+            for var, cases in zip(cond.outputs, zip(*outcomes, strict=True), strict=True)
+        ]
+
+    with cond.operation.eqn.ctx.manager:
+        region = from_jaxpr(jax.make_jaxpr(select)(*(struct(atom.aval) for atom in cond.inputs)))
+    names = dict(zip(region.inputs, cond.inputs, strict=True))
+    ops = [copy_op(op, names, origin=cond.origin) for op in region.ops]
+    results = zip(substitute(region.outputs, names), cond.outputs, strict=True)
+    return [*ops, *(identity_op(value, var, origin=cond.origin) for value, var in results)]

@@ -1,0 +1,118 @@
+"""Drops what no result needs, so that it costs no stage, transfer or backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jax.extend.core import Var
+from jax.lax import reshape_p
+
+from jipu.frontend.rules import has_custom_rule
+from jipu.ir.convert import zeros_ops
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Region,
+    Result,
+    Scan,
+    free_variables,
+    needed,
+    variables,
+)
+
+
+def prune(region: Region) -> Region:
+    live = set(variables(region.outputs))
+    kept: list[Node] = []
+    reshaped = {
+        op.outputs[0]: op.inputs[0]
+        for op in region.ops
+        if isinstance(op, Op)
+        and op.primitive is reshape_p
+        and op.params["dimensions"] is None
+        and isinstance(op.inputs[0], Var)
+    }
+    for node in reversed(region.ops):
+        if live.isdisjoint(node.outputs) and not node.effects:
+            continue
+        if isinstance(node, Loop):
+            node, zeros = _prune_loop(_cut_in_place(node, reshaped), live)
+            kept += reversed(zeros)
+        elif isinstance(node, Scan):
+            node = _prune_scan(_without_idle_carries(node, live))
+        live.update(variables(node.inputs))
+        kept.append(node)
+    return replace(region, ops=tuple(reversed(kept)))
+
+
+def _cut_in_place(loop: Loop, reshaped: dict[Var, Atom]) -> Loop:
+    """Hands the loop the batch itself, since reshaping it in a task would copy it."""
+    pairs = zip(loop.inputs, loop.binders, strict=True)
+    return replace(
+        loop, inputs=tuple(reshaped.get(x, x) if b in loop.sliced else x for x, b in pairs)
+    )
+
+
+def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
+    """The loop, and ops that stand in for the gradients of parameters that it never reads."""
+    results = _wanted_results(loop, live)
+    # Under differentiation a custom rule replaces its function, and may have effects of its own.
+    has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
+    objective = loop.objective if has_rule or any(r.is_gradient for r in results) else None
+    loop = replace(loop, results=tuple(results), objective=objective)
+    ops = needed(loop.ops, loop.roots)
+    read = {*free_variables(ops, loop.roots), *loop.carries}
+    unread = [result for result in results if result.is_gradient and result.value not in read]
+    bound = [
+        (x, binder) for x, binder in zip(loop.inputs, loop.binders, strict=True) if binder in read
+    ]
+    pruned = replace(
+        loop,
+        inputs=tuple(x for x, _ in bound),
+        binders=tuple(binder for _, binder in bound),
+        ops=tuple(ops),
+        results=tuple(result for result in results if result not in unread),
+    )
+    return pruned, [op for r in unread for op in zeros_ops(r.output, origin=loop.origin)]
+
+
+def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
+    """The `live` results, and the state that later micro-batches need to make those."""
+    wanted = {result for result in loop.results if result.output in live}
+    while unwanted := {var: r for var, r in loop.carries.items() if r not in wanted}:
+        roots = replace(loop, results=tuple(wanted)).roots
+        read = unwanted.keys() & free_variables(needed(loop.ops, roots), roots)
+        if not read:
+            break
+        wanted.update(unwanted[var] for var in read)
+    return [result for result in loop.results if result in wanted]
+
+
+def _without_idle_carries(scan: Scan, live: set[Var]) -> Scan:
+    """Keeps the carried values that are `live` afterwards, and those that the trips need."""
+    body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
+    kept = {i for i, var in enumerate(scan.outputs) if var in live or (scan.is_while and not i)}
+    while len(kept) < len(scan.outputs):
+        roots = [body.outputs[i] for i in kept]
+        read = set(free_variables(needed(body.ops, roots), roots))
+        if not (more := {i for i, var in enumerate(body.inputs[fixed:]) if var in read} - kept):
+            break
+        kept |= more
+
+    def chosen(atoms: Sequence[Atom], whole: int = 0) -> tuple[Atom, ...]:
+        return (*atoms[:whole], *(atoms[whole + i] for i in sorted(kept)))
+
+    body = Region(chosen(body.inputs, fixed), body.ops, chosen(body.outputs))
+    return replace(scan, inputs=chosen(scan.inputs, fixed), outputs=chosen(scan.outputs), body=body)
+
+
+def _prune_scan(scan: Scan) -> Scan:
+    body = prune(scan.body)
+    read = set(free_variables(body.ops, body.outputs))
+    fixed = len(body.inputs) - len(body.outputs)
+    kept = [i for i, var in enumerate(body.inputs) if i >= fixed or var in read]
+    body = replace(body, inputs=tuple(body.inputs[i] for i in kept))
+    return replace(scan, inputs=tuple(scan.inputs[i] for i in kept), body=body)

@@ -1,0 +1,145 @@
+"""Tells weights from optimizer state and batches, by what the step does with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from jipu.frontend.step import Step
+from jipu.ir.cost import has_contraction
+from jipu.ir.ops import (
+    Loop,
+    Node,
+    Op,
+    Region,
+    Scan,
+    dependents,
+    readers,
+    variables,
+    walk,
+)
+
+
+def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
+    """Each argument's role, and for each result that is an argument's next value, that argument.
+
+    A "weight" is read by the model and is not cut into micro-batches. "state" comes back
+    updated, though the model never reads it. The rest is "input".
+    """
+    pairs = successors(step)
+    has_loop = any(isinstance(node, Loop) for node in walk(step.region.ops))
+    whole, cut = _read_by_model(step.region, has_loop)
+    updated = {step.arguments[position] for position in pairs.values()}
+    # With neither a loop nor an update to tell, the batch is the last of several arguments.
+    args = step.in_tree.unflatten(step.arguments)[0]
+    batch = set(jax.tree.leaves(args[-1:] if len(args) > 1 else ()))
+
+    generates = any(isinstance(node, Scan) and node.in_flight for node in walk(step.region.ops))
+    is_training = any(isinstance(op, Op) and op.transposed for op in walk(step.region.ops))
+    if not has_loop and not is_training and updated <= batch & whole:
+        updated = set()  # a model's result is merely shaped like its input
+
+    def role(var: Var) -> str:
+        if generates and not has_loop:  # what comes back is a cache, and no weight
+            return "weight" if var in whole and var not in updated | batch else "input"
+        if var in whole and var not in cut:
+            is_weight = var in updated or (not updated and var not in batch)
+            return "weight" if has_loop or is_weight else "input"
+        return "state" if var in updated and var not in cut else "input"
+
+    return {var: role(var) for var in step.arguments}, pairs
+
+
+def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
+    """What reaches the model whole, and what reaches it cut, other than through a loop's result.
+
+    Optimizer state reaches a later loop too, but only through an update, which does not count.
+    """
+    updates = dependents(region.ops, (var for node in region.ops for var in _gradients(node)))
+    whole: set[Var] = set()
+    cut: set[Var] = set()
+    for node in reversed(region.ops):
+        if isinstance(node, Op):
+            if not whole.isdisjoint(node.outputs) and updates.isdisjoint(node.outputs):
+                whole.update(variables(node.inputs))
+            if not cut.isdisjoint(node.outputs):
+                cut.update(variables(node.inputs))
+            # With no loop to say so, the model is what leads up to a matmul or convolution.
+            if not has_loop and has_contraction(node):
+                whole.update(variables(node.inputs))
+            continue
+        if isinstance(node, Scan):
+            binders, inner = node.body.inputs, _read_by_model(node.body, has_loop)
+        else:
+            binders, inner = node.binders, (set(node.binders) - node.sliced, set(node.sliced))
+        for reached, inside in zip((whole, cut), inner, strict=True):
+            pairs = zip(node.inputs, binders, strict=True)
+            reached.update(variables(atom for atom, binder in pairs if binder in inside))
+    return whole, cut
+
+
+def _gradients(node: Node) -> list[Var]:
+    if isinstance(node, Scan):
+        return list(node.outputs) if any(map(_gradients, node.body.ops)) else []
+    return [r.output for r in node.results if r.is_gradient] if isinstance(node, Loop) else []
+
+
+def successors(step: Step) -> dict[int, int]:
+    """Pairs the largest subtrees of the arguments and results that have one structure and type.
+
+    Weights and their moving average are alike in both, so the dataflow has a say too.
+    """
+    results: dict[Any, list[range]] = {}
+    for tree, span in _subtrees(step.out_tree, 0):
+        results.setdefault(_shape_of(tree, span, step.region.outputs), []).append(span)
+    found: dict[int, int] = {}
+    paired: set[int] = set()
+    read_at = readers(step.region.ops)
+    for tree, span in _subtrees(step.in_tree, 0):
+        if span and span.start not in paired:
+            alike = results.get(_shape_of(tree, span, step.arguments), [])
+            free = [other for other in alike if found.keys().isdisjoint(other)]
+            nearest = _nearest(step.arguments[span.start], step.region, read_at) if free else []
+            nearest = [position for position in nearest if position not in found]
+            if chosen := next((x for x in free if not nearest or x.start in nearest), None):
+                found.update(zip(chosen, span, strict=True))
+                paired.update(span)
+    return found
+
+
+def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> list[int]:
+    """The results that are `argument`, and the nearest of its type that outer ops make from it."""
+    kind = argument.aval.shape, argument.aval.dtype
+    alike = [
+        (position, atom)
+        for position, atom in enumerate(region.outputs)
+        if isinstance(atom, Var) and (atom.aval.shape, atom.aval.dtype) == kind
+    ]
+    frontier, seen = {argument}, {argument}
+    while frontier and not any(var in frontier and var is not argument for _, var in alike):
+        reached: set[Var] = set()
+        for node in (region.ops[at] for var in frontier for at in read_at.get(var, ())):
+            if isinstance(node, Op):
+                reached.update(node.outputs)
+            elif isinstance(node, Scan):
+                carried = zip(reversed(node.inputs), reversed(node.outputs), strict=False)
+                reached.update(
+                    new for old, new in carried if isinstance(old, Var) and old in frontier
+                )
+        frontier = reached - seen
+        seen |= frontier
+    return [position for position, var in alike if var in seen]
+
+
+def _subtrees(tree: Any, start: int) -> Iterator[tuple[Any, range]]:
+    yield tree, range(start, start + tree.num_leaves)
+    for child in tree.children():
+        yield from _subtrees(child, start)
+        start += child.num_leaves
+
+
+def _shape_of(tree: Any, span: range, atoms: Sequence[Any]) -> Any:
+    return tree.num_nodes, tuple((atoms[i].aval.shape, atoms[i].aval.dtype) for i in span)
