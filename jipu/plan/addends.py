@@ -29,6 +29,7 @@ from jipu.ir.ops import (
     variables,
 )
 from jipu.mesh.grid import inner_axes
+from jipu.passes.differentiate.linear import is_addition, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
 from jipu.plan.pack import is_small
 
@@ -68,7 +69,7 @@ def split_terms(passes: Passes) -> Passes:
 
     def parts(var: Any) -> list[Var]:
         op = makers.get(var)
-        if op is None or reads[var] > 1 or not (_is_addition(op) or _is_widening(op)):
+        if op is None or reads[var] > 1 or not (is_addition(op) or is_widening(op)):
             return [var]
         if any(isinstance(x, Literal) or x not in makers for x in op.inputs):
             return [var]
@@ -116,18 +117,6 @@ def _reads(ops: Sequence[Op], others: Collection[Atom]) -> Counter[Var]:
     return Counter(variables([*others, *(atom for op in ops for atom in op.inputs)]))
 
 
-def _is_addition(op: Op) -> bool:
-    shape = op.outputs[0].aval.shape
-    return op.primitive.name in ("add", "add_any") and all(x.aval.shape == shape for x in op.inputs)
-
-
-def _is_widening(op: Op) -> bool:
-    if op.primitive is not primitives.convert_element_type_p:
-        return False
-    old, new = op.inputs[0].aval.dtype, op.outputs[0].aval.dtype
-    return all(jnp.issubdtype(x, jnp.floating) for x in (old, new)) and old.itemsize < new.itemsize
-
-
 class Finder:
     """Follows a value back through linear ops, as far as nothing else reads their results."""
 
@@ -152,17 +141,18 @@ class Finder:
             return []
         position = -1 if isinstance(value, Literal) else self._positions.get(value, -1)
         whole = [Addend("dense", position, value, view)]
-        if position < 0 or self._reads[value] > 1 or self._ops[position].effects:
+        is_float = jnp.issubdtype(value.aval.dtype, jnp.inexact)
+        if position < 0 or not is_float or self._reads[value] > 1 or self._ops[position].effects:
             return whole
         found = self._within(self._ops[position], position, value, view)
         is_futile = found is None or [addend.kind for addend in found] == ["dense"]
-        return whole if is_futile and not _is_addition(self._ops[position]) else found or []
+        return whole if is_futile and not is_addition(self._ops[position]) else found or []
 
     def _within(self, op: Op, position: int, value: Any, view: View) -> list[Addend] | None:
         name, params = op.primitive.name, op.params
-        if _is_addition(op):
+        if is_addition(op):
             return [addend for operand in op.inputs for addend in self._of(operand, view)]
-        if name == "name" or _is_widening(op):
+        if name == "name" or is_widening(op):
             return self._of(op.inputs[0], view)
         if name == "transpose":
             order = tuple(params["permutation"][i] for i in view.order or range(value.aval.ndim))
@@ -234,7 +224,7 @@ def _only_adds(scan: Operation, number: int) -> bool:
     start = value = body.inputs[compat.scan_layout(scan.eqn.params)[0] + number]
     for op in body.ops:
         if reads[value] == 1 and any(x is value for x in op.inputs) and op.outputs:
-            if not _is_addition(op):
+            if not is_addition(op):
                 return False
             value = op.outputs[0]
     return value is not start and value is body.outputs[number] and reads[value] == 1

@@ -15,27 +15,20 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
+from jax.typing import DTypeLike
 
 from jipu import compat
 from jipu.ir.convert import as_body, called_jaxpr, emit, from_jaxpr
-from jipu.ir.ops import Atom, Op, Operation, Region, inner_code, needed
+from jipu.ir.ops import Atom, Op, Operation, Region, inner_code, needed, rename
 from jipu.machines.flat import flat_form
 from jipu.mesh.grid import Sizes, Spec, padded, parts_in
 from jipu.mesh.propagate import scan_inputs, spread_specs
 from jipu.mesh.rebind import rebound
+from jipu.passes.differentiate.linear import is_addition, is_bfloat16_rounding, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
 
 # The sum of their results is their result for the sum.
-_LINEAR = (
-    "transpose",
-    "reshape",
-    "squeeze",
-    "broadcast_in_dim",
-    "convert_element_type",
-    "neg",
-    "reduce_sum",
-    "slice",
-)
+_LINEAR = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "neg", "reduce_sum", "slice")
 _UNCHANGED = ("name", "sharding_constraint", "reshard")
 
 
@@ -47,6 +40,21 @@ class Shares(NamedTuple):
     over: tuple[str, ...]
 
 
+class _Goal(NamedTuple):
+    """What is known of the gradient that a partial sum is for."""
+
+    free: frozenset[str]  # the mesh axes that its sum may wait for
+    dtype: DTypeLike
+
+    def passes(self, op: Op) -> bool:
+        """Returns whether `op` may be applied to each partial sum instead of to their sum.
+
+        A narrowing cast may not, unless it only rounds as the gradient's own type does.
+        """
+        rounds = self.dtype == jnp.bfloat16 and is_bfloat16_rounding(op)
+        return op.primitive.name in _LINEAR or is_widening(op) or rounds
+
+
 def in_shares(
     passes: Passes, weights: Mapping[Term, Spec], specs: dict[Var, Spec], sizes: Sizes
 ) -> tuple[Passes, dict[Term, Shares]]:
@@ -55,7 +63,9 @@ def in_shares(
     `weights` has the spec of each term's weight: a mesh axis that splits it is summed over at once.
     """
     splitter = _Splitter(passes.ops, specs, sizes)
-    wanted = {term.value: _free_axes(spec, sizes) for term, spec in weights.items()}
+    wanted = {
+        t.value: _Goal(_free_axes(spec, sizes), t.value.aval.dtype) for t, spec in weights.items()
+    }
     splitter.open_scans(wanted)
     found = {term: splitter.shares(term.value, wanted[term.value]) for term in weights}
     stages = (
@@ -82,7 +92,7 @@ class _Splitter:
     def spliced(self, ops: Sequence[Op]) -> list[Op]:
         return [new for op in ops for new in (self._scans.get(op, op), *self._added.get(op, ()))]
 
-    def shares(self, atom: Atom, free: frozenset[str]) -> Shares | None:
+    def shares(self, atom: Atom, goal: _Goal) -> Shares | None:
         if not isinstance(atom, Var) or atom not in self._makers:
             return None
         op = self._makers[atom]
@@ -90,13 +100,13 @@ class _Splitter:
         if atom in self._scanned or op.effects:
             return self._scanned.get(atom)
         if name in _UNCHANGED:
-            return self.shares(op.inputs[0], free)
-        if found := self._summed(op, free):
+            return self.shares(op.inputs[0], goal)
+        if found := self._summed(op, goal.free):
             return found
-        if name in _LINEAR and (inner := self.shares(op.inputs[0], free)):
+        if goal.passes(op) and (inner := self.shares(op.inputs[0], goal)):
             return self._emit(op, _mapped, (op.operation, inner.axis), [inner.value], inner.over)
-        if name in ("add", "add_any") and all(x.aval.shape == atom.aval.shape for x in op.inputs):
-            sides = [self.shares(x, free) for x in op.inputs]
+        if is_addition(op):
+            sides = [self.shares(x, goal) for x in op.inputs]
             if first := next(filter(None, sides), None):
                 sides = [side if side and side.over == first.over else None for side in sides]
                 values = [
@@ -109,7 +119,7 @@ class _Splitter:
                 return self._emit(op, _added, static, values, first.over)
         return None
 
-    def open_scans(self, wanted: Mapping[Var, frozenset[str]]) -> None:
+    def open_scans(self, wanted: Mapping[Var, _Goal]) -> None:
         """Makes scans give shares in place of the `ys` that only the `wanted` values need."""
         leading = dict(wanted)
         reads: dict[Var, int] = defaultdict(int)
@@ -118,17 +128,15 @@ class _Splitter:
                 carried = compat.scan_layout(op.params)[1]
                 own = (v for v in op.outputs[carried:] if reads[v] + (v in wanted) == 1)
                 self._open(op, {var: leading[var] for var in own if var in leading})
-            passes_on = op.primitive.name in (*_LINEAR, *_UNCHANGED, "add", "add_any")
+            goal = leading.get(op.outputs[0]) if op.outputs else None
+            is_own = goal and reads[op.outputs[0]] + (op.outputs[0] in wanted) == 1
             for var in (atom for atom in op.inputs if isinstance(atom, Var)):
                 reads[var] += 1
-                if (
-                    passes_on
-                    and op.outputs[0] in leading
-                    and reads[op.outputs[0]] + (op.outputs[0] in wanted) == 1
-                ):
-                    leading[var] = leading[op.outputs[0]]
+                passes_on = op.primitive.name in _UNCHANGED or is_addition(op)
+                if goal and is_own and (passes_on or goal.passes(op)):
+                    leading[var] = goal
 
-    def _open(self, scan: Op, wanted: Mapping[Var, frozenset[str]]) -> None:
+    def _open(self, scan: Op, wanted: Mapping[Var, _Goal]) -> None:
         if not wanted:
             return
         body = from_jaxpr(scan.params["jaxpr"], _inlined)
@@ -144,6 +152,14 @@ class _Splitter:
                 results[position] = found.value
                 outputs[position] = Var(ShapedArray((var.aval.shape[0], *aval.shape), aval.dtype))
                 self._scanned[var] = Shares(outputs[position], 1 + found.axis, found.over)
+                # This is dead code, unless a reader turns out to need the sum after all.
+                fields: dict[str, Any] = {
+                    "origin": scan.origin,
+                    "stage": scan.stage,
+                    "phase": scan.phase,
+                }
+                adding, (whole,) = emit(_sum, (outputs[position],), (1 + found.axis,), **fields)
+                self._added[scan] += [rename(op, {whole: var}) for op in adding]
         ops = needed(inner.spliced(body.ops), results)
         eqn = scan.operation.eqn
         params = eqn.params | {"jaxpr": as_body(Region(body.inputs, tuple(ops), tuple(results)))}
@@ -194,6 +210,10 @@ def _call(operation: Operation, *args: Any) -> Any:
     eqn = operation.eqn
     inputs = [Var(atom.aval) for atom in eqn.invars]
     return rebound(compat.make_jaxpr(inputs, [eqn.replace(invars=inputs)], eqn.outvars))(*args)[0]
+
+
+def _sum(axis: int, shares: Any) -> Any:
+    return jax.lax.reduce_sum(shares, (axis,))
 
 
 def _mapped(operation: Operation, axis: int, shares: Any) -> Any:

@@ -73,7 +73,9 @@ def _is_weight_gradient(product: Op, op: Op) -> bool:
     leading = tuple(tuple(range(atom.aval.ndim - 1)) for atom in product.inputs)
     contracted, batch = product.params["dimension_numbers"]
     is_outer = tuple(map(tuple, contracted)) == leading and not batch[0]
-    return is_outer and tuple(op.params["permutation"]) == (1, 0)
+    # An algorithm may round its two operands differently, so they could not be swapped.
+    can_swap = isinstance(product.params["precision"], tuple | None)
+    return is_outer and can_swap and tuple(op.params["permutation"]) == (1, 0)
 
 
 def _outer(
