@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -91,7 +90,7 @@ def _on_an_accelerator(devices: Sequence[Device]) -> dict[str, Any]:
     flops = trips * _matmul_flops(rows, width)
     limit = memory_limit(devices[0])
     return {
-        **({"bytes_per_tile": limit} if limit else {}),
+        **({"bytes_per_tile": limit, "memory_fraction": 1.0} if limit else {}),
         **{name: flops / seconds[name] for name in ("float16_flops", "float32_flops")},
         "exchange_bandwidth": 4 * trips * _sweep_bytes(rows * 4 * width) / seconds["memory"],
         **dict.fromkeys(("matmul_efficiency", "memory_efficiency"), 1.0),
@@ -162,4 +161,4 @@ def _timed(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
             start = time.perf_counter()
             jax.block_until_ready(run())
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.quantiles(own[1:])[0] for name, own in times.items()}
+    return {name: float(np.quantile(own[1:], 0.25)) for name, own in times.items()}

@@ -9,15 +9,50 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 
 import jax
 
 from jipu import probes
 from jipu.errors import check_choice, check_count, refusal
 
-__all__ = ["A100", "BOW", "C600", "H100", "H200", "MK1", "MK2", "TPU_V5P", "Target", "local"]
+__all__ = [
+    "A100",
+    "B200",
+    "BOW",
+    "C600",
+    "H100",
+    "H200",
+    "MK1",
+    "MK2",
+    "TPU_V5P",
+    "Target",
+    "local",
+]
 
 _MAY_BE_ZERO = ("kernel_seconds", "call_seconds", "link_seconds")
+_MIB, _GIB = 1 << 20, 1 << 30
+
+
+class _MemoryFraction:
+    """The field `Target.memory_fraction`. Its default follows the environment, as JAX's does."""
+
+    def __get__(self, target: Target | None, owner: type | None = None) -> float:
+        if target is None:
+            return None  # type: ignore[return-value]  # the default, which `dataclass` asks for
+        if (given := vars(target)["memory_fraction"]) is not None:
+            return given
+        if target.kind != "gpu":
+            return 1.0
+        names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+        name = next(filter(os.environ.get, names), None)
+        try:
+            return min(1.0, float(os.environ[name])) if name else 0.75
+        except ValueError:
+            raise refusal(f"{name} is not a number.", "Set it to a share, such as 0.9.") from None
+
+    def __set__(self, target: Target, value: float | None) -> None:
+        vars(target)["memory_fraction"] = value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,16 +80,25 @@ class Target:
     link_bandwidth: float = 320e9  # from one chip to another
     host_bandwidth: float = 5.5e9
     max_ipus: int = 64
+    # The share of the memory that `fits` allows. On a GPU it is JAX's: 0.75, or what
+    # XLA_PYTHON_CLIENT_MEM_FRACTION says. Elsewhere it is 1.
+    memory_fraction: _MemoryFraction = _MemoryFraction()
     kind: str = "ipu"  # or "gpu", "tpu" or "cpu". The rest is for those three alone.
+    # Matmuls in 8 bits, in float32 with precision="highest", and in float64. None stands for the
+    # nearer of the two rates above.
+    float8_flops: float | None = None
+    exact_float32_flops: float | None = None
+    float64_flops: float | None = None
     vector_flops: float = 1e12  # simple operations on elements
     matrix_units: int = 1  # that share the tiles of a matmul
     devices_per_host: int = 8  # those that `link_bandwidth` joins
     network_bandwidth: float = 50e9  # from one chip to another host's
+    ring_links: int = 1  # how many links of those bandwidths a collective uses at once
     # The shares of those peaks that a large matmul, a copy and a long message reach.
     matmul_efficiency: float = 1.0
     memory_efficiency: float = 1.0
     link_efficiency: float = 1.0
-    kernel_seconds: float = 0.0  # on the device, however small a kernel is
+    kernel_seconds: float = 0.0  # to launch a kernel, on the host and on the device
     call_seconds: float = 0.0  # on the host, to start a program
     link_seconds: float = 0.0  # however short a message is
     # A CPU's rates are one core's. All its devices share `cores`, and one that has them to itself
@@ -67,19 +111,47 @@ class Target:
         if isinstance(size := self.bytes_per_tile, float) and size.is_integer():  # as in 40e9
             object.__setattr__(self, "bytes_per_tile", int(size))
         for field in dataclasses.fields(self):
-            name, value = f"Target.{field.name}", getattr(self, field.name)
+            name, value = f"Target.{field.name}", vars(self)[field.name]
+            if value is None and field.default is None:
+                continue
             if field.type == "int":
                 check_count(name, value, minimum=1)
             elif field.name in _MAY_BE_ZERO:
                 if not (isinstance(value, int | float) and 0 <= value < math.inf):
                     raise refusal(f"{name} is {value!r}.", "Give a number of seconds, 0 or more.")
-            elif field.type == "float" and not (isinstance(value, int | float) and value > 0):
+            elif field.name == "memory_fraction":
+                if not (isinstance(value, int | float) and 0 < value <= 1):
+                    raise refusal(f"{name} is {value!r}.", "Give a number in (0, 1].")
+            elif field.type != "str" and not (isinstance(value, int | float) and value > 0):
                 raise refusal(f"{name} is {value!r}.", "Give a number above 0.")
         if self.kind != "ipu" and self.tiles != 1:
             raise refusal(
                 f"Target.tiles is {self.tiles}, but a {self.kind.upper()} has one memory.",
                 "Give tiles=1, and the size of that memory as bytes_per_tile.",
             )
+
+    @property
+    def usable_bytes_per_tile(self) -> int:
+        """The limit that `fits` checks: `memory_fraction` of `bytes_per_tile`."""
+        return max(1, int(self.bytes_per_tile * self.memory_fraction))
+
+    def unit(self, devices: int = 1) -> str:
+        """Returns what reports call the place where a stage runs, which has this many devices."""
+        if self.kind in ("ipu", "cpu"):  # a CPU device stands in for an IPU
+            return "IPU"
+        return self.kind.upper() + " group" * (devices > 1)
+
+    def matmul_flops(self, itemsize: int, is_exact: bool = False) -> float:
+        """Returns the peak rate of a matmul whose operands have `itemsize` bytes an element."""
+        if itemsize <= 2:
+            return (itemsize == 1 and self.float8_flops) or self.float16_flops
+        special = self.float64_flops if itemsize > 4 else is_exact and self.exact_float32_flops
+        return special or self.float32_flops
+
+
+def _variant(chip: Target, **changes: object) -> Target:
+    """Is `dataclasses.replace`, except that a default `memory_fraction` stays a default."""
+    return Target(**vars(chip) | changes)  # type: ignore[arg-type]
 
 
 # Only MK2's exchange, link and host rates are confirmed, so the other chips borrow them.
@@ -96,15 +168,18 @@ BOW = Target(name="BOW", clock_hz=1.85e9, float16_flops=350e12, float32_flops=87
 C600 = Target(name="C600", clock_hz=1.5e9, float16_flops=280e12, float32_flops=70e12)
 
 # The peaks are the makers'. The efficiencies and fixed costs are those of an H200, where
-# docs/planner.md says how they were found; the other chips borrow them.
+# docs/targets.md says how they were found; the other chips borrow them.
 H100 = Target(
     name="H100",
     kind="gpu",
     tiles=1,
-    bytes_per_tile=80 * 10**9,
+    bytes_per_tile=81_559 * _MIB,
     clock_hz=1.98e9,
     float16_flops=989e12,
     float32_flops=495e12,  # as TensorFloat-32, which is JAX's default
+    float8_flops=1979e12,
+    exact_float32_flops=67e12,
+    float64_flops=67e12,
     vector_flops=33e12,
     matrix_units=132,
     exchange_bandwidth=3.35e12,
@@ -118,13 +193,32 @@ H100 = Target(
     call_seconds=150e-6,
     link_seconds=10e-6,
 )
-H200 = dataclasses.replace(H100, name="H200", bytes_per_tile=141 * 10**9, exchange_bandwidth=4.8e12)
-A100 = dataclasses.replace(
+H200 = _variant(H100, name="H200", bytes_per_tile=143_771 * _MIB, exchange_bandwidth=4.8e12)
+B200 = _variant(
+    H100,
+    name="B200",
+    bytes_per_tile=179 * _GIB,
+    clock_hz=1.965e9,
+    float16_flops=2250e12,
+    float32_flops=1125e12,
+    float8_flops=4500e12,
+    exact_float32_flops=75e12,
+    float64_flops=37e12,
+    vector_flops=37e12,
+    matrix_units=148,
+    exchange_bandwidth=8e12,
+    link_bandwidth=900e9,
+)
+A100 = _variant(
     H100,
     name="A100",
+    bytes_per_tile=80 * _GIB,
     clock_hz=1.41e9,
     float16_flops=312e12,
     float32_flops=156e12,
+    float8_flops=624e12,  # in integers only
+    exact_float32_flops=19.5e12,
+    float64_flops=19.5e12,
     vector_flops=9.7e12,
     matrix_units=108,
     exchange_bandwidth=2.04e12,
@@ -132,24 +226,45 @@ A100 = dataclasses.replace(
     host_bandwidth=32e9,
     network_bandwidth=25e9,
 )
-TPU_V5P = dataclasses.replace(
+TPU_V5P = _variant(
     A100,
     name="TPU v5p",
     kind="tpu",
-    bytes_per_tile=95 * 10**9,
+    bytes_per_tile=95 * _GIB,
     clock_hz=1.75e9,
     float16_flops=459e12,
     float32_flops=459e12,  # by default JAX multiplies float32 as bfloat16
+    float8_flops=918e12,  # in integers only
+    exact_float32_flops=459e12 / 6,  # six passes in bfloat16
+    float64_flops=459e12 / 36,  # a guess: it is emulated in pairs of float32
     matrix_units=8,
     exchange_bandwidth=2.77e12,
-    link_bandwidth=600e9,
+    link_bandwidth=100e9,  # one of the six that join a chip to its neighbours in a torus
     devices_per_host=4,
-    network_bandwidth=600e9,  # the same links join the hosts of a slice
+    network_bandwidth=100e9,  # the same links join the hosts of a slice
+    ring_links=2,  # both ways along one axis
+)
+# A typical core for each device. XLA's CPU compiler widens half precision.
+CPU = Target(
+    name="CPU",
+    kind="cpu",
+    tiles=1,
+    float16_flops=80e9,
+    float32_flops=80e9,
+    vector_flops=20e9,
+    exchange_bandwidth=10e9,
+    link_bandwidth=10e9,
+    host_bandwidth=10e9,
+    max_ipus=H100.max_ipus,
+    devices_per_host=H100.max_ipus,
+    kernel_seconds=2e-6,
+    call_seconds=150e-6,
+    cores=H100.max_ipus,
 )
 
 
 def local() -> Target:
-    """The devices that JAX runs on here, with rates from a measurement of about two seconds.
+    """Returns the devices that JAX runs on here, with rates measured for about two seconds.
 
     It is made once for each process, so that plans do not change from call to call.
 
@@ -161,23 +276,21 @@ def local() -> Target:
 
 
 def like(device: probes.Device) -> Target:
-    """A target of the same kind as `device`, with its name; nothing is measured."""
-    known = (chip for chip in (A100, H200) if chip.name in device.device_kind)
-    cpu = Target(kind="cpu", tiles=1, max_ipus=H100.max_ipus, devices_per_host=H100.max_ipus)
-    chip = {"cpu": cpu, "tpu": TPU_V5P}.get(device.platform) or next(known, H100)
-    return dataclasses.replace(chip, name=f"local {device.device_kind}")
+    """Returns the preset for `device`'s kind. An unknown GPU is an H100, and any TPU a v5p."""
+    known = (chip for chip in (A100, H200, B200) if chip.name in device.device_kind)
+    return {"cpu": CPU, "tpu": TPU_V5P}.get(device.platform) or next(known, H100)
 
 
 @functools.cache
 def _measured(devices: tuple[probes.Device, ...]) -> Target:
-    chip = like(devices[0])
+    chip = _variant(like(devices[0]), name=f"local {devices[0].device_kind}")
     if chip.kind != "cpu":
-        chip = dataclasses.replace(chip, devices_per_host=len(devices))
-    return dataclasses.replace(chip, **probes.measure(devices))
+        chip = _variant(chip, devices_per_host=len(devices))
+    return _variant(chip, **probes.measure(devices))
 
 
 def reserved_ipus(used: int, target: Target | None, round_up: bool) -> int:
-    """How many IPUs a program that uses `used` of them takes. IPUs come in powers of two."""
+    """Returns how many IPUs a program that uses `used` of them takes: a power of two."""
     if target is not None and target.kind != "ipu" and used > target.max_ipus:
         raise refusal(
             f"{used} devices are used, replicas included, but {target.name} has {target.max_ipus}.",

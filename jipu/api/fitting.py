@@ -106,7 +106,7 @@ def _refusal(
     like: Any = targets.like(device)
 
     def on(capacity: int) -> Any:
-        target = replace(like, bytes_per_tile=max(1, capacity))
+        target = replace(like, bytes_per_tile=max(1, capacity), memory_fraction=1.0)
         options = replace(decision.options, target=target)
         return options, describe(plan, options, donated, name, jax.device_count())
 
@@ -120,5 +120,5 @@ def _refusal(
     if sharing > 1:
         lines.append(f"  {counted(sharing, 'IPU')} share each device, and below each has its part.")
     why = out_of_memory_message(report, plan, options, donated, decision.plan_with)
-    lines.append(why.replace("Out of memory on IPU", "  In the model, on IPU", 1))
+    lines.append(why.replace("Out of memory on", "  In the model, on", 1))
     return OutOfMemoryError("\n".join(lines), replace(report, chosen=decision.chosen))

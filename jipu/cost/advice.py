@@ -15,7 +15,7 @@ from jipu.options import PATTERNS, Options, proportion_for
 from jipu.plan.types import Plan
 from jipu.report.memory import MemoryRecord
 from jipu.report.report import Report
-from jipu.report.text import buffer_table, format_bytes, has_tiles
+from jipu.report.text import buffer_table, format_bytes, format_share, has_tiles, larger_fraction
 
 _BUFFERS_NAMED = 6
 _PROPORTIONS = (0.3, 0.15, 0.05)
@@ -39,7 +39,8 @@ def out_of_memory_message(
     capacity = worst.bytes_per_tile or 0
     residents = [i for i, buffer in enumerate(plan.arguments) if _is_updated(buffer, plan)]
 
-    tiles = len(worst.tiles)
+    tiles, unit = len(worst.tiles), report.unit
+    whole = "a tile" if has_tiles(report) else "a device"
 
     def share(changes: Mapping[str, Any]) -> float:
         other = replace(options, **{k: x for k, x in changes.items() if k not in (_DONATE, _SUMS)})
@@ -52,7 +53,7 @@ def out_of_memory_message(
         return max(peak.max_tile for peak in peaks(planned, other, given)) / capacity
 
     def verdict(changes: Mapping[str, Any], tried: float) -> str:
-        return _verdict(changes, tried, round((worst.max_tile - tried * capacity) * tiles))
+        return _verdict(changes, tried, round((worst.max_tile - tried * capacity) * tiles), whole)
 
     changes = list(_changes(report, plan, options))
     if not set(residents) <= set(donated):
@@ -62,20 +63,19 @@ def out_of_memory_message(
     ]
     lines = [
         f"at {worst.peak_source or '<the arguments>'} ({worst.peak.label})",
-        f"The IPU needs {format_bytes(worst.total)} in all, and holds "
+        f"The {unit.split()[0]} needs {format_bytes(worst.total)} in all, and holds "
         f"{format_bytes(capacity * len(worst.tiles))}. Its largest buffers:",
         textwrap.indent(buffer_table(worst.buffers[:_BUFFERS_NAMED]), "  "),
-        *([f"Other IPUs that do not fit: {', '.join(others)}."] if others else []),
+        *([f"Other {unit}s that do not fit: {', '.join(others)}."] if others else []),
         "What to try:",
+        *(f"  {line}" for line in [larger_fraction(report)] if line),
         *(f"  {line}" for line in _advice(changes, share, verdict, worst.max_tile / capacity)),
         *(f"  {line}" for line in _serializing(worst)),
         "The error's .report has every buffer; .report.save(path) writes it.",
     ]
     part = f"tile {worst.tiles.index(worst.max_tile)}" if has_tiles(report) else "a device"
-    if not has_tiles(report):
-        lines = [line.replace("% of a tile", "% of a device") for line in lines]
     return (
-        f"Out of memory on IPU {worst.ipu}: {part} needs "
+        f"Out of memory on {unit} {worst.ipu}: {part} needs "
         f"{worst.max_tile:,} bytes and holds {capacity:,}.\n"
     ) + textwrap.indent("\n".join(lines), "  ")
 
@@ -173,15 +173,15 @@ def _advice(
     return [
         *(lines or ["No option lowers this peak."]),
         "Use smaller micro-batches or a narrower dtype, make each large value just before it is "
-        "used, or spread the stages over more IPUs.",
+        "used, or spread the stages over more devices.",
     ]
 
 
-def _verdict(changes: Mapping[str, Any], share: float, saved: int) -> str:
+def _verdict(changes: Mapping[str, Any], share: float, saved: int, whole: str) -> str:
     special = {
         _DONATE: "donating the updated arguments (donate_argnums)",
         _SUMS: f"{_SUMS}=jnp.{changes.get(_SUMS)} (on the gradient)",
     }
     words = " with ".join(special.get(name, f"{name}={x!r}") for name, x in changes.items())
     outcome = "would fit, at" if share <= 1 else "would still need"
-    return f"{words} {outcome} {math.ceil(100 * share)}% of a tile, and save {format_bytes(saved)}."
+    return f"{words} {outcome} {format_share(share)} of {whole}, and save {format_bytes(saved)}."

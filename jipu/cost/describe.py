@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from jipu.cost import placement
 from jipu.cost.kernels import kernel_records
@@ -10,6 +11,7 @@ from jipu.cost.memory import MemoryModel
 from jipu.cost.notes import notes
 from jipu.cost.stacks import stack_notes
 from jipu.cost.time import TimeModel, step_flops
+from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.types import Pipeline, Plan
 from jipu.report.report import Report
@@ -29,7 +31,7 @@ def describe(
     each = plan.device_count // plan.ipus
     ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)
     time = time or TimeModel(plan, options, donated, MemoryModel(plan, options, donated))
-    model = time.memory
+    model, rates = time.memory, modelled_rates(options)
     loops = list(map(time.retimed, plan.all_loops()))
     main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
     flights = list(time.flights.values())
@@ -38,6 +40,8 @@ def describe(
     flight = max(flights, key=lambda each: each.schedule.modelled_seconds, default=None)
     if flight and (main is None or flight.schedule.modelled_seconds > main.timeline.duration):
         stages, flows = placement.flight_stage_records(flight), flight.flows
+    schedules = [placement.schedule_record(loop, plan.ipus) for loop in loops]
+    schedules += [flight.schedule for flight in flights]
     return Report(
         name=name,
         ipus=ipus,
@@ -48,15 +52,13 @@ def describe(
         stages=tuple(stages),
         flows=flows,
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
-        schedules=(
-            *(placement.schedule_record(loop, plan.ipus) for loop in loops),
-            *(flight.schedule for flight in flights),
-        ),
-        notes=(*notes(plan, loops, options, device_count), *stack_notes(plan)),
+        schedules=tuple(replace(each, unit=rates.unit) for each in schedules),
+        notes=(*notes(plan, loops, options, device_count), *stack_notes(plan, rates.unit)),
         target=options.target,
-        memory=tuple(map(model.record, range(ipus // each))),
+        memory=tuple(replace(model.record(i), unit=rates.unit) for i in range(ipus // each)),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
         unmodelled=model.primitives_without_rule(),
+        timed_on=rates.target,
         seconds=float(time.seconds),
         flops=step_flops(plan),
         mesh=None if options.mesh is None else placement.mesh_record(options.mesh),

@@ -35,7 +35,7 @@ class Flight:
 
 
 def model_flight(loop: Turns, plan: Plan, seconds: Seconds) -> Flight:
-    calls = list(_counted(call for block in loop.blocks for call in block.calls))
+    calls = list(with_counts(call for block in loop.blocks for call in block.calls))
     runs = [(each, count) for each, count in calls if isinstance(each, Run)]
     stages: dict[Stage, float] = defaultdict(float)
     for run, count in runs:
@@ -62,12 +62,12 @@ def model_flight(loop: Turns, plan: Plan, seconds: Seconds) -> Flight:
     )
 
 
-def _counted(calls: Iterable[Call], times: int = 1) -> Iterator[tuple[Any, int]]:
-    """Each instruction, and how often it runs."""
+def with_counts(calls: Iterable[Call], times: int = 1) -> Iterator[tuple[Any, int]]:
+    """Yields each instruction, and how often it runs."""
     for each in (call.instruction for call in calls):
         if isinstance(each, Turns):
             inner = (call for block in each.blocks for call in block.calls)
-            yield from _counted(inner, times * each.trips)
+            yield from with_counts(inner, times * each.trips)
         else:
             yield each, times
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jipu import compat
 from jipu.ir.ops import dependents, holds, variables
+from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.types import Instruction, Iterate, Pipeline, Plan, Run, nested
 from jipu.report.text import counted, short_source
@@ -17,14 +18,15 @@ _WEIGHTS_NAMED = 3
 def notes(
     plan: Plan, loops: Sequence[Pipeline], options: Options, device_count: int
 ) -> Iterator[str]:
+    unit = modelled_rates(options).unit
     yield from _no_state(plan, options)
     yield from _repeated_draws(loops, plan.replicas)
     yield from _uncut_batch(loops, plan.replicas)
-    yield from _idle_ipus(plan, loops)
-    yield from _idle_groups(plan)
+    yield from _idle_ipus(plan, loops, unit)
+    yield from _idle_groups(plan, unit)
     if options.target is None or options.target.kind in ("ipu", "cpu"):  # or it is for elsewhere
         yield from shared_devices(plan, device_count)
-    yield from _copied_weights(plan)
+    yield from _copied_weights(plan, unit)
 
 
 def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
@@ -35,15 +37,15 @@ def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
         )
 
 
-def _idle_groups(plan: Plan) -> Iterator[str]:
+def _idle_groups(plan: Plan, unit: str) -> Iterator[str]:
     if plan.grid and plan.ipus < plan.grid.stages:
         yield (
             f'The mesh\'s axis "stage" has size {plan.grid.stages}, but the step uses '
-            f"{counted(plan.ipus, 'IPU')}. The other devices idle."
+            f"{counted(plan.ipus, unit)}. The other devices idle."
         )
 
 
-def _copied_weights(plan: Plan) -> Iterator[str]:
+def _copied_weights(plan: Plan, unit: str) -> Iterator[str]:
     routes = defaultdict(list)
     for source, target in plan.transfers():
         if source.role == "weight":
@@ -51,7 +53,7 @@ def _copied_weights(plan: Plan) -> Iterator[str]:
     for (home, reader), names in routes.items():
         more = f" and {len(names) - _WEIGHTS_NAMED} more" if len(names) > _WEIGHTS_NAMED else ""
         yield (
-            f"Copied whole from IPU {home}, where it lives, to IPU {reader} once a step: "
+            f"Copied whole from {unit} {home}, where it lives, to {unit} {reader} once a step: "
             f"{', '.join(names[:_WEIGHTS_NAMED])}{more}."
         )
 
@@ -94,12 +96,12 @@ def _no_state(plan: Plan, options: Options) -> Iterator[str]:
         yield "offload_stashes finds nothing that waits for a backward pass of a micro-batch."
 
 
-def _idle_ipus(plan: Plan, loops: Sequence[Pipeline]) -> Iterator[str]:
+def _idle_ipus(plan: Plan, loops: Sequence[Pipeline], unit: str) -> Iterator[str]:
     used = {stage.ipu for loop in loops for stage in loop.stages}
     if used and (idle := sorted(set(range(max(used))) - used)):
         yield (
-            f"No stage of a micro-batch loop is on IPU {', '.join(map(str, idle))}. "
-            "IPUs are numbered from 0, and a gap still takes a device."
+            f"No stage of a micro-batch loop is on {unit} {', '.join(map(str, idle))}. "
+            f"{unit}s are numbered from 0, and a gap still takes a device."
         )
     is_training = any(op.transposed for op in plan.ops)
     if not loops and not is_training and any(map(_takes_one_at_a_time, plan.instructions)):

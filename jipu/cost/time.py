@@ -1,22 +1,27 @@
-"""The time model: it follows a lowered plan with a clock for each IPU, and one for the host."""
+"""Times a whole step, by following its plan with a clock for each IPU and one for the host.
+
+`machines.rates` says how long each program and transfer takes. This is the only place that adds
+them up: a report shows `TimeModel.seconds`, and the planner minimises it.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from jipu import machines
-from jipu.cost.flights import model_flight
+from jipu.cost.flights import model_flight, with_counts
 from jipu.cost.memory import MemoryModel
 from jipu.ir.cost import useful_flops
-from jipu.lower.calls import Call, Lowered, Turns, distinct_calls, is_program
+from jipu.lower.calls import Lowered, Turns, distinct_calls, is_program
 from jipu.lower.passes import lower
-from jipu.machines.xla.timing import KernelRates
+from jipu.machines.rates import Message
+from jipu.machines.xla.timing import Duration, program_time
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 from jipu.plan.actions import awaiting
-from jipu.plan.types import Exchange, Instruction, Iterate, Pipeline, Plan, Run, Transfer, nested
+from jipu.plan.types import Exchange, Instruction, Iterate, Pipeline, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, run_rows
 
@@ -32,13 +37,11 @@ class TimeModel:
     def __init__(
         self, plan: Plan, options: Options, donated: Collection[int], memory: MemoryModel
     ) -> None:
-        self._target, self._rates = (
-            machines.timed_on(options.target),
-            machines.modelled_rates(options),
-        )
+        self._rates = machines.modelled_rates(options)
+        self._target = self._rates.target
         self.memory, self._lowered, self._plan = memory, memory.lowered, memory.lowered.plan
         self._each = plan.device_count // plan.ipus
-        self._flat_seconds = functools.cache(KernelRates.flat_seconds)
+        self._program_time = functools.cache(program_time)
         self._costs: dict[Pipeline, Costs] = {}
         self._bundles: dict[tuple[object, ...], int] = {}
         turns = (call.instruction for call in distinct_calls(self._lowered.calls))
@@ -55,7 +58,7 @@ class TimeModel:
             self.seconds = self._step(real)
 
     def retimed(self, loop: Pipeline) -> Pipeline:
-        """`loop`, with the times of its finished tasks, which also add up the gradients."""
+        """Returns `loop` with the times of its finished tasks, which also add up gradients."""
         costs = self._costs.get(loop, loop.costs)
         return loop if costs is loop.costs else replace(loop, costs=costs)
 
@@ -64,10 +67,7 @@ class TimeModel:
         busy = self._follow(self._plan.instructions, clocks, defaultdict(float))
         devices, host = max(clocks.values()), self._host_seconds(calls)
         if target.kind != "cpu":
-            hosts = min(
-                self._plan.ipus, -(-self._plan.ipus * self._each // target.devices_per_host)
-            )
-            return max(devices, host / hosts)
+            return max(devices, host)
         # The host and all the devices share the cores, and any that are spare speed kernels up.
         work = busy * self._each + host
         spare = max(0.0, target.cores * devices / work - 1) if work else 0.0
@@ -75,7 +75,37 @@ class TimeModel:
         return max(devices / gain, host, work / target.cores)
 
     def _host_seconds(self, lowered: Lowered) -> float:
-        return self._rates.call_seconds * _call_count(lowered.calls)
+        """Returns how long the busiest host needs to start the step's programs and transfers.
+
+        The threads of a process take turns in Python, but each launches its own IPU's kernels.
+        """
+        target, plan = self._target, lowered.plan
+        threads: dict[int, float] = defaultdict(float)
+        hosts: dict[int, float] = defaultdict(float)
+        for each, count in with_counts(lowered.calls):
+            if is_program(each):
+                ipus, share = plan.ipus_of(each), 1.0
+            elif isinstance(each, Transfer):
+                ipus, share = (plan.buffers[each.outputs[0]].ipu,), _TRANSFER_CALL
+            else:
+                continue
+            for ipu in ipus:
+                threads[ipu] += count * share * target.call_seconds
+            for host in set(map(self._rates.host_of_ipu, ipus)):
+                hosts[host] += count * share * target.call_seconds
+        launches = (threads[ipu] + n * target.kernel_seconds for ipu, n in self._launches.items())
+        return max([0.0, *hosts.values(), *launches])
+
+    @functools.cached_property
+    def _launches(self) -> Counter[int]:
+        """The kernels of each IPU in a step. Only a GPU needs its host to launch each one."""
+        kernels: Counter[int] = Counter()
+        for each, count in with_counts(self._lowered.calls) if self._target.kind == "gpu" else ():
+            if isinstance(each, Run):
+                kernels.update(
+                    dict.fromkeys(each.task.stage.ipus, count * self._task(each).kernels)
+                )
+        return kernels
 
     def _follow(
         self, instructions: Iterable[Instruction], clocks: dict[int, float], ready: dict[int, float]
@@ -87,9 +117,13 @@ class TimeModel:
             if isinstance(each, Iterate):
                 busy += self._loop(each, clocks, ready)
             elif isinstance(each, Transfer):
-                # Transfers from one place go one after another, while the devices work.
-                route = -1 - self._plan.buffers[each.inputs[0]].ipu
-                ready[route] = max(start, ready[route]) + self._transfer(each)
+                # Transfers from one place go one after another. Only between hosts do they hold
+                # the devices.
+                ends = self._ends(each)
+                held, route = ends if self._rates.crosses_hosts(*ends) else (), -1 - ends[0]
+                start = max(start, ready[route], *(clocks[ipu] for ipu in held))
+                ready[route] = start + self._transfer(each)
+                clocks.update(dict.fromkeys(held, ready[route]))
                 ready.update(dict.fromkeys(each.outputs, ready[route]))
                 if self._plan.buffers[each.outputs[0]].placement.memory != "device":
                     clocks[route] = ready[route]  # the step ends only once it has arrived
@@ -130,78 +164,81 @@ class TimeModel:
         return busy
 
     def _loop_costs(self, loop: Iterate, pipeline: Pipeline) -> Costs:
-        is_kept = not isinstance(self._rates, KernelRates) and not any(
-            isinstance(each, Transfer) and each.how != "feed" and self._is_with_host(each)
-            for each in nested([loop])
-        )
-        if pipeline in self._costs or is_kept:
-            return self._costs.get(pipeline, pipeline.costs)
+        """Returns the times of the loop's passes, from the tasks and transfers in each."""
+        if pipeline in self._costs:
+            return self._costs[pipeline]
         durations: dict[Lane, float] = dict.fromkeys(pipeline.costs.durations, 0.0)
-        arrivals: dict[int, float] = {}
-        delays: dict[Lane, float] = defaultdict(float)
+        forward, backward = (("F", last := pipeline.schedule.chain.last), ("B", last))
+        is_one_task = forward in durations and forward not in loop.actions
+        under_way: dict[int, tuple[Lane, Transfer]] = {}
+        messages = []
         for lane, action in loop.actions.items():
             transfers = [each for each in action if isinstance(each, Transfer)]
             working = sum(self._program(each) for each in action if is_program(each))
-            fetching = sum(self._transfer(each) for each in transfers if self._is_with_host(each))
+            fetching = sum(self._transfer(each) for each in transfers if self._is_offload(each))
             # XLA's devices copy while they compute. An IPU's tiles do one or the other.
-            overlaps = isinstance(self._rates, KernelRates)
+            overlaps = self._target.kind != "ipu"
             durations[lane] = max(working, fetching) if overlaps else working + fetching
-            read = dict.fromkeys(slot for each in action for slot in each.inputs)
-            delays[awaiting(lane)] += sum(arrivals.pop(slot, 0.0) for slot in read)
-            sent = (each for each in transfers if not self._is_with_host(each))
-            arrivals.update((each.outputs[0], self._transfer(each)) for each in sent)
-        forward, backward = (
-            ("F", pipeline.schedule.chain.last),
-            ("B", pipeline.schedule.chain.last),
-        )
-        if forward in durations and forward not in loop.actions:  # they are one task
+            receiver = forward if is_one_task and lane == backward else awaiting(lane)
+            for slot in (slot for each in action for slot in each.inputs if slot in under_way):
+                sender, sent = under_way.pop(slot)
+                messages.append(Message(self._bytes([slot]), sender, receiver, *self._ends(sent)))
+            under_way |= {x.outputs[0]: (lane, x) for x in transfers if not self._is_with_host(x)}
+        if is_one_task:
             first, second = (pipeline.costs.durations[lane] for lane in (forward, backward))
             durations[forward] = durations[backward] * first / ((first + second) or 1)
             durations[backward] -= durations[forward]
-            delays[forward] = delays.pop(backward, 0)
-        self._costs[pipeline] = Costs(durations, dict(delays))
+        self._costs[pipeline] = Costs(*self._rates.with_messages(durations, messages))
         return self._costs[pipeline]
 
     def _instruction(self, each: Run | Exchange | Transfer) -> float:
         return self._transfer(each) if isinstance(each, Transfer) else self._program(each)
 
+    def _task(self, run: Run) -> Duration:
+        """Returns the time of a task's own ops on one of its devices."""
+        task, rates = run.task, self._rates
+        interface, parts = self._lowered.interfaces[task], self.memory.parts_of(task)
+        if self._target.kind == "ipu":
+            seconds = rates.seconds(task.program.work) if task.program.work else 0.0
+            return Duration(seconds / (parts if interface.split_inputs and task.stage.group else 1))
+        split = interface._replace(spare=frozenset(), reuse=())
+        return self._program_time(self.memory.flats[task.program], split, parts, rates)
+
     def _program(self, each: Run | Exchange) -> float:
         if isinstance(each, Exchange):
             return self._exchange(each)
-        task, rates = each.task, self._rates
-        interface, parts = self._lowered.interfaces[task], self.memory.parts_of(task)
-        if isinstance(rates, KernelRates):
-            split = interface._replace(spare=frozenset(), reuse=())
-            seconds = self._flat_seconds(rates, self.memory.flats[task.program], split, parts)
-        else:
-            seconds = rates.seconds(task.program.work) if task.program.work else 0.0
-            seconds /= parts if interface.split_inputs and task.stage.group else 1
-        if not interface.split_inputs:
+        task, seconds = each.task, self._task(each).seconds
+        if not (interface := self._lowered.interfaces[task]).split_inputs:
             return seconds
-        # What it makes whole from values that are split, it has to gather.
+        # A task that reads split values has to gather each result that is replicated.
         whole = [slot for i, slot in enumerate(each.outputs) if i not in interface.split_outputs]
-        stride = rates.wiring.stride(STAGE_AXIS if task.stage.group else REPLICA_AXIS)
-        return seconds + rates.collective_seconds(self._bytes(whole), parts, stride)
+        axis = STAGE_AXIS if task.stage.group else REPLICA_AXIS
+        devices = self._rates.wiring.first(self.memory.parts_of(task), axis)
+        return seconds + self._rates.collective_seconds("all-gather", self._bytes(whole), devices)
 
     def _exchange(self, each: Exchange) -> float:
-        size = max(self._bytes(each.inputs), self._bytes(each.outputs))
+        if each.how == "scatter":  # each replica already has its part
+            return 0.0
         ipus, wiring = self._plan.ipus_of(each), self._rates.wiring
-        if each.how == "reshard" and len(ipus) > 1:
-            return self._rates.collective_seconds(size, len(ipus), wiring.stride(STAGE_AXIS))
+        devices = wiring.first(self._plan.replicas, REPLICA_AXIS)
         if each.how == "reshard":
-            return self._rates.collective_seconds(size, self._each)
-        # A sum is scattered, and then gathered. Each replica already has what is scattered.
-        rounds = {"sum": 2, "gather": 1, "scatter": 0}[each.how]
-        return self._rates.collective_seconds(
-            rounds * size, self._plan.replicas, wiring.stride(REPLICA_AXIS)
-        )
+            devices = wiring.first(len(ipus), STAGE_AXIS) if len(ipus) > 1 else range(self._each)
+        size = max(self._bytes(each.inputs), self._bytes(each.outputs))
+        kind = "all-reduce" if each.how == "sum" else "all-gather"
+        return self._rates.collective_seconds(kind, size, devices)
 
     def _transfer(self, each: Transfer) -> float:
-        source, target = (self._plan.buffers[s[0]] for s in (each.inputs, each.outputs))
         size = float(self._bytes(each.outputs))
         if self._is_with_host(each):
-            return self._rates.link_seconds + size / self._rates.host_bandwidth
-        return self._rates.transfer_seconds(size, source.ipu, target.ipu)
+            return self._rates.host_transfer_seconds(size)
+        return self._rates.transfer_seconds(size, *self._ends(each))
+
+    def _ends(self, each: Transfer) -> tuple[int, int]:
+        return self._plan.buffers[each.inputs[0]].ipu, self._plan.buffers[each.outputs[0]].ipu
+
+    def _is_offload(self, each: Transfer) -> bool:
+        """Returns whether a pass waits for this copy. A micro-batch is fed ahead of its use."""
+        return each.how != "feed" and self._is_with_host(each)
 
     def _is_with_host(self, each: Transfer) -> bool:
         slots = (*each.inputs, *each.outputs)
@@ -212,7 +249,7 @@ class TimeModel:
 
 
 def step_flops(plan: Plan) -> int:
-    """The useful FLOPs of a step, in all its replicas."""
+    """Counts the useful FLOPs of a step, in all its replicas."""
 
     def count(instructions: Iterable[Instruction]) -> int:
         total = 0
@@ -226,13 +263,3 @@ def step_flops(plan: Plan) -> int:
         return total
 
     return count(plan.instructions)
-
-
-def _call_count(calls: Iterable[Call]) -> float:
-    count = 0.0
-    for each in (call.instruction for call in calls):
-        if isinstance(each, Turns):
-            count += each.trips * sum(_call_count(block.calls) for block in each.blocks)
-        else:
-            count += is_program(each) + _TRANSFER_CALL * isinstance(each, Transfer)
-    return count

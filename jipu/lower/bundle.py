@@ -9,7 +9,7 @@ from dataclasses import replace
 from jipu.ir.cost import size_bytes
 from jipu.lower.compose import Composer
 from jipu.lower.devices import DeviceMap
-from jipu.machines.machine import Rates
+from jipu.machines.rates import Rates
 from jipu.plan.types import Buffer, Carry, Iterate, Pipeline, Run, Transfer
 
 # Bundles keep more micro-batches in flight than a report says, so they may add only this much.

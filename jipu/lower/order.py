@@ -15,7 +15,8 @@ from jipu.lower.calls import Drain, Enqueue, Handover, is_program
 from jipu.lower.devices import DeviceMap
 from jipu.lower.fetching import direction, in_phases
 from jipu.lower.laps import PAUSE, with_locks, with_pauses
-from jipu.machines.machine import Machine, Rates
+from jipu.machines.machine import Machine
+from jipu.machines.rates import Rates
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, simulate

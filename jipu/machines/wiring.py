@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
@@ -30,6 +31,17 @@ class Wiring:
 
     def stride(self, name: str) -> int:
         return next((stride for own, _, stride in self.axes if own == name), 1)
+
+    def along(self, names: Iterable[str]) -> list[int]:
+        """Returns the devices that differ from device 0 only along these axes, in their order."""
+        axes, devices = {name: (size, stride) for name, size, stride in self.axes}, [0]
+        for size, stride in (axes[name] for name in names if name in axes):
+            devices = [device + index * stride for device in devices for index in range(size)]
+        return devices
+
+    def first(self, count: int, name: str) -> range:
+        """Returns the first `count` devices along an axis."""
+        return range(0, count * self.stride(name), self.stride(name))
 
     def stride_of_shards(self, count: int, outermost: bool = False) -> int:
         """That of `count` shards, when only their number tells which axis they lie along."""

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op, Stage, free_variables, needed
-from jipu.machines.machine import Rates
+from jipu.machines.rates import Message, Rates
 from jipu.passes.differentiate.passes import Passes
 from jipu.plan.drafts import Draft, recomputation
 from jipu.plan.types import Stash
@@ -53,15 +53,15 @@ def flows(actions: Actions) -> dict[tuple[str, int, int], int]:
 
 
 def model_costs(actions: Actions, stages: Sequence[Stage], rates: Rates) -> Costs:
-    delays: dict[Lane, float] = defaultdict(float)
-    for (kind, source, position), size in flows(actions).items():
-        ends = stages[source].ipu, stages[position].ipu
-        if ends[0] != ends[1]:
-            lane = awaiting((kind, position))
-            delays[lane] += rates.transfer_seconds(size / rates.wiring.shards, *ends)
-    lanes = _flat(actions)
+    lanes, shards = _flat(actions), rates.wiring.shards
     kept = {var for ops in lanes.values() for var in free_variables(ops)}
-    return Costs({lane: rates.ops_seconds(ops, kept) for lane, ops in lanes.items()}, dict(delays))
+    messages = (
+        Message(size / shards, ("F" if a < b else "B", a), awaiting((kind, b)), *ipus)
+        for (kind, a, b), size in flows(actions).items()
+        for ipus in [(stages[a].ipu, stages[b].ipu)]
+    )
+    durations = {lane: rates.ops_seconds(ops, kept) for lane, ops in lanes.items()}
+    return Costs(*rates.with_messages(durations, messages))
 
 
 def awaiting(lane: Lane) -> Lane:

@@ -16,7 +16,7 @@ from jipu.frontend.step import Step
 from jipu.ir.cost import total_bytes
 from jipu.ir.ops import Loop, Stage, walk
 from jipu.machines import modelled_rates, timed_on
-from jipu.machines.machine import Rates
+from jipu.machines.rates import Rates
 from jipu.options import Options
 from jipu.passes.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
 from jipu.passes.partition.prune import prune

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jipu.ir.ops import Stage
-from jipu.machines import modelled_rates, timed_on
+from jipu.machines import modelled_rates
+from jipu.machines.rates import Message
 from jipu.options import REPLICA_AXIS, Options, may_recompute_more, recompute_for
 from jipu.planner.profile import Profile
 from jipu.schedule.actions import Chain, Schedule
@@ -122,7 +123,7 @@ class Estimator:
         many = Costs(durations, delays)  # type: ignore[arg-type]
         ends, _ = run_rows(self.schedule, many, self.schedule.rows, np.maximum)
         copied = sum(self.profile.weights[span] for span in spans) - self.profile.weights[0, -1]
-        if self.restacks and timed_on(self.options.target).kind != "ipu":  # see `Bench.trial`
+        if self.restacks:
             copied += self.profile.stacked[0, -1] / len(self.schedule.rows)
         return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
 
@@ -131,29 +132,23 @@ class Estimator:
         spans = np.array(layout.cuts[:-1]), np.array(layout.cuts[1:])
         rounds = 2 + self.options.shard_optimizer_state
         size = rounds * (self.profile.sums[spans] * self._sharing).max() / self._rates.wiring.shards
-        stride = self._rates.wiring.stride(REPLICA_AXIS)
-        return self._rates.collective_seconds(float(size), self.options.replicas, stride)
+        devices = self._rates.wiring.first(self.options.replicas, REPLICA_AXIS)
+        return self._rates.collective_seconds("all-gather", float(size), devices)
 
     def _copying(self, size: np.ndarray) -> np.ndarray:
-        """Tied weights, from the first IPU to the last."""
-        farthest = max(range(len(self.stages)), key=lambda s: self.stages[s].ipu)
-        return self._send(size * (2 if self.training else 1), 0, farthest)
-
-    def _send(self, size: np.ndarray, source: int, target: int) -> np.ndarray:
-        """Between two stages."""
-        ends = [self.stages[min(max(s, 0), len(self.stages) - 1)].ipu for s in (source, target)]
-        if ends[0] == ends[1]:
-            return 0 * size
-        return self._rates.transfer_seconds(size / self._rates.wiring.shards, *ends)
+        """Returns the time to send tied weights to the last IPU, and their gradients back."""
+        ends = self.stages[0].ipu, max(stage.ipu for stage in self.stages)
+        size = size * (2 if self.training else 1) / self._rates.wiring.shards
+        return self._rates.transfer_seconds(size, *ends) * (ends[0] != ends[1])
 
     def _costs(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Durations and delays, by kind of action."""
         p, span = self.profile, (start, stop)
-        durations, delays = {"F": p.forward[span]}, {"F": self._send(p.received[span], s - 1, s)}
+        durations = {"F": p.forward[span]}
         if not self.training:
-            return durations, delays
+            return self._with_messages(s, start, stop, durations)
         mode = recompute_for(self.options, self.stages[s].id)
         whole = p.forward[span]
         again = whole if mode == "stage" else p.again[span] * (mode != "none")
@@ -163,7 +158,24 @@ class Estimator:
         backward = p.backward[span] + again
         late = (p.weight_gradients[span] if s else backward) * self.schedule.splits_backward
         durations |= {"B": backward - late, "W": late}
-        return durations, delays | {"B": self._send(p.cotangents[stop], s + 1, s)}
+        return self._with_messages(s, start, stop, durations)
+
+    def _with_messages(
+        self, s: int, start: np.ndarray, stop: np.ndarray, durations: dict[str, np.ndarray]
+    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Adds what stage `s` trades with its neighbours, whose passes are named "other"."""
+        p, shards = self.profile, self._rates.wiring.shards
+        before, own, after = (
+            self.stages[min(max(n, 0), len(self.stages) - 1)].ipu for n in (s - 1, s, s + 1)
+        )
+        messages = [
+            Message(p.received[start, stop] / shards, "other", "F", before, own),
+            Message(p.received[stop, -1] / shards, "F", "other", own, after),
+            Message(p.cotangents[stop] / shards, "other", "B", after, own),
+            Message(p.cotangents[start] / shards, "B", "other", own, before),
+        ]
+        held, delays = self._rates.with_messages(durations, messages[: 4 if self.training else 2])
+        return {k: held[k] for k in durations}, {k: x for k, x in delays.items() if k != "other"}
 
     def _raw_share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool
@@ -187,7 +199,7 @@ class Estimator:
             held += self._late[s] * split * (p.kept[span] + p.recomputed[span])
         elif self.training:
             held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
-        return held / (self._rates.wiring.shards * target.tiles * target.bytes_per_tile)
+        return held / (self._rates.wiring.shards * target.tiles * target.usable_bytes_per_tile)
 
     def _share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: Doubt

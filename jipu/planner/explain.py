@@ -9,6 +9,7 @@ from typing import Any
 from jipu import compat
 from jipu.errors import is_users_file
 from jipu.ir.ops import Op
+from jipu.machines import modelled_rates
 from jipu.planner.cuts import Partition, segment_stages
 from jipu.planner.layers import scan_record
 from jipu.planner.marks import op_stages
@@ -39,7 +40,8 @@ def cut_records(segments: Segments, partition: Partition) -> tuple[CutRecord, ..
             continue  # `scan_records` has it
         source, visit = _line(segments.ops, position)
         words = op.origin.scope, source, visit, op.primitive.name
-        records.append(CutRecord(stage.id, stage.ipu, *words, segments.splits_layer[cut]))
+        unit = modelled_rates(partition.trial.options).unit
+        records.append(CutRecord(stage.id, stage.ipu, *words, segments.splits_layer[cut], unit))
     return tuple(records)
 
 

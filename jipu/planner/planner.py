@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from jipu.errors import Error
 from jipu.frontend.step import Step
+from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
@@ -74,13 +75,14 @@ def _remarks(
         options = replace(options, available_memory_proportion=min(shares))
         partitioner = Partitioner(step, options, bench)
     enough = _fewest_ipus(partitioner, options)
+    unit = modelled_rates(options).unit
     lines = [
-        f"The planner found no cuts that fit {counted(options.auto_partition or 0, 'IPU')}. "
+        f"The planner found no cuts that fit {counted(options.auto_partition or 0, unit)}. "
         "The closest:",
         textwrap.indent(str(chosen) or "One stage", "  "),
-        f"The fewest IPUs that fit are {enough}: use auto_partition={enough}."
+        f"The fewest {unit}s that fit are {enough}: use auto_partition={enough}."
         if enough
-        else "It found no number of IPUs that would fit.",
+        else f"It found no number of {unit}s that would fit.",
     ]
     return "\n" + textwrap.indent("\n".join(lines), "  ")
 

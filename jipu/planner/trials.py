@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from jipu.cost.memory import MemoryModel
 from jipu.cost.time import TimeModel
 from jipu.frontend.step import Step
 from jipu.ir.cost import size_bytes
-from jipu.machines import modelled_rates, timed_on
+from jipu.machines import timed_on
 from jipu.options import Options
 from jipu.passes.differentiate.vjp import Differentiator
 from jipu.plan.build import build_plan
@@ -28,9 +29,12 @@ class Trial:
     step: Step
     options: Options
     plan: Plan
-    seconds: float
-    shares: tuple[float, ...]  # of a tile, at each IPU's peak; zeros with no target
-    timed: TimeModel | None = None  # if one was made, the report can use it
+    shares: tuple[float, ...]  # of the memory limit, at each IPU's peak; zeros with no target
+    timed: TimeModel
+
+    @property
+    def seconds(self) -> float:
+        return float(self.timed.seconds)
 
     @property
     def overflow(self) -> float:
@@ -61,30 +65,15 @@ class Bench:
 
     def trial(self, step: Step, options: Options, scheduler: Scheduler = auto_schedule) -> Trial:
         plan = self.plan(step, options, scheduler)
-        if (target := options.target) is None:
-            return Trial(step, options, plan, step_seconds(plan, options), (0.0,) * plan.ipus)
         memory = MemoryModel(plan, options, self.donated)
-        shares = (memory.peak(ipu).max_tile / target.bytes_per_tile for ipu in range(plan.ipus))
-        # An IPU's weights are at hand, so the loops are what counts. Elsewhere the update, the
-        # exchanges and the host's calls can decide.
-        if target.kind == "ipu":
-            return Trial(step, options, plan, step_seconds(plan, options), tuple(shares))
-        timed = TimeModel(plan, options, self.donated, memory)
-        return Trial(step, options, plan, float(timed.seconds), tuple(shares), timed)
+        limit = options.target.usable_bytes_per_tile if options.target else math.inf
+        shares = tuple(memory.peak(ipu).max_tile / limit for ipu in range(plan.ipus))
+        return Trial(step, options, plan, shares, TimeModel(plan, options, self.donated, memory))
 
 
 def plan_size(plan: Plan) -> int:
     """A count that the time to make `plan` grows with."""
     return len(plan.ops) + sum(len(loop.timeline.spans) for loop in plan.all_loops())
-
-
-def step_seconds(plan: Plan, options: Options) -> float:
-    """The modelled time of the loops, and of sending tied weights out and their gradients back."""
-    loops = plan.all_loops()
-    copied = sum(size_bytes(sent.aval) for sent, _ in plan.transfers() if sent.role == "weight")
-    trips = 2 if any(loop.schedule.chain.training for loop in loops) else 1
-    copying = modelled_rates(options).transfer_seconds(float(trips * copied))
-    return sum(loop.timeline.duration for loop in loops) + copying
 
 
 def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | None = None) -> Trial:
@@ -138,7 +127,7 @@ def _depth_limits(trial: Trial) -> dict[int, int]:
             stashes[stash.stage.ipu].append((size_bytes(stash.aval), stash.depth))
     limits = {}
     for ipu, depth in deepest.items():
-        room = (1 - trial.shares[ipu]) * target.tiles * target.bytes_per_tile
+        room = (1 - trial.shares[ipu]) * target.tiles * target.usable_bytes_per_tile
         if room < 0:
             while depth > 1 and room < 0:
                 depth -= 1

@@ -19,13 +19,14 @@ class CutRecord:
     visit: int  # which run of that line it is, from 1: in a loop over layers, the layer
     primitive: str  # of its first op
     splits_layer: bool  # whether the cut is inside one of the model's repeated layers
+    unit: str = "IPU"  # what `ipu` is called
 
     def __str__(self) -> str:
         line = os.path.basename(self.source)
         visit = f", pass {self.visit}" if self.visit > 1 else ""
         scope = f" in {self.scope}" if self.scope else ""
         return printable(
-            f"Stage {self.stage} (IPU {self.ipu}) begins at {line}{visit}: "
+            f"Stage {self.stage} ({self.unit} {self.ipu}) begins at {line}{visit}: "
             f"{self.primitive}{scope}{', inside a layer' if self.splits_layer else ''}"
         )
 
@@ -52,7 +53,7 @@ class ChoiceRecord:
     schedule: str = ""  # under "auto": a preset's name, or "list" for one made from the costs
     depths: tuple[int, ...] = ()  # under "auto": the most micro-batches in flight, by stage
     splits_backward: bool = False
-    modelled_seconds: float = 0.0  # what was minimised: the loops, and copies of tied weights
+    modelled_seconds: float = 0.0  # what was minimised: the report's `seconds`
     scans: tuple[ScanRecord, ...] = ()
 
     @property

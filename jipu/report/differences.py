@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 from jipu.report.memory import CATEGORIES
 from jipu.report.step import StepRecord
-from jipu.report.text import counted, format_bytes, format_seconds, format_share, fullest, has_tiles
+from jipu.report.text import (
+    counted,
+    device_noun,
+    format_bytes,
+    format_seconds,
+    format_share,
+    fullest,
+    has_tiles,
+)
 
 
 class Difference(NamedTuple):
@@ -43,7 +51,7 @@ def differences(a: StepRecord, b: StepRecord) -> Iterator[Difference]:
         return Difference(name, values, change, after < before)
 
     yield from fact("target", lambda r: r.target.name if r.target else "none")
-    yield from fact("virtual IPUs", lambda r: r.ipus)
+    yield from fact(f"{device_noun(a)}s", lambda r: r.ipus)
     yield from fact("replicas", lambda r: r.replicas)
     yield from fact("stages", lambda r: len(r.stages))
     yield from fact("schedule", lambda r: r.schedule.name)
@@ -62,10 +70,10 @@ def differences(a: StepRecord, b: StepRecord) -> Iterator[Difference]:
         yield from fact("fits", lambda r: "yes" if r.fits else "no")
         yield cost(
             "modelled fullest tile" if has_tiles(a) else "modelled share of the limit",
-            lambda r: fullest(r).max_tile / r.target.bytes_per_tile,
+            lambda r: fullest(r).max_tile / (fullest(r).bytes_per_tile or 1),
             format_share,
         )
-    yield cost("modelled peak of the fullest IPU", lambda r: fullest(r).total, format_bytes)
+    yield cost(f"modelled peak of the fullest {a.unit}", lambda r: fullest(r).total, format_bytes)
     for category in CATEGORIES:
         name = f"… of which {category.replace('_', ' ')}"
         part = cost(name, lambda r, c=category: fullest(r).by_category.get(c, 0), format_bytes)  # type: ignore[misc]

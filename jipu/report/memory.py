@@ -55,6 +55,7 @@ class MemoryRecord:
     tiles: tuple[int, ...] = field(repr=False)
     buffers: tuple[BufferRecord, ...] = field(repr=False)  # largest first; they add up to `total`
     curve: tuple[CurvePoint, ...] = field(repr=False)  # a long one is thinned, keeping its peaks
+    unit: str = "IPU"  # what the views call it
 
     @property
     def not_always_live(self) -> int:

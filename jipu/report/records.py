@@ -75,6 +75,7 @@ class ScheduleRecord:
     actions: tuple[tuple[ActionRecord, ...], ...]  # by IPU
     modelled_seconds: float
     bubble: float  # the idle share of the modelled time
+    unit: str = "IPU"  # what a row is called
 
     def __str__(self) -> str:
         shows_stage = any(len({action.stage for action in row}) > 1 for row in self.actions)
@@ -91,7 +92,8 @@ class ScheduleRecord:
         lines = []
         for ipu, row in enumerate(cells):
             words = ("…" if c is None else row.get(c, "·").ljust(width) for c in shown)
-            lines.append(f"IPU {ipu:<{len(str(len(cells) - 1))}}  {' '.join(words)}".rstrip())
+            name = f"{self.unit} {ipu:<{len(str(len(cells) - 1))}}"
+            lines.append(f"{name}  {' '.join(words)}".rstrip())
         return "\n".join(lines)
 
 

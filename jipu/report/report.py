@@ -46,6 +46,8 @@ class Report(StepRecord):
         flops: Those of its matmuls, convolutions and attention in all replicas, without what is
             computed again. `utilization` is their share of the peak of all the devices.
         mesh: With `Options.mesh`, its axes and the devices of each IPU; otherwise None.
+        timed_on: The chip whose rates give the modelled times: the target, or with none a preset
+            for the kind of device that JAX runs on.
         options: In a report from `explore`, the `Options` that give this layout; otherwise None.
     """
 

@@ -68,16 +68,18 @@ def chrome_trace(report: StepRecord) -> str:
     events = [
         event
         for process, (title, lanes) in enumerate(timelines, 1)
-        for event in _events(process, title, lanes, names)
+        for event in _events(process, title, lanes, names, report.unit)
     ]
     return json.dumps({"traceEvents": events})
 
 
-def _events(process: int, title: str, lanes: Lanes, names: dict[Any, str]) -> Iterator[Any]:
+def _events(
+    process: int, title: str, lanes: Lanes, names: dict[Any, str], unit: str
+) -> Iterator[Any]:
     yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
     for ipu, lane in enumerate(lanes):
         place = {"pid": process, "tid": process * 10_000 + ipu}  # thread ids are global
-        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"IPU {ipu}"}}
+        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"{unit} {ipu}"}}
         for span in lane:
             # Whole nanoseconds, as viewers keep them, so that neighbours do not come to overlap.
             start, end = round(span.start * 1e9), round(span.end * 1e9)

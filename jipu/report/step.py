@@ -42,14 +42,22 @@ class StepRecord:
     seconds: float = 0.0
     flops: int = 0
     mesh: MeshRecord | None = None
+    timed_on: Target = MK2  # the default is for files of earlier releases
     # Options may hold functions and devices, so they are neither saved nor compared.
     options: Options | None = field(default=None, compare=False, metadata={"saved": False})
 
     @property
+    def unit(self) -> str:
+        """What the views call the place where a stage runs, such as "IPU" or "GPU"."""
+        devices = len(self.mesh.groups[0][0]) if self.mesh else 1
+        return (self.target or self.timed_on).unit(devices)
+
+    @property
     def utilization(self) -> float:
         """The useful FLOPs, as a share of what all the devices could do in 16 bits meanwhile."""
-        target = self.target or MK2
-        devices = target.cores if target.kind == "cpu" else self.ipus
+        target = self.target or self.timed_on
+        devices = self.ipus * target.thread_gain
+        devices = min(devices, target.cores) if target.kind == "cpu" else devices
         return self.flops / (self.seconds * devices * target.float16_flops) if self.seconds else 0.0
 
     @property

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from jipu.report.memory import CATEGORIES, BufferRecord, MemoryRecord
 from jipu.report.printable import printable
 from jipu.report.step import StepRecord
-from jipu.targets import MK2
+
+_LARGEST_FRACTION = 0.97  # the driver and the collectives need memory too
 
 
 def render(report: StepRecord) -> str:
@@ -76,7 +77,7 @@ def fullest(report: StepRecord) -> MemoryRecord:
 
 def modelled_chip(report: StepRecord) -> str:
     """The chip whose rates give the modelled times."""
-    return (report.target or MK2).name
+    return (report.target or report.timed_on).name
 
 
 def has_tiles(report: StepRecord) -> bool:
@@ -85,9 +86,31 @@ def has_tiles(report: StepRecord) -> bool:
 
 
 def device_noun(report: StepRecord) -> str:
-    """What `report.ipus` counts."""
-    is_ipu = report.mesh is None and (report.target or MK2).kind == "ipu"
+    """Returns the word for what `report.ipus` counts."""
+    if report.unit != "IPU":
+        return report.unit.split()[0]
+    is_ipu = report.mesh is None and (report.target is None or has_tiles(report))
     return "virtual IPU" if is_ipu else "device"
+
+
+def utilization_noun(report: StepRecord) -> str:
+    """Returns the word for `report.utilization`. MFU stands for model FLOPs utilization."""
+    return "utilization" if report.unit == "IPU" else "MFU"
+
+
+def larger_fraction(report: StepRecord) -> str:
+    """Names the setting that lets a step fit, if it only lacks memory that JAX holds back."""
+    if report.fits or (chip := report.target) is None:
+        return ""
+    share = math.ceil(100 * fullest(report).max_tile / chip.bytes_per_tile) / 100
+    if share > _LARGEST_FRACTION:
+        return ""
+    if chip.kind != "gpu":
+        return f"It would fit with a Target whose memory_fraction is {share} or more."
+    return (
+        f"It would fit with XLA_PYTHON_CLIENT_MEM_FRACTION={share} or more. "
+        f"The limit is now {chip.memory_fraction:.0%} of the GPU's memory."
+    )
 
 
 def counted(count: int, noun: str) -> str:
@@ -132,7 +155,7 @@ def _mesh(report: StepRecord) -> str:
         )
         for ipu, group in enumerate(mesh.groups)
     ]
-    header = "IPU", "stages", "devices, by replica" if report.replicas > 1 else "devices"
+    header = report.unit, "stages", "devices, by replica" if report.replicas > 1 else "devices"
     title = "Abstract mesh" if mesh.is_abstract else "Mesh"
     return f"{title}: {printable(mesh.shape)}\n{table(header, rows)}"
 
@@ -142,7 +165,8 @@ def _step(report: StepRecord) -> str:
         return ""
     return (
         f"Modelled step on {printable(modelled_chip(report))}: {format_seconds(report.seconds)} "
-        f"for {format_flops(report.flops)}, {report.utilization:.0%} of the peak"
+        f"for {format_flops(report.flops)}, {report.utilization:.0%} "
+        + ("of the peak" if report.unit == "IPU" else "MFU")
     )
 
 
@@ -158,7 +182,7 @@ def _stages(report: StepRecord) -> str:
         )
         for stage in report.stages
     ]
-    header = "stage", "IPU", "ops", f"modelled on {modelled_chip(report)}", "stashed", "from"
+    header = "stage", report.unit, "ops", f"modelled on {modelled_chip(report)}", "stashed", "from"
     return table(header, rows) if rows else ""
 
 
@@ -186,7 +210,7 @@ def _memory(report: StepRecord) -> str:
     if not report.memory:
         return ""
     used = [name for name in CATEGORIES if any(m.by_category.get(name) for m in report.memory)]
-    header = ["IPU", "peak", *(name.split("_")[-1] for name in used)]
+    header = [report.unit, "peak", *(name.split("_")[-1] for name in used)]
     rows = [
         [m.ipu, format_bytes(m.total), *(format_bytes(m.by_category.get(name, 0)) for name in used)]
         for m in report.memory
@@ -196,7 +220,7 @@ def _memory(report: StepRecord) -> str:
         return f"{title}\n{table(header, rows)}"
     header.insert(2, "max tile" if has_tiles(report) else "of limit")
     for row, memory in zip(rows, report.memory, strict=True):
-        row.insert(2, format_share(memory.max_tile / report.target.bytes_per_tile))
+        row.insert(2, format_share(memory.max_tile / (memory.bytes_per_tile or 1)))
     verdict = "fits" if report.fits else "does not fit"
     return f"Modelled memory on {printable(report.target.name)}: {verdict}\n{table(header, rows)}"
 
@@ -206,7 +230,7 @@ def _notes(report: StepRecord) -> str:
 
 
 def all_notes(report: StepRecord) -> list[str]:
-    notes = list(report.notes)
+    notes = [*report.notes, *filter(None, [larger_fraction(report)])]
     if report.unmodelled:
         notes.append(
             f"The memory model has no rule for {', '.join(report.unmodelled)}, and counts only "

@@ -34,7 +34,7 @@ def test_four_micro_batches_keep_four_stages_busy(function):
     full = report(function)
     assert full.pipelined and full.schedule.bubble < 0.05
     assert [len(row) for row in full.schedule.actions] == [4 * 64] * 4
-    assert str(full.schedule).splitlines()[3].startswith("IPU 3  ·  ·  ·  F0 F1 F2 F3 F0")
+    assert str(full.schedule).splitlines()[3].startswith("GPU 3  ·  ·  ·  F0 F1 F2 F3 F0")
     assert {(3, 0), (0, 1)} <= {(flow.source, flow.target) for flow in full.flows}
     assert all(stage.modelled_forward_seconds > 0 for stage in full.stages)
     assert full.memory[1].by_category["weights"] == 8 * 4096 * 4096 * 4

@@ -10,7 +10,7 @@ import pytest
 import jipu
 from benchmarks.gpu import SIZES
 from jipu import machines
-from jipu.machines.xla.machine import H100
+from jipu.machines.xla.machine import CPU, H100
 from jipu.plan.types import Iterate
 from tests.internals import lowered_for
 from tests.oracle import assert_close, chain, check, device_ids, normal, python_loop, training_step
@@ -62,7 +62,7 @@ def test_any_number_of_devices_gives_the_same_step(monkeypatch, devices, schedul
     assert args[0][0]["w"].is_deleted()
 
 
-@pytest.mark.parametrize("machine", [machines.CPU, H100], ids=["CPU", "H100"])
+@pytest.mark.parametrize("machine", [CPU, H100], ids=["CPU", "H100"])
 def test_joining_does_not_undo_a_recomputation(monkeypatch, machine):
     def loss(weights, x):
         for w in weights:

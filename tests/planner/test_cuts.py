@@ -126,7 +126,7 @@ def test_a_tied_weight_stays_on_one_ipu_if_copying_it_costs_more_than_balance():
     def stages(tie):
         step = jipu.pipeline(functools.partial(model, tie), micro_batches=4)
         weights, x = shapes([512, 512, 512, 128], 4 * 8)
-        return matmul_stages(report(step, weights, x, auto_partition=2))
+        return matmul_stages(report(step, weights, x, auto_partition=2, target=jipu.targets.MK2))
 
     assert (stages(tie=1), stages(tie=0)) == ([0, 1, 1], [0, 0, 1])
 

@@ -26,7 +26,7 @@ def explore(function, *args, ipus=None, target=H100, **options):
 
 
 def with_room(size):
-    return dataclasses.replace(H100, bytes_per_tile=size)
+    return dataclasses.replace(H100, bytes_per_tile=size, memory_fraction=1)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jipu.planner.propose import balance
+from jipu.targets import MK2
 from tests.planner.chains import chip, fullest, matmul_stages, report, shapes, step_of
 
 
@@ -23,15 +24,15 @@ def random_case(seed):
 def test_no_cuts_by_hand_are_faster(seed):
     _, ipus, micro_batches, args, cuts = random_case(seed)
     training, schedule = seed % 3 > 0, ("1f1b", "1f1b", "zero_bubble", "gpipe")[seed % 4]
+    options = {"schedule": schedule, "target": (MK2, None)[seed // 4], "auto_round_ipus": True}
 
-    by_hand = [report(step_of(c, micro_batches, training), *args, schedule=schedule) for c in cuts]
-    step = step_of((), micro_batches, training)
-    planned = report(step, *args, schedule=schedule, auto_partition=ipus)
+    by_hand = [report(step_of(c, micro_batches, training), *args, **options) for c in cuts]
+    planned = report(step_of((), micro_batches, training), *args, auto_partition=ipus, **options)
 
-    best = min(each.schedule.modelled_seconds for each in by_hand)
-    assert planned.schedule.modelled_seconds == pytest.approx(best, rel=1e-9, abs=0)
-    assert planned.chosen.modelled_seconds == planned.schedule.modelled_seconds
-    assert planned.ipus == ipus
+    best = min(each.seconds for each in by_hand)
+    assert planned.seconds == pytest.approx(best, rel=1e-9, abs=0)
+    assert planned.chosen.modelled_seconds == planned.seconds
+    assert len(planned.stages) == ipus
 
 
 @pytest.mark.parametrize("seed", [6, 7, 208])
@@ -48,9 +49,9 @@ def test_no_cuts_by_hand_that_fit_are_faster(seed):
         step_of((), micro_batches), *args, target=target, auto_partition=ipus, **options
     )
 
-    best = min((not each.fits, each.schedule.modelled_seconds) for each in by_hand(target))
+    best = min((not each.fits, each.seconds) for each in by_hand(target))
     assert planned.fits == (not best[0])
-    assert not planned.fits or planned.schedule.modelled_seconds == pytest.approx(best[1], abs=0)
+    assert not planned.fits or planned.seconds == pytest.approx(best[1], abs=0)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -71,4 +72,4 @@ def test_dynamic_programming_finds_the_least_costly_worst_stage(seed):
 
 def test_a_cut_avoids_a_wide_activation_when_transfers_cost_more_than_balance():
     args = shapes([8, 8, 4096, 8], rows=8 * 256)  # the two halves meet at the 4096
-    assert matmul_stages(report(step_of(), *args, auto_partition=2)) == [0, 1, 1]
+    assert matmul_stages(report(step_of(), *args, auto_partition=2, target=MK2)) == [0, 1, 1]

@@ -9,20 +9,9 @@ from jipu.machines.flat import Flat
 from jipu.machines.ipu.code import code_footprints
 from jipu.machines.ipu.peak import Rules, peak_on_chip
 from jipu.machines.ipu.tiles import spread
-from jipu.machines.machine import Machine, Rates
+from jipu.machines.machine import Machine
 from jipu.machines.memory import Footprint, Interface, TaskPeak
 from jipu.targets import Target
-
-
-def rates_of(target: Target) -> Rates:
-    """A chip runs its whole program itself, so a call costs nothing."""
-    return Rates(
-        half_flops=target.float16_flops,
-        full_flops=target.float32_flops,
-        bandwidth=target.exchange_bandwidth,
-        link_bandwidth=target.link_bandwidth,
-        host_bandwidth=target.host_bandwidth,
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

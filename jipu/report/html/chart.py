@@ -63,9 +63,10 @@ class Rows:
     def y(self, row: int) -> float:
         return self.top + row * self.pitch
 
-    def names(self) -> Iterator[Markup]:
+    def names(self, unit: str) -> Iterator[Markup]:
         for row in range(0, self.count, 1 if self.pitch > 12 else 4):
-            yield label(LEFT - 8, self.y(row) + self.height / 2 + 4, f"IPU {row}", anchor="end")
+            name = f"{unit.split()[-1]} {row}"  # the margin has room for one word
+            yield label(LEFT - 8, self.y(row) + self.height / 2 + 4, name, anchor="end")
 
 
 def canvas(width: float, height: float, description: str, *children: Any) -> Markup:

@@ -36,10 +36,10 @@ def memory_section(report: StepRecord) -> Markup | None:
         remark(_summary(report.memory, reach)),
         category_bars(report.memory, reach),
         category_legend(report.memory),
-        tag("h4", f"Live memory through the step, on IPU {worst.ipu}"),
+        tag("h4", f"Live memory through the step, on {worst.unit} {worst.ipu}"),
         liveness(worst, others, reach),
         heat_map(report.memory) if has_tiles(report) else None,
-        tag("h4", f"Largest buffers at the peak of IPU {worst.ipu}"),
+        tag("h4", f"Largest buffers at the peak of {worst.unit} {worst.ipu}"),
         _buffers(worst, _LARGEST),
         _other_buffers(others) if others else None,
     )
@@ -64,7 +64,7 @@ def category_bars(
         x, y = scale.start, rows.y(row)
         for category, size in memory.by_category.items():
             if size:
-                tip = f"IPU {memory.ipu}, {_words(category)}: {format_bytes(size)}"
+                tip = f"{memory.unit} {memory.ipu}, {_words(category)}: {format_bytes(size)}"
                 parts.append(box(x, y, scale.length(size), rows.height, tip, fill=_hue(category)))
                 x += scale.length(size)
         if rows.pitch > 12 or memory is worst:
@@ -77,10 +77,12 @@ def category_bars(
     return chart.canvas(
         width,
         rows.bottom + chart.AXIS_HEIGHT,
-        "Each IPU's modelled peak memory, by category",
-        rows.names(),
+        f"Each {worst.unit}'s modelled peak memory, by category",
+        rows.names(worst.unit),
         parts,
-        chart.x_axis(scale, chart.byte_ticks, rows.bottom, "modelled bytes at each IPU's peak"),
+        chart.x_axis(
+            scale, chart.byte_ticks, rows.bottom, f"modelled bytes at each {worst.unit}'s peak"
+        ),
     )
 
 
@@ -103,17 +105,19 @@ def liveness(
         *(tag("path", d=_steps(m, x, y), fill="none", stroke=GREY, opacity=0.4) for m in others),
         tag("path", d=outline, fill="none", stroke=HEAT, stroke_width=1.6, stroke_linejoin="round"),
     ]  # fmt: skip
-    keys = [key(HEAT, f"IPU {memory.ipu}")]
+    keys = [key(HEAT, f"{memory.unit} {memory.ipu}")]
     keys.append(key(HEAT, f"always live: {format_bytes(memory.always_live)}", 0.4))
     if others:
-        keys.append(key(GREY, "IPU " + ", ".join(map(str, sorted(m.ipu for m in others)))))
+        keys.append(
+            key(GREY, f"{memory.unit} " + ", ".join(map(str, sorted(m.ipu for m in others))))
+        )
     if 0 < (limit := _limit(memory)) <= reach:
         parts.append(_limit_line(x.start, y(limit), x.end, y(limit)))
         keys.append(key(RED, "limit"))
     canvas = chart.canvas(
         width,
         y.start + chart.AXIS_HEIGHT,
-        f"The modelled live memory of IPU {memory.ipu} through the step",
+        f"The modelled live memory of {memory.unit} {memory.ipu} through the step",
         _byte_grid(x, y),
         parts,
         _peak(memory, x, y),
@@ -123,13 +127,13 @@ def liveness(
 
 
 def _summary(memories: Sequence[MemoryRecord], reach: int) -> str:
-    limit = _limit(memories[0])
+    limit, unit = _limit(memories[0]), memories[0].unit
     if not limit:
-        text = "With no target, no limit was checked, and no code or tiles are modelled."
+        text = "With no target, no limit was checked."
     elif limit > reach:
-        text = f"Each IPU at its own peak, all far below the limit of {format_bytes(limit)}."
+        text = f"Each {unit} at its own peak, all far below the limit of {format_bytes(limit)}."
     elif len(memories[0].tiles) == 1:
-        text = "One device of each IPU, at its own peak."
+        text = f"One device of each {unit}, at its own peak."
     elif any(not memory.fits and memory.total <= limit for memory in memories):
         text = "An IPU can be under its limit in all, yet have a tile that is over: see Tiles."
     else:
@@ -193,5 +197,5 @@ def _buffers(memory: MemoryRecord, count: int) -> Markup:
 
 
 def _other_buffers(others: Sequence[MemoryRecord]) -> Markup:
-    tables = ([tag("h4", f"IPU {m.ipu}"), _buffers(m, _LARGEST_OF_OTHERS)] for m in others)
-    return folded("Largest buffers of the next fullest IPUs", tables)
+    tables = ([tag("h4", f"{m.unit} {m.ipu}"), _buffers(m, _LARGEST_OF_OTHERS)] for m in others)
+    return folded(f"Largest buffers of the next fullest {others[0].unit}s", tables)

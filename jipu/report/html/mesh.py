@@ -31,22 +31,22 @@ def mesh_section(report: StepRecord) -> Markup | None:
     return section(
         "Mesh",
         None,
-        remark(_summary(mesh)),
-        _diagram(mesh, stages),
-        folded("Devices as a table", table(("IPU", "stages", "devices, by replica"), rows)),
+        remark(_summary(mesh, report.unit)),
+        _diagram(mesh, stages, report.unit),
+        folded("Devices as a table", table((report.unit, "stages", "devices, by replica"), rows)),
     )
 
 
-def _summary(mesh: MeshRecord) -> str:
+def _summary(mesh: MeshRecord, unit: str) -> str:
     inner = [name for name, _ in mesh.axes if name not in (STAGE_AXIS, REPLICA_AXIS)]
-    text = f"{mesh.shape}. Each IPU is a row of devices."
+    text = f"{mesh.shape}. Each {unit} is a row of devices."
     if inner:
         shards = counted(len(mesh.groups[0][0]), "device")
         text += f" A micro-batch is shared by {shards}, along {' and '.join(inner)}."
     return text + " The mesh is abstract, so its devices are numbered in order." * mesh.is_abstract
 
 
-def _diagram(mesh: MeshRecord, stages: Sequence[Sequence[int]]) -> Markup:
+def _diagram(mesh: MeshRecord, stages: Sequence[Sequence[int]], unit: str) -> Markup:
     groups: Sequence[Sequence[Sequence[int]]] = mesh.groups
     if is_merged := len(groups[0]) > _MOST_REPLICAS:
         groups = [[[device for block in group for device in block]] for group in groups]
@@ -69,8 +69,8 @@ def _diagram(mesh: MeshRecord, stages: Sequence[Sequence[int]]) -> Markup:
             text = f"{noun} {format_ranges(stages[ipu])}" if stages[ipu] else "no stage"
             x, y = chart.LEFT + blocks * pitch, rows.y(ipu) + rows.height / 2 + 4
             parts.append(faint(x, y, clipped(text, _STAGES_WIDTH)))
-    description = "The devices of each IPU"
-    return chart.canvas(chart.FULL_WIDTH, rows.bottom + 2, description, rows.names(), parts)
+    description = f"The devices of each {unit}"
+    return chart.canvas(chart.FULL_WIDTH, rows.bottom + 2, description, rows.names(unit), parts)
 
 
 def _block(

@@ -21,6 +21,7 @@ from jipu.report.text import fullest
 
 def comparison_fragment(title: str, reports: Sequence[StepRecord], labels: Sequence[str]) -> Markup:
     rows = ((d.name, *d.values, _change(d)) for d in differences(*reports))
+    unit = reports[0].unit
     parts = [
         tag("h2", title),
         _columns(labels, map(verdict, reports)),
@@ -29,10 +30,10 @@ def comparison_fragment(title: str, reports: Sequence[StepRecord], labels: Seque
     if all(report.schedule.modelled_seconds for report in reports):
         lanes = [modelled_lanes(report.schedule) for report in reports]
         seconds = max(report.schedule.modelled_seconds for report in reports)
-        parts.append(_timelines("Schedule", "modelled", labels, lanes, seconds))
+        parts.append(_timelines("Schedule", "modelled", labels, lanes, seconds, unit))
     if len(steps := [report.measured for report in reports if report.measured]) == 2:
         lanes, seconds = list(map(measured_lanes, steps)), max(step.seconds for step in steps)
-        parts.append(_timelines("One real step", "measured", labels, lanes, seconds))
+        parts.append(_timelines("One real step", "measured", labels, lanes, seconds, unit))
     if all(report.memory for report in reports):
         both = [each for report in reports for each in report.memory]
         reach = memory.axis_reach(both)
@@ -42,7 +43,7 @@ def comparison_fragment(title: str, reports: Sequence[StepRecord], labels: Seque
             _columns(labels, bars),
             memory.category_legend(both),
             tag("h4", "Live memory through the step"),
-            remark("On the fullest IPU of each."),
+            remark(f"On the fullest {unit} of each."),
             tag("div", (tag("div", curve) for curve in curves), class_="jipu-pair"),
         ]
         parts.append(section("Memory", "modelled", charts))
@@ -55,9 +56,9 @@ def _columns(labels: Sequence[str], contents: Iterable[Any]) -> Markup:
 
 
 def _timelines(
-    title: str, basis: str, labels: Sequence[str], lanes: Sequence[Lanes], seconds: float
+    title: str, basis: str, labels: Sequence[str], lanes: Sequence[Lanes], seconds: float, unit: str
 ) -> Markup:
-    charts = _columns(labels, (timeline(each, seconds, basis, HALF_WIDTH) for each in lanes))
+    charts = _columns(labels, (timeline(each, seconds, basis, unit, HALF_WIDTH) for each in lanes))
     return section(title, basis, charts, timeline_legend(lanes, HALF_WIDTH))
 
 

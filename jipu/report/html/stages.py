@@ -117,18 +117,18 @@ def _diagram(report: StepRecord) -> Markup:
     return canvas(
         FULL_WIDTH,
         grid.corner(ipus - 1)[1] + grid.height + 2,
-        "The stages on their IPUs",
-        (_frame(grid, ipu) for ipu in range(ipus)),
+        f"The stages on their {report.unit}s",
+        (_frame(grid, ipu, report.unit) for ipu in range(ipus)),
         (_card(grid, *corner(s.id), s, longest, far[s.id]) for s in stages),
         (_arrow(grid, *corner(flow.source), flow) for flow in near),
     )
 
 
-def _frame(grid: _Grid, ipu: int) -> Iterator[Markup]:
+def _frame(grid: _Grid, ipu: int, unit: str) -> Iterator[Markup]:
     x, y = grid.corner(ipu)
     paint = {"fill": GREY, "fill_opacity": 0.08, "stroke": GREY, "stroke_opacity": 0.45}
     yield box(x, y, grid.width, grid.height, "", rx=6, **paint)
-    yield faint(x + _PADDING, y + 16, f"IPU {ipu}")
+    yield faint(x + _PADDING, y + 16, f"{unit} {ipu}")
 
 
 def _card(
@@ -199,7 +199,7 @@ def _stage_table(report: StepRecord) -> Markup:
         )
         for stage in report.stages
     )
-    header = "stage", "IPU", "ops", "forward", "backward", "stashed", "name", "from"
+    header = "stage", report.unit, "ops", "forward", "backward", "stashed", "name", "from"
     return table(header, rows, numeric=range(6))
 
 

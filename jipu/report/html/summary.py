@@ -21,6 +21,7 @@ from jipu.report.text import (
     has_tiles,
     modelled_chip,
     short_source,
+    utilization_noun,
 )
 
 
@@ -53,14 +54,16 @@ def _judgement(report: StepRecord) -> tuple[str, str, str]:
     worst, chip = fullest(report), report.target
     need = (
         f"In the model of {chip.name}, the fullest {'tile' if has_tiles(report) else 'device'} is "
-        f"on IPU {worst.ipu}. It needs {format_bytes(worst.max_tile)}, and has room for "
-        f"{format_bytes(chip.bytes_per_tile)}."
+        f"on {worst.unit} {worst.ipu}. It needs {format_bytes(worst.max_tile)}, and has room for "
+        f"{format_bytes(worst.bytes_per_tile or 0)}."
     )
     if report.fits:
         return "jipu-fits", f"✓ Fits on {devices}, {how}", need
     over = sum(not memory.fits for memory in report.memory)
     many = f"{over * report.ipus // len(report.memory)} of {report.ipus}"
-    where = f"IPU {worst.ipu}" if over == 1 else f"{many} {device_noun(report).split()[-1]}s"
+    where = (
+        f"{worst.unit} {worst.ipu}" if over == 1 else f"{many} {device_noun(report).split()[-1]}s"
+    )
     return "jipu-overflows", f"✕ Out of memory on {where}", need
 
 
@@ -68,7 +71,7 @@ def _cause(report: StepRecord) -> Markup:
     worst = fullest(report)
     category, size = max(worst.by_category.items(), key=lambda item: item[1])
     return join(
-        f" The largest share of that IPU, {size / worst.total:.0%}, goes to ",
+        f" The largest share of that {worst.unit}, {size / worst.total:.0%}, goes to ",
         tag("b", category.replace("_", " ")),
         f". Its peak is at {worst.peak.label}",
         [" (", code(short_source(worst.peak_source)), ")"] if worst.peak_source else None,
@@ -77,10 +80,11 @@ def _cause(report: StepRecord) -> Markup:
 
 
 def _figures(report: StepRecord) -> Iterator[tuple[str, str, str]]:
+    noun = device_noun(report)
     stages = counted(len(report.stages), "stage")
     replicas = f", {report.replicas} replicas" if report.replicas > 1 else ""
     yield (
-        "Devices" if device_noun(report) == "device" else "Virtual IPUs",
+        f"{noun[0].upper()}{noun[1:]}s",
         str(report.ipus),
         stages + replicas,
     )
@@ -91,10 +95,14 @@ def _figures(report: StepRecord) -> Iterator[tuple[str, str, str]]:
         yield "Modelled bubble", f"{schedule.bubble:.0%}", "of the loop is idle"
     if report.seconds:
         yield "Modelled step", format_seconds(report.seconds), f"at {modelled_chip(report)}'s rates"
-        yield "Modelled utilization", f"{report.utilization:.0%}", format_flops(report.flops)
+        yield (
+            f"Modelled {utilization_noun(report)}",
+            f"{report.utilization:.0%}",
+            format_flops(report.flops),
+        )
     if report.memory:
         worst = fullest(report)
-        detail = f"on IPU {worst.ipu}"
+        detail = f"on {worst.unit} {worst.ipu}"
         if worst.bytes_per_tile:
             share = format_share(worst.max_tile / worst.bytes_per_tile)
             detail = f"fullest tile {share}" if has_tiles(report) else f"{share} of the limit"

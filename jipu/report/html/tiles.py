@@ -104,7 +104,7 @@ def _strips(
     lines = [(scale.start, rows.y(row) + rows.height / 2, own) for row, own in enumerate(cells)]
     drawn = _lines(lines, (scale.end - scale.start) / len(cells[0]), stroke_width=rows.height)
     axis = chart.x_axis(scale, chart.count_ticks, rows.bottom, "tile")
-    return rows.bottom + chart.AXIS_HEIGHT, [*rows.names(), *drawn, *axis]
+    return rows.bottom + chart.AXIS_HEIGHT, [*rows.names("IPU"), *drawn, *axis]
 
 
 def _lines(

@@ -48,13 +48,15 @@ def measured_section(report: StepRecord) -> Markup | None:
         "measured",
         remark(
             f"{format_seconds(measured.seconds)} on {measured.devices}, idle {measured.idle:.0%} "
-            "of the time. These are not IPU times: compare the shape with the model's."
+            f"of the time. The modelled times are for {modelled_chip(report)}: compare the shapes."
         ),
-        _with_enlargement(lanes, measured.seconds, "measured"),
+        _with_enlargement(lanes, measured.seconds, "measured", report.unit),
     )
 
 
-def timeline(lanes: Lanes, seconds: float, basis: str, width: int = chart.FULL_WIDTH) -> Markup:
+def timeline(
+    lanes: Lanes, seconds: float, basis: str, unit: str, width: int = chart.FULL_WIDTH
+) -> Markup:
     """The first `seconds` of `lanes`. Where spans are too thin to see, it shows their mix."""
     rows, scale = Rows(len(lanes)), Scale(seconds, chart.LEFT, width - chart.RIGHT)
     is_dense = _is_dense(lanes, width)
@@ -65,9 +67,9 @@ def timeline(lanes: Lanes, seconds: float, basis: str, width: int = chart.FULL_W
     return chart.canvas(
         width,
         rows.bottom + chart.AXIS_HEIGHT,
-        f"The {basis} work of each IPU over time",
+        f"The {basis} work of each {unit} over time",
         boxes(tracks, fill=GREY, opacity=_IDLE_OPACITY),
-        rows.names(),
+        rows.names(unit),
         (_shades if is_dense else _bars)(lanes, rows, scale),
         chart.x_axis(scale, chart.time_ticks, rows.bottom, f"{basis} time"),
     )
@@ -77,7 +79,7 @@ def timeline_legend(timelines: Sequence[Lanes], width: int = chart.FULL_WIDTH) -
     kinds = {span.kind for lanes in timelines for lane in lanes for span in lane}
     hint = "Numbers are micro-batches." if all(Rows(len(x)).height >= 12 for x in timelines) else ""
     if any(len(_stages_in(lane)) > 1 for lanes in timelines for lane in lanes):
-        hint += " An IPU's stages alternate in shade."
+        hint += " A row's stages alternate in shade."
     if any(_is_dense(lanes, width) for lanes in timelines):
         hint = "Fainter is more idle."
         kinds |= {"forward_backward"} if "backward" in kinds else set()
@@ -93,13 +95,15 @@ def _schedule(report: StepRecord, schedule: ScheduleRecord) -> Markup:
             f"{format_seconds(schedule.modelled_seconds)} at {modelled_chip(report)}'s rates, "
             f"idle {schedule.bubble:.0%} of the time."
         ),
-        _with_enlargement(modelled_lanes(schedule), schedule.modelled_seconds, "modelled"),
+        _with_enlargement(
+            modelled_lanes(schedule), schedule.modelled_seconds, "modelled", report.unit
+        ),
         fallback(tag("pre", ([row, Markup("<br>")] for row in str(schedule).splitlines()))),
     )
 
 
-def _with_enlargement(lanes: Lanes, seconds: float, basis: str) -> Markup:
-    whole = join(timeline(lanes, seconds, basis), timeline_legend([lanes]))
+def _with_enlargement(lanes: Lanes, seconds: float, basis: str, unit: str) -> Markup:
+    whole = join(timeline(lanes, seconds, basis, unit), timeline_legend([lanes]))
     if not _is_dense(lanes, chart.FULL_WIDTH):
         return whole
     busiest = max(lanes, key=len)
@@ -114,7 +118,7 @@ def _with_enlargement(lanes: Lanes, seconds: float, basis: str) -> Markup:
         for lane in lanes
     ]
     title = f"{format_seconds(until - since)} from the middle, enlarged"
-    return join(whole, folded(title, timeline(middle, until - since, basis)))
+    return join(whole, folded(title, timeline(middle, until - since, basis, unit)))
 
 
 def _end(lanes: Lanes) -> float:
