@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Var
 
+from jipu.ir.axes import granularity
 from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Op, Operation
+from jipu.ir.nested import resized, rule_of
+from jipu.ir.ops import Atom, Op, Operation, Region, free_variables, holds
 from jipu.ir.primitives import ELEMENTWISE
+from jipu.ir.signature import CUSTOM_RULES
 
 _SAME_SHAPE = ELEMENTWISE | {"name", "stop_gradient"}
 
@@ -63,6 +67,56 @@ def _window(op: Op, output: Var) -> list[tuple[int, int]] | None:
     number, sizes = op.outputs.index(output), params.get("sizes") or [1] * len(op.outputs)
     window[params["axis"]] = int(sum(sizes[:number])), int(sum(sizes[: number + 1]))
     return window
+
+
+def one_part(
+    wanted: Sequence[tuple[Var, int]],
+    count: int,
+    producers: Mapping[Var, Op],
+    may_read: Callable[[Var, int], bool] = lambda *_: True,
+) -> tuple[Region, list[tuple[Var, int]]]:
+    """Builds code that makes any one of `count` equal parts of each `wanted` array and axis.
+
+    The code goes back through `producers` for as long as they treat all the parts alike, and
+    `may_read` accepts the operands and axes that this would split. Its inputs are that same part of
+    each of the returned sources, and then the values that it reads whole.
+    """
+    share, ops = Fraction(1, count), list[Op]()
+    parts: dict[tuple[Var, int], Var] = {}
+    sources: dict[tuple[Var, int], Var] = {}
+    pending = list(reversed(wanted))
+    while pending:
+        var, axis = key = pending[-1]
+        op = producers.get(var)
+        factor, axes = _passing(op, var, axis, count) if op and key not in parts else (None, {})
+        operands = [(op.inputs[i], own) for i, own in axes.items()] if op else []
+        if key in parts:
+            pending.pop()
+        elif op is None or factor is None or not all(may_read(*each) for each in operands):
+            sources[key] = parts[key] = Slice(var, axis, 0, var.aval.shape[axis] // count).fresh()
+        elif missing := [each for each in operands if each not in parts]:
+            pending += reversed(missing)
+        else:
+            eqn = resized(op.operation.eqn, [factor], share)
+            inputs = (parts[x, axes[i]] if i in axes else x for i, x in enumerate(op.inputs))
+            outputs = tuple(Var(each.aval) for each in eqn.outvars)
+            ops.append(replace(op, operation=Operation(eqn), inputs=(*inputs,), outputs=outputs))
+            parts[key] = outputs[op.outputs.index(var)]
+    results, split = tuple(parts[key] for key in wanted), set(sources.values())
+    whole = (var for var in free_variables(ops) if var not in split)
+    return Region((*sources.values(), *whole), tuple(ops), results), list(sources)
+
+
+def _passing(op: Op, result: Var, axis: int, count: int) -> tuple[int | None, dict[int, int]]:
+    """Returns the factor of that axis if it has `count` parts, and each operand's axis for it."""
+    if holds(op, *(rule.name for rule in CUSTOM_RULES)):  # a copy would see part of the cotangent
+        return None, {}
+    rule = rule_of(op.operation.eqn)
+    factor = rule.results[op.outputs.index(result)][axis]
+    if factor is None or granularity(op.operation.eqn, rule, [factor]) % count:
+        return None, {}
+    axes = {i: own.index(factor) for i, own in enumerate(rule.operands) if factor in own}
+    return (factor, axes) if all(isinstance(op.inputs[i], Var) for i in axes) else (None, {})
 
 
 class _Rule(NamedTuple):

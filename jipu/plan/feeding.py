@@ -21,7 +21,7 @@ from jipu.ir.ops import (
     rewire,
     variables,
 )
-from jipu.ir.slicing import Slice, Slicer
+from jipu.ir.slicing import one_part
 from jipu.plan.pack import before_first_use
 
 
@@ -71,7 +71,6 @@ def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var
     """`loop`, reading the `allowed` arguments where it can. Its fed binders are added to `axes`."""
     operands = dict(zip(loop.binders, loop.inputs, strict=True))
     sliced, ops = set(loop.sliced), list(loop.ops)
-    slicer = Slicer(makers, _keeps_rows)
     leaving = {*variables(loop.roots), *loop.parameters}
     for binder in (binder for binder in loop.binders if binder in loop.sliced):
         if not isinstance(batch := operands[binder], Var):
@@ -82,11 +81,10 @@ def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var
             continue
         if binder in leaving or batch.aval.shape[axis] % loop.micro_batches:
             continue
-        part = Slice(batch, axis, 0, batch.aval.shape[axis] // loop.micro_batches)
-        sources: dict[Slice, Var] = {}
-        making: list[Op] = []
-        value = slicer.make(part, lambda p, own=sources: own.setdefault(p, p.fresh()), making)  # type: ignore[misc]
-        if not making or not sources or any(p.whole not in allowed for p in sources):
+        region, wholes = one_part([(batch, axis)], loop.micro_batches, makers)
+        making, (value,) = list(region.ops), region.outputs
+        sources = dict(zip(wholes, region.inputs, strict=False))
+        if not making or not sources or any(whole not in allowed for whole, _ in sources):
             continue
         if value.aval.shape != binder.aval.shape:
             shaping, (value,) = emit(_reshaped, (value,), (binder.aval.shape,), origin=loop.origin)
@@ -98,18 +96,13 @@ def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var
         ops = before_first_use(ops, {binder: making})
         del operands[binder]
         operands |= {inner: outer for outer, inner in extras.items()}
-        operands |= {inner: source.whole for source, inner in sources.items()}
-        axes |= {inner: source.axis for source, inner in sources.items()}
+        operands |= {inner: whole for (whole, _), inner in sources.items()}
+        axes |= {inner: along for (_, along), inner in sources.items()}
         sliced = sliced.union(sources.values()) - {binder}
     inputs: tuple[Atom, ...] = tuple(operands.values())
     return replace(
         loop, inputs=inputs, binders=tuple(operands), sliced=frozenset(sliced), ops=tuple(ops)
     )
-
-
-def _keeps_rows(part: Slice, source: Slice) -> bool:
-    length, other = (each.whole.aval.shape[each.axis] for each in (part, source))
-    return part[2:] == source[2:] and length == other
 
 
 def _before_cutting(batch: Var, binder: Var, makers: Mapping[Var, Op]) -> tuple[Var, int]:

@@ -37,7 +37,7 @@ from jipu.ir.ops import (
     substitute,
 )
 from jipu.ir.primitives import VIEWS
-from jipu.ir.slicing import Slice, Slicer
+from jipu.ir.slicing import one_part
 from jipu.options import Options, Recompute, recompute_for
 from jipu.passes.differentiate.pieces import AS_WRITTEN, is_checkpoint, policy_for
 
@@ -47,6 +47,7 @@ _REMAT = primitives.remat_p.name
 def prepare_scans(loop: Loop, options: Options) -> Loop:
     """The partitioned `loop`, with the bodies of its scans as they are to be differentiated."""
     scans = [op for op in loop.ops if op.primitive is primitives.scan_p and not op.effects]
+    scans = [op for op in scans if op.params["length"]]
     if not scans:
         return loop
     fixed = {*loop.binders, *(v for op in loop.ops for v in op.outputs)}
@@ -99,19 +100,14 @@ def _prepared(scan: Op, mode: Recompute | None, fixed: set[Var], makers: dict[Va
 
 
 def _one_layer(xs: Sequence[Atom], makers: dict[Var, Op]) -> tuple[Region, list[Var]]:
-    """Code that makes one entry of each of `xs`, from entries of the stacks and other values."""
+    """Returns code that makes any one entry of each of `xs`, and the stacks that it reads."""
+    length = xs[0].aval.shape[0] if xs else 1
 
-    def keeps_layers(part: Slice, source: Slice) -> bool:
-        return source[1:] == part[1:] and source.whole.aval.shape[0] == part.whole.aval.shape[0]
+    def has_layers_first(stack: Var, axis: int) -> bool:
+        return axis == 0 and stack.aval.shape[0] == length
 
-    entries: dict[Var, Var] = {}
-    slicer, ops = Slicer(makers, keeps_layers), []  # type: ignore[var-annotated]
-    outputs = [
-        slicer.make(Slice(x, 0, 0, 1), lambda p: entries.setdefault(p.whole, p.fresh()), ops)
-        for x in xs
-    ]
-    extras = [var for var in free_variables(ops, outputs) if var not in entries.values()]
-    return Region((*entries.values(), *extras), tuple(ops), tuple(outputs)), list(entries)
+    region, stacks = one_part([(x, 0) for x in xs], length, makers, has_layers_first)
+    return region, [stack for stack, _ in stacks]
 
 
 @functools.lru_cache(maxsize=64)
