@@ -30,6 +30,7 @@ MOST_IPUS = 1 << 12  # in one replica
 MOST_STAGES = 1 << 20
 MOST_PARTS = 1 << 12  # of one scan
 MOST_REPLICAS = 1 << 16
+MOST_UNROLLED_OPS = 1 << 16  # that one scan becomes
 
 
 class _Default(str):

@@ -106,7 +106,7 @@ class _Traced:
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
     idle: dict[int, int]  # see `idle_arguments`
-    plans: dict[Any, Planned]  # by the IPUs that those arguments are on, and all the specs
+    plans: dict[Any, Planned]  # by the IPUs that those arguments are on, the specs and memory kinds
 
 
 class Jitted(Staged):
@@ -215,13 +215,17 @@ class Jitted(Staged):
         options, step = traced.options, traced.step
         homes = tuple(_home_of(leaves[i], options) for i in traced.idle.values())
         specs = meshes.inner_specs(shardings, options.mesh) if options.mesh else ()
+        hosted = meshes.in_host_memory(leaves)
         with self._lock:
-            if (planned := traced.plans.get((homes, specs))) is None:
+            if (planned := traced.plans.get((homes, specs, hosted))) is None:
                 _check_specs(step.names, traced.signature.types, shardings, options)
                 # The first call's state may lack the specs that it comes back with.
                 settled = meshes.with_state_like_weights(step, specs)
-                planned = traced.plans.get((homes, settled)) or self._plan(traced, homes, settled)
-                traced.plans[homes, specs] = traced.plans[homes, settled] = planned
+                # Likewise, what the step offloads may be in host memory only from the second call.
+                alike = (p for key, p in traced.plans.items() if key[:2] == (homes, settled))
+                planned = next((p for p in alike if p.takes(hosted)), None)
+                planned = planned or self._plan(traced, homes, settled, hosted)
+                traced.plans[homes, specs, hosted] = traced.plans[homes, settled, hosted] = planned
         return planned, leaves
 
     def _traced(
@@ -275,10 +279,14 @@ class Jitted(Staged):
         return _Traced(step, options, signature, donated, shardings, idle, {})
 
     def _plan(
-        self, traced: _Traced, homes: Sequence[tuple[int, ...]], specs: Sequence[Spec]
+        self,
+        traced: _Traced,
+        homes: Sequence[tuple[int, ...]],
+        specs: Sequence[Spec],
+        hosted: frozenset[int],
     ) -> Planned:
         options, donated, shardings = traced.options, traced.donated, traced.out_shardings
-        step = _with_specs(traced, specs)
+        step = replace(_with_specs(traced, specs), hosted=hosted)
         result_ipus = _ipus_of(shardings or (), step, options)
         staying = dict(zip(traced.idle, homes, strict=True))
         with step.settings.applied(), tracing_on(options.mesh):
@@ -301,7 +309,7 @@ class Jitted(Staged):
                 )
         name = _name_of(self._function)
         shardings = shardings and [x if isinstance(x, Sharding) else None for x in shardings]
-        return Planned(name, decision, traced.signature, donated, shardings, step.settings)
+        return Planned(name, decision, traced.signature, donated, shardings, step.settings, hosted)
 
     def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:
         moving, keywords = tree.unflatten(range(tree.num_leaves))

@@ -18,6 +18,7 @@ from jipu.frontend.arguments import leaf_names, spread_prefix
 from jipu.frontend.step import Step
 from jipu.mesh.grid import (
     Spec,
+    check_reduced,
     grid_of,
     inner_axes,
     names_in,
@@ -97,11 +98,17 @@ def _partition_of(sharding: Any) -> PartitionSpec:
     return sharding if is_bare else getattr(sharding, "spec", PartitionSpec())
 
 
+def in_host_memory(leaves: Sequence[Any]) -> frozenset[int]:
+    """Returns the positions of the arrays that are in pinned host memory."""
+    kinds = (getattr(getattr(leaf, "sharding", None), "memory_kind", None) for leaf in leaves)
+    return frozenset(i for i, kind in enumerate(kinds) if kind == "pinned_host")
+
+
 def check_divides(
     name: str, shape: tuple[int, ...], sharding: Any, mesh: Mesh | AbstractMesh
 ) -> None:
     """An axis that only the sharding's own mesh has is no fault: the array is simply moved."""
-    partition = _partition_of(sharding)
+    partition = check_reduced(_partition_of(sharding))
     named = [axis for entry in partition for axis in names_in(entry)]
     for axis in named if partition is sharding else ():
         if axis not in mesh.shape or named.count(axis) > 1:

@@ -32,6 +32,13 @@ class Planned:
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
     settings: Settings
+    hosted: frozenset[int]  # the arguments that were in host memory when it was planned
+
+    def takes(self, hosted: frozenset[int]) -> bool:
+        """Returns whether this is also the plan for a call with those arguments in host memory."""
+        arguments = self.decision.plan.arguments
+        is_offloaded = all(arguments[i].placement.memory == "host" for i in hosted)
+        return is_offloaded and self.hosted <= hosted
 
     @functools.cached_property
     def report(self) -> Report:

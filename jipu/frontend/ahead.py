@@ -17,8 +17,10 @@ from jax.extend.core import Var, primitives
 from jax.interpreters import partial_eval
 
 from jipu import compat
+from jipu.frontend.recording import forward_pass
+from jipu.frontend.rules import has_custom_rule
 from jipu.frontend.stacked_state import split_state
-from jipu.ir.convert import as_function, identity_op, struct, with_type
+from jipu.ir.convert import identity_op, struct, to_jaxpr, with_type
 from jipu.ir.ops import (
     Atom,
     Loop,
@@ -119,7 +121,10 @@ def _groups(loop: Loop) -> list[list[Var]]:
 
 def _scan_op(body: Region, carried: int, operands: Sequence[Atom], loop: Loop) -> Op:
     """Runs `body` once for each micro-batch. Its first results replace its last inputs."""
-    function, fixed = as_function(body), len(body.inputs) - carried
+    code, fixed = to_jaxpr(body), len(body.inputs) - carried
+    if any(has_custom_rule(op.operation.eqn) for op in body.ops):
+        code = forward_pass(code, [var in loop.parameters for var in body.inputs])
+    function = core.jaxpr_as_fun(code)
 
     def ahead(*args: jax.Array) -> list[jax.Array]:
         def trip(state: list[jax.Array], _: None) -> tuple[list[Any], list[Any]]:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jipu import compat
 from jipu.errors import refusal
 from jipu.frontend.arguments import describe, is_array, leaf_spans, spread_prefix
-from jipu.mesh.grid import names_in, parts_in
+from jipu.mesh.grid import check_reduced, names_in, parts_in
 
 PASS_THE_MASK = "Pass its .filled(0), and its .mask as another argument."
 _PASS_WHOLE = "pass it whole with None in in_axes"
@@ -78,7 +78,7 @@ def join_parts(stacked: jax.Array, axis: int) -> jax.Array:
 def _in_parts(leaf: Any, parts: tuple[int, ...], axis: int, name: str) -> PartitionSpec | None:
     """If Explicit mesh axes split `leaf`, they split each micro-batch alike."""
     sharding = jax.typeof(leaf).sharding
-    if not any(spec := sharding.spec):
+    if not any(spec := check_reduced(sharding.spec)):
         return None
     if parts[axis + 1] % (shards := parts_in(names_in(spec[axis]), sharding.mesh.shape)):
         raise refusal(

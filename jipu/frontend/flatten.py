@@ -26,7 +26,7 @@ from jipu.frontend.nested import established_form, hidden_code
 from jipu.frontend.numbering import Numbering, check_marked
 from jipu.frontend.rolling import Obstacle, cannot_roll, flows_back, obstacle_of
 from jipu.frontend.rules import is_custom_rule, rule_traces
-from jipu.frontend.unsupported import cannot_split, check_supported
+from jipu.frontend.unsupported import cannot_split, check_supported, check_unrollable
 from jipu.ir.convert import called_jaxpr, is_library_call, struct
 from jipu.ir.ops import (
     FIRST_STAGE,
@@ -172,7 +172,7 @@ class _Walker:
             has_loop = any(isinstance(node, Loop) for node in inside)
             if eqn.params.get("length") != 0 and (len(stages) > 1 or has_loop):
                 self.numbering.position = before
-                if (results := self._open(eqn, args, context, origin, nodes, stages)) is not None:
+                if (results := self._open(eqn, args, context, origin, nodes, inside)) is not None:
                     return results
                 if len(stages) > 1:
                     raise cannot_split(eqn, stages, origin)
@@ -229,17 +229,21 @@ class _Walker:
         context: _Context,
         origin: Origin,
         nodes: list[Node],
-        stages: set[Stage],
+        inside: Sequence[Node],
     ) -> Sequence[Atom] | None:
         """Replaces a checkpoint or a loop by its contents. Returns None for anything else."""
         if eqn.primitive is primitives.remat_p:
             return self._inline(inner_code(eqn)[0], args, context, nodes)
+        stages, size = _stages(inside), len(inside)
         is_while = eqn.primitive is primitives.while_p and len(stages) > 1
         if is_while and context.obstacle:
             raise cannot_roll(eqn, stages, context.obstacle, origin)
         if not is_while and eqn.primitive is not primitives.scan_p:
             return None
         if not is_while and context.in_loop and self._unrolls(eqn, context, origin):
+            why = "it spans stages inside a micro-batch"
+            fix = "Keep it inside one stage, or for stacked layers put jipu.stages around it."
+            check_unrollable(eqn.params["length"], size, why, fix, origin)
             return self._inline(_rewritten(scans.unrolled, eqn, args), args, context, nodes)
         form = whiles if is_while else scans
         before = self.numbering.position

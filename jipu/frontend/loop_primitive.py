@@ -36,6 +36,7 @@ from jipu.frontend.effects import DRAWS, all_effects
 from jipu.frontend.rules import record_rules, trace_derivative
 from jipu.frontend.settings import Settings, current_settings
 from jipu.ir.convert import struct
+from jipu.mesh.grid import check_reduced
 
 
 def sum_dtype(dtype: Any) -> Any:
@@ -51,7 +52,7 @@ def collected_aval(aval: ShapedArray, collect: str, count: int) -> ShapedArray:
     """The type that `count` values of type `aval` are collected in."""
     shape = (count, *aval.shape) if collect == "stack" else aval.shape
     dtype = sum_dtype(aval.dtype) if collect in ("sum", "max") else aval.dtype
-    if not any(spec := aval.sharding.spec):
+    if not any(spec := check_reduced(aval.sharding.spec)):
         return ShapedArray(shape, dtype)
     spec = PartitionSpec(*[None] * (len(shape) - aval.ndim), *spec)
     return ShapedArray(shape, dtype, sharding=aval.sharding.update(spec=spec))
@@ -266,8 +267,9 @@ def bind_loop(
     settings = current_settings()
     if needs_x64(lifted):
         settings = settings.but(jax_enable_x64=True)
+    wrt = tuple(shift + i for i in wrt)
     with settings.applied():
-        lifted, rules = record_rules(lifted) if wrt else (lifted, [])
+        lifted, rules = record_rules(lifted, wrt) if wrt else (lifted, [])
     return apply(
         *body.consts,
         *operands,
@@ -276,7 +278,7 @@ def bind_loop(
         rule_effects=all_effects(rules),
         micro_batches=micro_batches,
         sliced=(False,) * shift + tuple(sliced),
-        wrt=tuple(shift + i for i in wrt),
+        wrt=wrt,
         maxima=tuple(shift + i for i in maxima),
         means=tuple(shift + i for i in means),
         accumulate_dtype=accumulate_dtype,

@@ -25,6 +25,7 @@ from jipu.frontend.gradients import (
 )
 from jipu.frontend.loop_primitive import bind_loop
 from jipu.frontend.outputs import IN_LOOP, Output, describe_outputs
+from jipu.frontend.recording import recording_rules
 from jipu.frontend.state import State
 from jipu.frontend.updates import Updates
 from jipu.ir.convert import entry_struct, struct, with_type
@@ -196,7 +197,8 @@ class _Call:
         args = self._structure.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))
         self._updates = Updates()
         self._updates.watch(args, self._names)
-        result = loop.function(*args, **self._kwargs)
+        with recording_rules(given[i] for i in self._params):
+            result = loop.function(*args, **self._kwargs)
         self._updates.note(result)
         state: list[Any] = []
         if loop.carry is not None:

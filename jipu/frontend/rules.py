@@ -1,4 +1,4 @@
-"""Custom derivatives, whose rules JAX runs only after the forward trace has ended."""
+"""Finds the custom derivatives in a loss, and traces their rules to learn of their effects."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jax.extend import core, linear_util
+from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jipu import compat
-from jipu.errors import is_machinery, refusal
-from jipu.frontend.arguments import is_array
-from jipu.frontend.nested import map_code
+from jipu.errors import refusal
+from jipu.frontend.recording import Replaying, users_rules
 from jipu.ir.convert import struct
 from jipu.ir.ops import Origin, nested_eqns
 from jipu.ir.signature import CUSTOM_RULES
@@ -32,51 +29,44 @@ def has_custom_rule(eqn: JaxprEqn) -> bool:
 
 
 def has_backward_rule(eqn: JaxprEqn) -> bool:
-    """Whether it has a `custom_vjp`, whose gradients need not be linear in its cotangents."""
+    """Returns whether `eqn` has a `custom_vjp`, whose gradients need not be linear."""
     rules = filter(is_custom_rule, nested_eqns(eqn))
     return any(rule.primitive is not core.primitives.custom_jvp_call_p for rule in rules)
 
 
-def record_rules(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Jaxpr]]:
-    """`jaxpr` with its rules traced now, as `jax.grad` would trace them; and those traces.
+def record_rules(jaxpr: Jaxpr, wrt: Sequence[int]) -> tuple[Jaxpr, list[Jaxpr]]:
+    """Returns the loss `jaxpr` with rules that replay what they do now, and traces of those rules.
 
-    Later, a `with` block may have ended, or a variable that a rule reads may have changed.
+    `recording_rules` has already traced the forward rules. The backward ones are due now.
     """
-    done: dict[int, Jaxpr] = {}
-    traces: list[Jaxpr] = []
+    jaxpr = Replaying().jaxpr(jaxpr)
+    rules = users_rules(jaxpr.eqns)
+    distinct = {id(rule): rule for rule in rules}.values()
+    traces = [trace for rule in distinct for trace in rule_traces(rule)]
+    # Only the derivative of the whole loss tells which cotangents are zero.
+    if any(rule.params["symbolic_zeros"] for rule in rules):
 
-    def equation(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive not in CUSTOM_RULES:
-            return map_code(eqn, recorded)
-        # A rule that is told of zeros has a trace for each pattern of them, which is not known yet.
-        if eqn.params["symbolic_zeros"] or _is_jaxs_own(eqn):
-            return eqn
-        pinned = _pinned(eqn)
-        with contextlib.suppress(Exception):  # if the rule is needed, it will raise again
-            traces.append(_trace_rule(pinned))
-            return pinned
-        return eqn
+        def loss(*args: Any) -> Any:
+            return core.jaxpr_as_fun(jaxpr)(*args)[0]
 
-    def recorded(code: Jaxpr) -> Jaxpr:
-        if id(code) not in done:
-            eqns = list(map(equation, code.eqns))
-            is_same = all(new is old for new, old in zip(eqns, code.eqns, strict=True))
-            done[id(code)] = code if is_same else compat.with_code(code, eqns=eqns)
-        return done[id(code)]
-
-    return recorded(jaxpr), traces
+        with contextlib.suppress(Exception):  # the loop's own derivative will raise it again
+            traces.append(jax.make_jaxpr(jax.grad(loss, wrt))(*map(struct, jaxpr.in_avals)))
+    return jaxpr, traces
 
 
 def rule_traces(eqn: JaxprEqn) -> list[Jaxpr]:
-    """Both passes of each custom derivative in `eqn`."""
-    alone = compat.make_jaxpr([], [eqn], [])
-    return record_rules(alone)[1]
+    """Returns both passes of each of the user's rules in `eqn` that is not told of zeros."""
+    traces = []
+    for rule in (rule for rule in users_rules([eqn]) if not rule.params["symbolic_zeros"]):
+        with contextlib.suppress(Exception):  # if the rule is needed, it will raise again
+            traces.append(_trace_rule(rule))
+    return traces
 
 
 def trace_derivative(
     function: Callable[..., Any], args: Sequence[Any], eqns: Iterable[JaxprEqn]
 ) -> Jaxpr:
-    """The jaxpr of `function`, which differentiates `eqns` and closes over no traced value."""
+    """Returns the jaxpr of `function`, which differentiates `eqns`, or refuses a leaking rule."""
     if (jaxpr := _without_leak(lambda: jax.make_jaxpr(function)(*args))) is not None:
         return jaxpr
     rules = (rule for eqn in eqns for rule in nested_eqns(eqn) if rule.primitive in CUSTOM_RULES)
@@ -113,58 +103,3 @@ def _trace_rule(eqn: JaxprEqn) -> Jaxpr:
         return pull_back(results)
 
     return jax.make_jaxpr(both_passes)(*(struct(var.aval) for var in inputs))
-
-
-def _is_jaxs_own(eqn: JaxprEqn) -> bool:
-    """Its rules read nothing but JAX's settings, which the loop keeps."""
-    rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
-    return is_machinery(rule.debug_info.func_filename or "")
-
-
-def _pinned(eqn: JaxprEqn) -> JaxprEqn:
-    """`eqn` with rules that repeat their first trace. JAX does that itself for a `custom_jvp`."""
-    if "bwd" not in eqn.params:
-        return eqn
-    forward, backward = eqn.params["fwd_jaxpr_thunk"], eqn.params["bwd"]
-    first: list[Any] = []
-
-    def same_forward(*perturbed: bool) -> Any:
-        if not first:
-            first.append(perturbed)
-        # JAX remembers that trace, and on each call puts back the structure of its residuals.
-        return forward.call_wrapped(*first[0])
-
-    rules = {
-        "fwd_jaxpr_thunk": linear_util.wrap_init(same_forward, debug_info=forward.debug_info),
-        "bwd": linear_util.wrap_init(
-            _traced_once(backward.call_wrapped), debug_info=backward.debug_info
-        ),
-    }
-    return eqn.replace(params={**eqn.params, **rules})
-
-
-def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` of arrays, run once for each set of types. Its results may hold other leaves."""
-    traces: dict[Any, tuple[Jaxpr, list[Any]]] = {}
-
-    def replay(*given: Any) -> Any:
-        args = [_zeros(x.aval) if isinstance(x, SymbolicZero) else x for x in given]
-        key = tuple((aval.shape, aval.dtype) for aval in map(jax.typeof, args))
-        if key not in traces:
-            layout: list[Any] = []
-
-            def arrays(*values: Any) -> list[Any]:
-                leaves, tree = jax.tree.flatten(function(*values))
-                layout.extend((tree, [None if is_array(x) else x for x in leaves]))
-                return list(filter(is_array, leaves))
-
-            traces[key] = jax.make_jaxpr(arrays)(*args), layout
-        jaxpr, (tree, others) = traces[key]
-        results = iter(core.jaxpr_as_fun(jaxpr)(*args))
-        return tree.unflatten([next(results) if x is None else x for x in others])
-
-    return replay
-
-
-def _zeros(aval: Any) -> Any:
-    return (np if aval.dtype == jax.dtypes.float0 else jnp).zeros(aval.shape, aval.dtype)

@@ -36,6 +36,7 @@ class Step:
     # How arguments are split within a stage, and how results are to be split; both by position.
     in_specs: Mapping[int, Spec] = field(default_factory=dict)
     out_specs: Mapping[int, Spec] = field(default_factory=dict)
+    hosted: frozenset[int] = frozenset()  # the arguments that arrive in host memory, and stay there
 
     @property
     def arguments(self) -> tuple[Var, ...]:

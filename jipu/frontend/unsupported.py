@@ -9,8 +9,8 @@ from jipu.errors import Error, refusal
 from jipu.frontend.loop_primitive import loop_p
 from jipu.frontend.rules import is_custom_rule
 from jipu.ir.ops import Origin, Stage, nested_eqns
-from jipu.mesh.grid import names_in
-from jipu.options import REPLICA_AXIS, STAGE_AXIS
+from jipu.mesh.grid import check_reduced, names_in
+from jipu.options import MOST_UNROLLED_OPS, REPLICA_AXIS, STAGE_AXIS
 
 
 def cannot_split(eqn: JaxprEqn, stages: set[Stage], origin: Origin) -> Error:
@@ -29,7 +29,19 @@ def cannot_split(eqn: JaxprEqn, stages: set[Stage], origin: Origin) -> Error:
     )
 
 
+def check_unrollable(length: int, ops: int, why: str, fix: str, origin: Origin) -> None:
+    """Refuses to unroll a scan of `length` iterations of `ops` ops if planning would take hours."""
+    if length * ops > MOST_UNROLLED_OPS:
+        raise refusal(
+            f"A scan of {length:,} iterations must be unrolled, since {why}. That makes "
+            f"{length * ops:,} ops, and jipu's limit is {MOST_UNROLLED_OPS:,}.",
+            fix,
+            origin.source,
+        )
+
+
 def check_supported(eqn: JaxprEqn, origin: Origin) -> None:
+    """Refuses an equation that no stage could run."""
     if eqn.primitive.name in ("shard_map", "sharding_constraint", "reshard"):
         _check_sharding(eqn, origin)
     if any(not isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
@@ -38,6 +50,8 @@ def check_supported(eqn: JaxprEqn, origin: Origin) -> None:
             "Pass arrays in and return their new values.",
             origin.source,
         )
+    for var in eqn.outvars:
+        check_reduced(var.aval.sharding.spec, origin)
 
 
 def _check_sharding(eqn: JaxprEqn, origin: Origin) -> None:
@@ -53,6 +67,8 @@ def _check_sharding(eqn: JaxprEqn, origin: Origin) -> None:
             origin.source,
         )
     specs = (sharding.spec,) if sharding else (*params["in_specs"], *params["out_specs"])
+    for spec in specs:
+        check_reduced(spec, origin)
     named = {axis for spec in specs for entry in spec for axis in names_in(entry)}
     for inner in nested_eqns(eqn):
         named.update(names_in(inner.params.get("axis_name", inner.params.get("axes"))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 from jipu import compat
 from jipu.errors import refusal
 from jipu.frontend.arguments import is_array
+from jipu.frontend.recording import forward_pass, has_tangent, is_users_rule
 from jipu.ir.cost import is_contraction
 from jipu.ir.ops import Atom, nested_eqns, variables
 
@@ -100,8 +102,10 @@ def _unchanged(eqn: JaxprEqn) -> set[tuple[int, int]]:
     name = eqn.primitive.name
     if name not in (*_CALLS, "scan", "cond"):
         return set()
-    pairs = []
-    for body in compat.inner_jaxprs(eqn.params):
+    pairs, bodies = [], list(compat.inner_jaxprs(eqn.params))
+    if is_users_rule(eqn):  # a rule may change what its function hands on
+        bodies += _forward_rule(eqn)
+    for body in bodies:
         skipped = len(eqn.invars) - len(body.jaxpr.invars)  # a cond's index
         positions = {var: skipped + i for i, var in enumerate(body.jaxpr.invars)}
         sources = passed_through(body)
@@ -116,6 +120,17 @@ def _unchanged(eqn: JaxprEqn) -> set[tuple[int, int]]:
         for o, i in common
         if (i == constants + o if o < carried else i >= constants + carried)
     }
+
+
+def _forward_rule(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Returns what a custom derivative runs in its function's place, if it can be traced."""
+    inputs = [Var(atom.aval) for atom in eqn.invars]
+    alone = compat.make_jaxpr(inputs, [eqn.replace(invars=inputs)], eqn.outvars)
+    closed_over = eqn.params["num_consts"]
+    perturbed = [i >= closed_over and has_tangent(var.aval) for i, var in enumerate(inputs)]
+    with contextlib.suppress(Exception):  # if the rule is needed, it will raise again
+        return [forward_pass(alone, perturbed)]
+    return []
 
 
 def _is_returned(value: Atom, jaxpr: Jaxpr) -> bool:

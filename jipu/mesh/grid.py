@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
+from jipu.errors import refusal
+from jipu.ir.ops import Origin
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 
 # For each of an array's first axes, the mesh axes that split it. Along the others it is copied.
@@ -90,8 +92,21 @@ def names_in(entry: Any) -> tuple[str, ...]:
     return entry if isinstance(entry, tuple) else (entry,)
 
 
+def check_reduced(partition: Any, origin: Origin | None = None) -> Any:
+    """Returns `partition`, unless it puts off a sum over shards, which a `Spec` cannot express."""
+    if isinstance(partition, PartitionSpec) and (partition.unreduced or partition.reduced):
+        raise refusal(
+            f"jipu does not support unreduced or reduced mesh axes, as in {partition}.",
+            "Leave them out. jipu itself puts off a gradient's sum over a data axis until the end "
+            "of the step.",
+            origin.source if origin else None,
+        )
+    return partition
+
+
 def spec_of(partition: Any, axes: Collection[str]) -> Spec:
-    """A `PartitionSpec` or a `Spec`, with only these `axes`."""
+    """Returns a `PartitionSpec` or a `Spec` with only these `axes`."""
+    check_reduced(partition)
     return trimmed([tuple(name for name in names_in(entry) if name in axes) for entry in partition])
 
 

@@ -54,6 +54,8 @@ def argument_labels(
         label = labels[step.arguments[argument]]
         if isinstance(result := step.region.outputs[position], Var) and label.role != "input":
             labels.setdefault(result, label)
+    for var in (step.arguments[position] for position in step.hosted):
+        labels[var] = replace(labels[var], memory="host")
     return labels
 
 

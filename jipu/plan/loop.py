@@ -124,7 +124,8 @@ def _share_out(
     scattered, ops = {}, []
     for binder in loop.binders if replicas > 1 else ():
         if binder in loop.sliced and binder not in fed:
-            stage = next(op.stage for op in loop.ops if any(x is binder for x in op.inputs))
+            readers = (op.stage for op in loop.ops if any(x is binder for x in op.inputs))
+            stage = next(readers, FIRST_STAGE)  # unrolling a scan may leave an operand unread
             shape = (loop.micro_batches // replicas, replicas, *binder.aval.shape)
             dealing, (dealt,) = emit(
                 _deal, (operands[binder],), (shape,), origin=loop.origin, stage=stage

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import Var, primitives
 
 from jipu import compat
+from jipu.frontend.unsupported import check_unrollable
 from jipu.ir.convert import emit, from_jaxpr, identity_op
 from jipu.ir.ops import (
     Atom,
@@ -91,6 +92,8 @@ def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> li
         return value
 
     body, trips = from_jaxpr(scan.params["jaxpr"]), range(scan.params["length"])
+    fix = "Leave offload_weights off, or use fewer and larger layers."
+    check_unrollable(len(trips), len(body.ops), "its layers are offloaded", fix, scan.origin)
     carry, ys = scan.inputs[constants:][:carried], {}
     for trip in reversed(trips) if scan.params["reverse"] else trips:
         parts = (slicer.make(Slice(x, 0, trip, trip + 1), source, ops, **fields) for x in xs)

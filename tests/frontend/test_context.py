@@ -53,6 +53,77 @@ def test_a_rule_sees_a_python_variable_as_it_was():
     assert_close(jipu.jit(step)(W[0], X), [X.sum(0) / 2, 2 * X.sum(0)])
 
 
+def scaling(kind, read):
+    """The identity, with a gradient that is scaled by what `read` gives in its forward rule."""
+    if kind == "custom_gradient":
+        return jax.custom_gradient(lambda h: (h, lambda g, gain=read(): g * gain))  # noqa: B008
+    f, is_symbolic = (jax.custom_vjp if "vjp" in kind else jax.custom_jvp)(lambda h: h), "0" in kind
+    if kind == "defjvps":
+        f.defjvps(lambda t, *_: t * read())
+    elif "jvp" in kind:
+        f.defjvp(lambda x, t: (x[0], t[0] * read()), symbolic_zeros=is_symbolic)
+    else:
+        forward = lambda h: (h.value if is_symbolic else h, read())  # noqa: E731
+        f.defvjp(forward, lambda gain, g: (g * gain,), symbolic_zeros=is_symbolic)
+    return f
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, in_a_scan, jax.vmap])
+@pytest.mark.parametrize("kind", ["jvp", "jvp 0", "vjp", "vjp 0", "defjvps", "custom_gradient"])
+def test_a_rule_sees_a_loop_variable_as_under_jax_grad(kind, wrap):
+    def loss(ws, x):
+        for depth, w in enumerate(ws):
+            with jipu.stage(depth):
+                x = wrap(scaling(kind, lambda: depth + 2.0))(x * w)  # noqa: B023
+        return x.mean()
+
+    gradients, _ = check(jipu.grad(loss, micro_batches=2), [1.0, 1.0], jnp.ones(4))
+    assert_close(gradients, [jnp.float32(2 * 3), jnp.float32(3)])
+
+
+def test_a_rule_is_told_of_zeros_as_under_jax_grad():
+    def backward(is_perturbed, cotangents):
+        is_zero = [isinstance(g, jax.custom_derivatives.SymbolicZero) for g in cotangents]
+        assert (is_perturbed, is_zero) == ({"w": None}, [False, True])
+        return cotangents[0] * GAIN.value, None
+
+    def forward(w, x):
+        seen = dict.fromkeys(["w"] * w.perturbed + ["x"] * x.perturbed)
+        return (w.value, w.value * x.value), seen
+
+    pair = jax.custom_vjp(lambda w, x: (w, w * x))
+    pair.defvjp(forward, backward, symbolic_zeros=True)
+
+    def step(w, x):
+        with GAIN(4.0):
+            return jipu.grad(lambda w, x: pair(w, x.sum())[0], micro_batches=2)(w, x)
+
+    assert check(step, 1.0, X)[0] == 4
+
+
+def test_a_rule_gets_real_zeros_for_a_tangent_that_turns_out_to_be_zero():
+    def loss(w, x):
+        for gain in (2.0, 3.0):
+            f = jax.custom_jvp(jnp.multiply)
+            rule = lambda x, t: (x[0] * x[1], t[0] * gain)  # noqa: B023, E731
+            f.defjvp(rule, symbolic_zeros=True)
+            x = f(x * w, jnp.floor(w))
+        return x.mean()
+
+    assert check(jipu.grad(loss, micro_batches=2), 1.0, jnp.ones(4))[0] == 9
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("hands_on", [False, True])
+def test_state_comes_from_the_forward_rule(hands_on, replicas):
+    update = jax.custom_vjp(lambda state, w: state if hands_on else state + 0 * w)
+    update.defvjp(lambda state, w: (state + w, None), lambda *_: (None, None))
+    loss = lambda w, state, x: (update(state, w), (x * w).mean())  # noqa: E731
+    gradient = jipu.grad(loss, micro_batches=2, carry=1)
+
+    assert check(gradient, jnp.float32(3), jnp.float32(0), X, replicas=replicas)[0][0] == 6
+
+
 @pytest.mark.parametrize("constant", [np.full(4, 2, np.float32), np.array(2, np.float32)])
 @pytest.mark.parametrize("wrap", [lambda f: f, in_a_scan])
 def test_a_file_holds_the_constants_that_were_compiled(constant, wrap, tmp_path):

@@ -134,3 +134,42 @@ def test_bad_input_is_refused_before_anything_is_donated(case):
         step(params, models.OPTIMIZER.init(params), models.tokens())
     assert "tests/mesh/" in str(caught.value).replace("\\", "/")
     assert not any(w.is_deleted() for w in params.values())
+
+
+@pytest.mark.parametrize("recompute", ["elementwise", "stage", "none"])
+@pytest.mark.parametrize("outer", ["Explicit", "Auto"])
+def test_a_layer_may_change_the_types_of_the_axes(outer, recompute):
+    mesh = jax.make_mesh((2, 2), ("stage", "data"), (getattr(jax.sharding.AxisType, outer),) * 2)
+
+    def layer(h, w):
+        plain = lambda h, w: jnp.tanh(h @ w.T) * jax.nn.silu(h @ w)  # noqa: E731
+        if outer == "Auto":
+            return jax.sharding.explicit_axes(plain, in_sharding=(P("data"), P()))(h, w), None
+        return jax.sharding.auto_axes(plain, out_sharding=P("data"))(h, w), None
+
+    def loss(params, x):
+        x, _ = jipu.stage(0)(layer)(x, params["tied"])
+        with jipu.stages(range(2)):
+            x, _ = jax.lax.scan(layer, x, params["layers"])
+        return jnp.mean(layer(x, params["tied"])[0])
+
+    with jax.set_mesh(mesh):
+        params = {"tied": normal(0, 4, 4), "layers": normal(1, 4, 4, 4)}
+        x, gradient = jax.device_put(normal(2, 8, 4), P("data")), jipu.grad(loss, micro_batches=2)
+        step = jipu.jit(gradient, jipu.Options(recompute=recompute))
+        assert_close(step(params, x), jax.jit(jax.grad(loss))(params, x))
+
+
+@pytest.mark.parametrize("where", ["model", "before the loop", "in_shardings", "out_shardings"])
+def test_reduced_axes_are_refused(where):
+    reduced = P(reduced={"data"})
+
+    def step(w, x):
+        inside = lambda w: jax.reshard(w, reduced) if where == "model" else w  # noqa: E731
+        w = jax.reshard(w, reduced) if where == "before the loop" else w
+        return jipu.grad(lambda w, x: (x @ inside(w)).sum(), micro_batches=2)(w, x)
+
+    given = {where: reduced} if "shardings" in where else {}
+    mesh = jax.make_mesh((2, 2), ("stage", "data"), (jax.sharding.AxisType.Explicit,) * 2)
+    with pytest.raises(jipu.Error, match=r"reduced mesh axes.*\n.*test_annotations"):
+        jipu.jit(step, jipu.Options(mesh=mesh), **given).report(normal(0, 4, 4), normal(1, 4, 4))

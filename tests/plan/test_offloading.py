@@ -177,3 +177,53 @@ def test_stashes_wait_in_host_memory():
         most, _, report = most_held(case, schedule="gpipe", **options)
         assert report.memory[0].offloaded >= 5 * 2 * 4 * 16 * 1024
         assert most < kept - 4 * 2 * 4 * 16 * 1024
+
+
+def test_replicas_and_offloaded_layers_with_keys_that_nothing_reads():
+    def loss(ws, x, key):
+        with jipu.stages(range(2)):
+            xs = ws, jax.random.split(key, 4)
+            return jax.lax.scan(lambda h, own: (h @ own[0], None), x, xs)[0].mean()
+
+    args = normal(0, 4, 2, 2), normal(1, 4, 2), jax.random.key(0)
+    step = jipu.jit(
+        jipu.grad(loss, micro_batches=2), jipu.Options(replicas=2, offload_weights=True)
+    )
+    assert_close(step(*args), jax.grad(loss)(*args))
+
+
+@pytest.mark.parametrize("why", ["spans stages", "offloaded"])
+def test_a_scan_that_is_too_long_to_unroll_is_refused(why):
+    def layer(h, w):
+        return jipu.stage(int(why != "offloaded"))(jnp.sin)(jipu.stage(0)(jnp.add)(h, w @ w)), None
+
+    def loss(ws, x):
+        if why == "offloaded":
+            return jax.lax.scan(layer, x, ws)[0].mean()
+        return jax.lax.map(lambda w: layer(x, w)[0], ws).mean()
+
+    step = jipu.jit(jipu.grad(loss, micro_batches=2), jipu.Options(offload_weights=True))
+    with pytest.raises(jipu.Error, match=f"10,000,000 iterations must be unrolled.*{why}"):
+        step.report(jax.ShapeDtypeStruct((10**7, 2, 2), "float32"), jnp.ones((4, 2)))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_arguments_in_host_memory_stay_there(replicas):
+    def loss(ws, x):
+        ws = jax.device_put(ws, jax.memory.Space.Device)
+        return jipu.stage(1)(jnp.dot)(jipu.stage(0)(jnp.dot)(x, ws[0]), ws[1]).mean()
+
+    def train(ws, state, x):
+        state, x = jax.device_put((state, x), jax.memory.Space.Device)
+        state = jax.tree.map(jnp.add, state, jipu.grad(loss, micro_batches=2)(ws, x))
+        return jax.device_put(state, jax.memory.Space.Host)
+
+    args = [normal(0, 4, 4), normal(1, 4, 4)], [normal(2, 4, 4), normal(3, 4, 4)], normal(4, 4, 4)
+    hosted = jax.device_put(args, args[2].sharding.with_memory_kind("pinned_host"))
+    step = jipu.jit(train, jipu.Options(replicas=replicas))
+
+    for given, kind in (hosted, "pinned_host"), (args, "device"):
+        assert {x.memory_kind for x in jax.tree.leaves(step.compile(*given).input_shardings)} == {
+            kind
+        }
+        assert_close(step(*given), jax.jit(train)(*args))

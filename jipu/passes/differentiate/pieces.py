@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import Offloadable
 from jax.extend.core import Primitive, primitives
@@ -19,6 +20,7 @@ from jipu.frontend.checkpoint import CHECKPOINT_NAME
 from jipu.ir.cost import is_contraction
 from jipu.ir.ops import Op
 from jipu.ir.repeats import find_repeats
+from jipu.mesh.grid import tracing_on
 from jipu.options import Recompute
 
 # Layers of at least this many equations become pieces, so that equal ones are traced once.
@@ -80,7 +82,10 @@ def _makes_complex(primitive: Primitive, avals: Sequence[Any], params: Mapping[s
     if "call_jaxpr" in params:  # a custom derivative, which has no rule for its types
         results = [atom.aval for atom in compat.closed(params["call_jaxpr"]).jaxpr.outvars]
     else:
-        results, _ = primitive.abstract_eval(*avals, **params)
+        # Inside `auto_axes`, the operands' types belong to another mesh than the current one.
+        meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
+        with tracing_on(next(meshes, jax.sharding.get_abstract_mesh())):
+            results, _ = primitive.abstract_eval(*avals, **params)
         results = results if primitive.multiple_results else [results]
     return any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in results)
 
