@@ -41,7 +41,7 @@ def xla_peaks(executable: jipu.Executable) -> list[int]:
         analysis = executor.compiled[unit_of(run, lowered)].memory_analysis()
         made = sum(sizes[slot] for slot in run.outputs)
         added[run.task] = made + analysis.temp_size_in_bytes - analysis.alias_size_in_bytes
-    curves = Levels(lowered, sizes, added.__getitem__, frees_arguments=False).curves
+    curves = Levels(lowered, sizes, lambda run: added[run.task], frees_arguments=False).curves
     return [max(moment.bytes for moment in curves[ipu]) for ipu in range(lowered.plan.ipus)]
 
 

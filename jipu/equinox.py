@@ -21,6 +21,7 @@ from jipu.frontend.gradients import loss_and_aux
 from jipu.frontend.looping import MicroBatched
 from jipu.frontend.micro_batches import LEFT_OUT_OF_GRAD
 from jipu.options import Options
+from jipu.run.compile import CompilerOptions
 
 __all__ = ["filter_jit", "filter_value_and_grad"]
 
@@ -29,12 +30,17 @@ _DONATES_FROM = {"none": None, "all": 0, "warn": 0, "all-except-first": 1, "warn
 
 
 def filter_jit(
-    f: Any = None, options: Options | None = None, *, donate: str = "none", **left_out: Any
+    f: Any = None,
+    options: Options | None = None,
+    *,
+    donate: str = "none",
+    compiler_options: CompilerOptions | None = None,
+    **left_out: Any,
 ) -> Any:
     """`eqx.filter_jit`, with each marked stage on its own device. Only arrays are traced.
 
-    `options` are `jipu.jit`'s. `donate` is "none", "all" or "all-except-first". Equinox's "warn"
-    forms donate the same, and the report shows what memory is reused.
+    `options` and `compiler_options` are `jipu.jit`'s. `donate` is "none", "all" or
+    "all-except-first". Equinox's "warn" forms donate the same; the report shows what is reused.
 
     >>> import equinox as eqx
     >>> model = eqx.nn.MLP(2, 3, width_size=4, depth=1, key=jax.random.key(0))
@@ -43,7 +49,9 @@ def filter_jit(
     """
     refuse_keywords("jipu.equinox.filter_jit", left_out, LEFT_OUT_OF_JIT)
     check_choice("donate", donate, _DONATES_FROM)
-    return decorator_or_call(f, options, functools.partial(_Jitted, settings=donate))
+    return decorator_or_call(
+        f, options, functools.partial(_Jitted, settings=(donate, compiler_options))
+    )
 
 
 def filter_value_and_grad(
@@ -117,8 +125,9 @@ def _revealed(tree: Any, reveal: Callable[[_Static], Any] = lambda leaf: leaf.va
 
 
 class _Jitted(Adapter):
-    def __init__(self, function: Callable[..., Any], options: Options, settings: str) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options, settings: Any) -> None:
         super().__init__(function, options, settings)
+        self._donate, self._compiler_options = settings
         self._steps: dict[Selection, Jitted] = {}
 
     def __repr__(self) -> str:
@@ -126,7 +135,7 @@ class _Jitted(Adapter):
 
     def _jitted(self, arguments: Arguments) -> Jitted:
         donated = Selection("donate")
-        if (first := _DONATES_FROM[self._settings]) is not None:
+        if (first := _DONATES_FROM[self._donate]) is not None:
             args, kwargs = arguments
             donated = Selection("donate", tuple(range(first, len(args))), tuple(sorted(kwargs)))
         if donated not in self._steps:
@@ -137,7 +146,15 @@ class _Jitted(Adapter):
                 self._check_hashable(args, kwargs)
                 return _hidden(self._function(*args, **kwargs))
 
-            step = Jitted(on_arrays, self.options, donated, Selection("static"), None)
+            step = Jitted(
+                on_arrays,
+                self.options,
+                donated,
+                Selection("static"),
+                None,
+                None,
+                self._compiler_options,
+            )
             self._steps.setdefault(donated, step)
         return self._steps[donated]
 

@@ -21,6 +21,7 @@ from jipu.frontend.arguments import argument_names, refuse_keywords
 from jipu.frontend.looping import MicroBatched
 from jipu.frontend.micro_batches import LEFT_OUT_OF_GRAD, as_argnums
 from jipu.options import Options
+from jipu.run.compile import CompilerOptions
 
 __all__ = ["jit", "value_and_grad"]
 
@@ -38,6 +39,7 @@ def jit(
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
     in_shardings: Any = None,
+    compiler_options: CompilerOptions | None = None,
     **left_out: Any,
 ) -> Any:
     """`nnx.jit`, with each marked stage on its own device. The arguments are `jipu.jit`'s.
@@ -61,7 +63,7 @@ def jit(
     def make(function: Callable[..., Any], options: Options) -> _Jitted:
         donated = select("donate", function, donate_argnums, donate_argnames)
         static = select("static", function, static_argnums, static_argnames)
-        return _Jitted(function, options, (donated, static, in_shardings))
+        return _Jitted(function, options, (donated, static, in_shardings, compiler_options))
 
     return decorator_or_call(f, options, make)
 
@@ -186,7 +188,7 @@ def _restored(tree: Any, tag: Any, is_inner: bool) -> Any:
 class _Jitted(Adapter):
     def __init__(self, function: Callable[..., Any], options: Options, settings: Any) -> None:
         super().__init__(function, options, settings)
-        donated, self._static, in_shardings = settings
+        donated, self._static, in_shardings, compiler_options = settings
 
         @functools.wraps(function, updated=())
         def on_arrays(*args: Any, **kwargs: Any) -> Any:
@@ -209,7 +211,9 @@ class _Jitted(Adapter):
             return _flattened((objects, result), self)[0]
 
         later = None if in_shardings is None else FoundLater(_by_array, in_shardings, {})
-        self._step = Jitted(on_arrays, options, donated, self._static, None, later)
+        self._step = Jitted(
+            on_arrays, options, donated, self._static, None, later, compiler_options
+        )
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._each_traced(nnx.clone, (args, kwargs))

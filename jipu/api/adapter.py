@@ -14,6 +14,7 @@ from jipu.errors import refusal
 from jipu.frontend.naming import reduce_by_name
 from jipu.options import Options
 from jipu.report.exploration import Exploration
+from jipu.report.programs import MemoryAnalysis, ProgramRecord
 from jipu.report.report import Report
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -72,11 +73,16 @@ class Adapter(Staged, abc.ABC):
         """The step, planned for these arguments' types."""
         lower = self._jitted((args, kwargs)).lower
         lowered = self._with_arrays(lower, (args, kwargs), restore=False)
-        return Lowered(lambda: Compiled(self, lowered.compile()), lambda: lowered.report)
+        return Lowered(lambda more: Compiled(self, lowered.compile(more)), lambda: lowered.report)
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         """Compiles for these arguments' types."""
         return self.lower(*args, **kwargs).compile()
+
+    def cross_compile(self, *args: Any, **kwargs: Any) -> Report:
+        """Compiles for the GPUs of `Options.target` without one, and returns XLA's report."""
+        cross_compile = self._jitted((args, kwargs)).cross_compile
+        return self._with_arrays(cross_compile, (args, kwargs), restore=False)
 
     def __reduce__(self) -> Any:
         return reduce_by_name(self) or (type(self), (self._function, self.options, self._settings))
@@ -96,6 +102,19 @@ class Compiled(ManyPrograms):
     @property
     def report(self) -> Report:
         return self._executable.report
+
+    @property
+    def programs(self) -> tuple[ProgramRecord, ...]:
+        """A record of each XLA program; see `Executable.programs`."""
+        return self._executable.programs
+
+    def as_text(self) -> str:
+        """Returns the optimized HLO of all the programs."""
+        return self._executable.as_text()
+
+    def memory_analysis(self) -> MemoryAnalysis:
+        """Returns the memory of the fullest device."""
+        return self._executable.memory_analysis()
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
         """The report, with the measured timeline of a real call. Nothing is updated."""

@@ -15,14 +15,17 @@ from jipu.api.signature import Signature, check_alive
 from jipu.api.staged import ManyPrograms
 from jipu.api.writing import write_steps
 from jipu.archive import file, trees
+from jipu.cost.compiled import memory_analysis, program_records
 from jipu.cost.notes import shared_devices
 from jipu.frontend.settings import current_settings
 from jipu.ir.convert import struct
 from jipu.mesh.grid import no_mesh_set
 from jipu.plan.types import Plan
 from jipu.report.printable import printable
+from jipu.report.programs import MemoryAnalysis, ProgramRecord
 from jipu.report.report import Report
 from jipu.run.collectives import move
+from jipu.run.compile import CompilerOptions
 from jipu.run.executor import load_plan
 from jipu.run.processes import SpreadExecutor
 
@@ -45,6 +48,7 @@ class Executable(ManyPrograms):
         donated: Collection[int],
         report: Callable[[], Report],
         out_shardings: Sequence[Any] | None = None,
+        compiler_options: CompilerOptions | None = None,
     ) -> None:
         self._name = name
         self._plan = plan
@@ -55,14 +59,35 @@ class Executable(ManyPrograms):
         self._settings = current_settings()
         load = load_plan if jax.process_count() == 1 else SpreadExecutor
         with no_mesh_set():
-            self._executor = load(plan, donated)
+            self._executor = load(plan, donated, compiler_options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._signature.flatten(args, kwargs))
 
     @functools.cached_property
     def report(self) -> Report:
-        return self._report()
+        """The step's report, with its `programs`. Its memory and times are still modelled."""
+        return replace(self._report(), programs=self.programs)
+
+    @functools.cached_property
+    def programs(self) -> tuple[ProgramRecord, ...]:
+        """A record of each XLA program: its text, temporaries and collectives.
+
+        With several processes, each lists the programs that run on its own devices.
+
+        >>> step = jipu.jit(lambda x: jipu.stage(1)(jnp.sin)(2 * x)).compile(jnp.ones(3))
+        >>> [(program.name, program.ipus, program.calls) for program in step.programs]
+        [('stage1_outer', (1,), 1)]
+        """
+        return program_records(self._executor.lowered, self._executor.compiled)
+
+    def as_text(self) -> str:
+        """Returns the optimized HLO of all the programs, one after another."""
+        return "\n".join(program.hlo for program in self.programs)
+
+    def memory_analysis(self) -> MemoryAnalysis:
+        """Returns the memory of the fullest device, from XLA's figures for each program."""
+        return memory_analysis(self._executor.lowered, self._executor.compiled)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
         """The report, with the measured timeline of a real call on these arguments.
@@ -88,7 +113,8 @@ class Executable(ManyPrograms):
     ) -> None:
         """Writes one file, which `jipu.load` and `jipu.Runtime` run without the model's source.
 
-        A file that is already there stays whole until the new one is complete.
+        A file that is already there stays whole until the new one is complete. It holds the
+        programs before compilation, so it does not keep `compiler_options`.
 
         Args:
             path: The file to write.
@@ -107,7 +133,7 @@ class Executable(ManyPrograms):
         result_types = [(result.shape, result.dtype) for result in self._result_structs()]
         types = result_types, [leaf[:2] for leaf in signature.types]
         local = set(shared_devices(plan, jax.device_count()))  # the loading process writes its own
-        notes = tuple(note for note in self.report.notes if note not in local)
+        notes = tuple(note for note in self._report().notes if note not in local)
         saved = file.Saved(
             name=self._name,
             plan=plan,
@@ -116,7 +142,7 @@ class Executable(ManyPrograms):
             names=signature.names,
             donated=self._donated,
             out_shardings=self._out_shardings,
-            report=replace(self.report, notes=notes),
+            report=replace(self._report(), notes=notes),
             platforms=(file.current_platform(),),
             jax_version=jax.__version__,
             settings=self._settings,

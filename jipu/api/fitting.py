@@ -6,9 +6,7 @@ buffers, and from the temporaries that XLA says that each compiled program needs
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +15,13 @@ import jax
 from jipu import machines, probes, targets
 from jipu.api.executable import Executable
 from jipu.cost.advice import out_of_memory_message
+from jipu.cost.compiled import memory_analysis
 from jipu.cost.describe import describe
-from jipu.cost.levels import Levels
 from jipu.errors import OutOfMemoryError
-from jipu.ir.cost import size_bytes
-from jipu.lower.calls import Call, Lowered, distinct_calls
-from jipu.lower.liveness import shard_bases
+from jipu.lower.calls import Lowered
 from jipu.lower.passes import lower
-from jipu.plan.types import Buffer, Run, Task
 from jipu.planner.planner import Decision
 from jipu.report.text import counted, format_bytes, fullest
-from jipu.run.compile import unit_of
 from jipu.run.devices import local_devices
 
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "out of memory", "Out of memory")
@@ -39,7 +33,7 @@ def compile_if_it_fits(
     if (limit := probes.memory_limit(jax.local_devices()[0])) is None:  # as on a CPU
         return compile()
     lowered = lower(decision.plan, local_devices(decision.plan), machines.local(), donated)
-    if (need := _peak(lowered, {})) > limit:
+    if (need := memory_analysis(lowered, {}).peak_memory_in_bytes) > limit:
         raise _refusal(f"needs at least {format_bytes(need)}", need, limit, lowered, decision, name)
     try:
         executable = compile()
@@ -50,51 +44,9 @@ def compile_if_it_fits(
         raise _refusal(problem, 1.1 * limit, limit, lowered, decision, name) from error
     if jax.process_count() > 1:  # each knows only its own programs, and all must decide alike
         return executable
-    lowered, compiled = executable._executor.lowered, executable._executor.compiled
-    runs = (c.instruction for c in distinct_calls(lowered.calls) if isinstance(c.instruction, Run))
-    sizes = {run.task: compiled[unit_of(run, lowered)].memory_analysis() for run in runs}
-    temporaries = {task: own.temp_size_in_bytes for task, own in sizes.items() if own}
-    if (need := _peak(lowered, temporaries)) > limit:
+    if (need := executable.memory_analysis().peak_memory_in_bytes) > limit:
         raise _refusal(f"needs {format_bytes(need)}", need, limit, lowered, decision, name)
     return executable
-
-
-class _OnDevices(Levels):
-    """Counts by the sets of devices that there are, which IPUs may share."""
-
-    def _during(self, call: Call) -> Counter[int]:
-        if isinstance(run := call.instruction, Run):
-            groups = self._lowered.devices.groups_of(run.task.stage.ipus)
-            return Counter(dict.fromkeys(groups, self._extra(run.task)))
-        return super()._during(call)
-
-    def _by_ipu(self, slots: Sequence[int]) -> Counter[int]:
-        totals: Counter[int] = Counter()
-        for slot in slots:
-            ipus = self._lowered.plan.buffers[slot].placement.ipus
-            totals.update(dict.fromkeys(self._lowered.devices.groups_of(ipus), self._sizes[slot]))
-        return totals
-
-
-def _peak(lowered: Lowered, temporaries: dict[Task, int]) -> int:
-    """The most bytes that any device holds."""
-    views = shard_bases(lowered.plan)
-    sizes = [0 if i in views else _size(b, lowered) for i, b in enumerate(lowered.plan.buffers)]
-    made = {}
-    for run in (call.instruction for call in distinct_calls(lowered.calls)):
-        if isinstance(run, Run):
-            reused = dict(lowered.interfaces[run.task].reuse)
-            new = (sizes[slot] for at, slot in enumerate(run.outputs) if at not in reused)
-            made[run.task] = sum(new) + temporaries.get(run.task, 0)
-    levels = _OnDevices(lowered, sizes, made.__getitem__, machines.local().frees_arguments)
-    return max((moment.bytes for curve in levels.curves.values() for moment in curve), default=0)
-
-
-def _size(buffer: Buffer, lowered: Lowered) -> int:
-    location = lowered.devices.resolve(buffer.placement)
-    parts = math.prod(dict(location.mesh)[name] for names in location.spec for name in names)
-    copies = lowered.plan.replicas if buffer.placement.varies else 1
-    return copies * size_bytes(buffer.aval) // parts if location.memory == "device" else 0
 
 
 def _refusal(

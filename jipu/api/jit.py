@@ -15,12 +15,19 @@ from jax.sharding import Sharding
 
 from jipu import compat
 from jipu.api import meshes
+from jipu.api.cross import cross_compile
 from jipu.api.executable import Executable
 from jipu.api.explore import explore
 from jipu.api.planned import Planned
 from jipu.api.selection import Selection, select, split_static
 from jipu.api.signature import LeafType, Signature, leaf_types
-from jipu.api.staged import LEFT_OUT_OF_JIT, Lowered, Staged, decorator_or_call
+from jipu.api.staged import (
+    LEFT_OUT_OF_JIT,
+    Lowered,
+    Staged,
+    checked_compiler_options,
+    decorator_or_call,
+)
 from jipu.cost.placement import op_records
 from jipu.errors import Error, encodable, refusal
 from jipu.frontend.arguments import (
@@ -40,6 +47,8 @@ from jipu.passes.partition.idle import idle_arguments
 from jipu.planner.planner import decide
 from jipu.report.exploration import Exploration
 from jipu.report.report import Report
+from jipu.run.compile import CompilerOptions
+from jipu.run.gpus import check_compilable
 
 _logger = logging.getLogger("jipu")
 _being_traced: contextvars.ContextVar[Options | None] = contextvars.ContextVar("jipu", default=None)
@@ -61,6 +70,7 @@ def jit(  # type: ignore[misc]
     static_argnames: str | Iterable[str] | None = (),
     in_shardings: Any = None,
     out_shardings: Any = None,
+    compiler_options: CompilerOptions | None = None,
     **left_out: Any,
 ) -> Any:
     """Like `jax.jit`, but each marked stage runs on its own device and micro-batches overlap.
@@ -85,13 +95,16 @@ def jit(  # type: ignore[misc]
             are split within their stages. By default each keeps its own `NamedSharding`.
         out_shardings: A pytree prefix of shardings for the results. By default each stays on the
             devices of the stage that made it, and so does one that is given a bare spec.
+        compiler_options: XLA's options for every program of the step, as in `jax.jit`.
     """
     refuse_keywords("jipu.jit", left_out, LEFT_OUT_OF_JIT)
 
     def make(function: Callable[..., Any], options: Options) -> Jitted:
         donated = select("donate", function, donate_argnums, donate_argnames)
         static = select("static", function, static_argnums, static_argnames)
-        return Jitted(function, options, donated, static, out_shardings, in_shardings)
+        return Jitted(
+            function, options, donated, static, out_shardings, in_shardings, compiler_options
+        )
 
     return decorator_or_call(f, options, make)
 
@@ -120,6 +133,7 @@ class Jitted(Staged):
         static: Selection,
         out_shardings: Any,
         in_shardings: Any = None,
+        compiler_options: CompilerOptions | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.options = options
@@ -128,16 +142,17 @@ class Jitted(Staged):
         self._static = static
         self._out_shardings = out_shardings
         self._in_shardings = in_shardings
+        self._compiler_options = checked_compiler_options(compiler_options)
         # JAX's own cache tells its settings apart, so a step is traced again when `jax.jit`'s is.
         self._traces: Callable[[], dict[Any, _Traced]] = compat.per_context(dict)
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (outer := _being_traced.get()) is not None:
-            if self.options not in (outer, Options()):
+            if self.options not in (outer, Options()) or self._compiler_options:
                 raise refusal(
                     f"{self!r} is called inside another jipu.jit, whose options differ.",
-                    "Give the options to the outer one alone.",
+                    "Give the options and compiler_options to the outer one alone.",
                 )
             return self._function(*args, **kwargs)
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -184,7 +199,24 @@ class Jitted(Staged):
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """The step, planned for these arguments' types. It has `.compile()` and `.report`."""
         planned, _ = self._look_up(args, kwargs)
-        return Lowered(lambda: self._compiled(planned), lambda: planned.report)
+
+        def compile(more: CompilerOptions) -> Executable:
+            options = {**self._compiler_options, **more}
+            return self._compiled(replace(planned, compiler_options=options) if more else planned)
+
+        return Lowered(compile, lambda: planned.report)
+
+    def cross_compile(self, *args: Any, **kwargs: Any) -> Report:
+        """Compiles the step for the GPUs of `Options.target`, on a machine that needs none.
+
+        It takes `jax.ShapeDtypeStruct`s and an `AbstractMesh`, and needs the extra `jipu[cuda]`.
+
+        Returns:
+            The report, with XLA's `programs`. Its `memory` and `fits` count XLA's buffers, and a
+            step that does not fit is no error.
+        """
+        check_compilable(self.options.target)
+        return cross_compile(self._look_up(args, kwargs)[0])
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The results as `jax.ShapeDtypeStruct`s. Nothing is planned or compiled."""
@@ -203,7 +235,7 @@ class Jitted(Staged):
         settings = self._function, self.options, self._donated, self._static
         return reduce_by_name(self) or (
             Jitted,
-            (*settings, self._out_shardings, self._in_shardings),
+            (*settings, self._out_shardings, self._in_shardings, self._compiler_options),
         )
 
     def _compiled(self, planned: Planned) -> Executable:
@@ -309,7 +341,8 @@ class Jitted(Staged):
                 )
         name = _name_of(self._function)
         shardings = shardings and [x if isinstance(x, Sharding) else None for x in shardings]
-        return Planned(name, decision, traced.signature, donated, shardings, step.settings, hosted)
+        settings = step.settings, hosted, self._compiler_options
+        return Planned(name, decision, traced.signature, donated, shardings, *settings)
 
     def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:
         moving, keywords = tree.unflatten(range(tree.num_leaves))

@@ -20,6 +20,7 @@ from jipu.frontend.settings import Settings
 from jipu.mesh.grid import no_mesh_set, tracing_on
 from jipu.planner.planner import Decision
 from jipu.report.report import Report
+from jipu.run.compile import CompilerOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Planned:
     out_shardings: Sequence[Any] | None
     settings: Settings
     hosted: frozenset[int]  # the arguments that were in host memory when it was planned
+    compiler_options: CompilerOptions
 
     def takes(self, hosted: frozenset[int]) -> bool:
         """Returns whether this is also the plan for a call with those arguments in host memory."""
@@ -60,7 +62,8 @@ class Planned:
         if isinstance(self.decision.options.mesh, AbstractMesh):
             raise refusal(
                 "The mesh is abstract, so it has no devices to run on.",
-                "Give a Mesh, such as jax.make_mesh makes. An AbstractMesh is enough for .report.",
+                "Give a Mesh, such as jax.make_mesh makes. An AbstractMesh is enough for .report "
+                "and .cross_compile.",
             )
         with self.settings.applied(), no_mesh_set():
             if self.decision.options.target is not None and not self.report.fits:
@@ -70,5 +73,11 @@ class Planned:
     def _compile(self) -> Executable:
         plan, shardings = self.decision.plan, self.out_shardings
         return Executable(
-            self.name, plan, self.signature, self.donated, lambda: self.report, shardings
+            self.name,
+            plan,
+            self.signature,
+            self.donated,
+            lambda: self.report,
+            shardings,
+            self.compiler_options,
         )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from jipu.errors import refusal
 from jipu.options import Options
+from jipu.run.compile import CompilerOptions
 
 _USE_MARKS = "Marks choose the devices: jipu.stage(0, ipu=2) runs on jax.devices()[2]."
 # Keywords of `jax.jit`, and what to do instead.
@@ -16,9 +17,8 @@ LEFT_OUT_OF_JIT = {
     "backend": "Choose the platform with the environment variable JAX_PLATFORMS.",
     "keep_unused": "Leave it out: a compiled step takes all its arguments, used or not.",
     "inline": "Leave it out: a jipu.jit inside another is always inlined.",
-    "compiler_options": "Set XLA's options with the environment variable XLA_FLAGS.",
 }
-_BOUND = ("compile", "eval_shape", "explore", "lower", "measure", "report")
+_BOUND = ("compile", "cross_compile", "eval_shape", "explore", "lower", "measure", "report")
 
 
 def decorator_or_call(f: Any, options: Any, make: Callable[[Any, Options], Any]) -> Any:
@@ -36,23 +36,42 @@ def decorator_or_call(f: Any, options: Any, make: Callable[[Any, Options], Any])
     return decorate if f is None else decorate(f)
 
 
-class ManyPrograms:
-    """Answers what JAX asks of a single XLA program."""
+def checked_compiler_options(options: object) -> CompilerOptions:
+    """Returns a copy of the user's `compiler_options`, which may be None."""
+    options = {} if options is None else options
+    if not isinstance(options, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, str | int | float)
+        for name, value in options.items()
+    ):
+        raise refusal(
+            f"compiler_options is {options!r}.",
+            'Give a dict of XLA\'s flags, such as {"xla_gpu_autotune_level": 0}.',
+        )
+    return dict(options)
 
-    def as_text(self, *args: Any, **kwargs: Any) -> NoReturn:
+
+class ManyPrograms:
+    """Refuses what JAX can ask only of a single XLA program."""
+
+    def cost_analysis(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses: a step is many programs, and its report describes them."""
         raise refusal(
-            "A jipu step is many XLA programs, so it has no single text or analysis.",
-            "Use its .report: .ops lists the ops, .memory the bytes and .schedule the time.",
+            "A jipu step is many XLA programs, so it has no single module or cost analysis.",
+            "Use its .report for the ops, FLOPs and time. Once it is compiled, it has .programs, "
+            ".as_text() and .memory_analysis().",
         )
 
-    compiler_ir = cost_analysis = memory_analysis = as_text
+    compiler_ir = cost_analysis
 
 
 class Lowered(ManyPrograms):
     """A step that is planned, and not yet compiled."""
 
-    def __init__(self, compile: Callable[[], Any], report: Callable[[], Any]) -> None:
+    as_text = memory_analysis = ManyPrograms.cost_analysis
+
+    def __init__(
+        self, compile: Callable[[CompilerOptions], Any], report: Callable[[], Any]
+    ) -> None:
         self._compile = compile
         self._report = report
 
@@ -60,13 +79,9 @@ class Lowered(ManyPrograms):
     def report(self) -> Any:
         return self._report()
 
-    def compile(self, compiler_options: Any = None) -> Any:
-        """What the step's own `.compile(*args)` gives."""
-        if compiler_options:
-            raise refusal(
-                "compile does not take compiler_options.", LEFT_OUT_OF_JIT["compiler_options"]
-            )
-        return self._compile()
+    def compile(self, compiler_options: CompilerOptions | None = None) -> Any:
+        """Compiles the step. `compiler_options` are added to those that `jit` was given."""
+        return self._compile(checked_compiler_options(compiler_options))
 
 
 class Staged:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jipu.lower.calls import Call, Handover, Lowered, Turns, distinct_calls
 from jipu.lower.donation import chunks_of, in_place
 from jipu.lower.fetching import direction
-from jipu.plan.types import Exchange, Run, Task, Transfer
+from jipu.plan.types import Exchange, Run, Transfer
 
 
 class Moment(NamedTuple):
@@ -29,11 +29,17 @@ class Levels:
         self,
         lowered: Lowered,
         sizes: Sequence[int],
-        extra: Callable[[Task], int],
+        extra: Callable[[Run], int],
         frees_arguments: bool,
+        compiled: Mapping[Run | Exchange, int] | None = None,
     ) -> None:
-        """`sizes` has each buffer's bytes on a device; `extra`, what a task adds as it runs."""
+        """`sizes` has each buffer's bytes on a device, and `extra` what a task adds as it runs.
+
+        `compiled` has XLA's temporaries for the exchanges. IPUs that share devices count as one.
+        """
+        self._compiled = compiled or {}
         self._lowered = lowered
+        self._groups_of = functools.cache(lowered.devices.groups_of)
         self._sizes = sizes
         self._extra = extra
         self._frees_arguments = frees_arguments
@@ -67,22 +73,28 @@ class Levels:
         for key, count in Counter(id(call) for call, _ in self._steps[: max(0, time)]).items():
             copies.update(dict.fromkeys(calls[key].instruction.outputs, count))
             copies.subtract(dict.fromkeys(self._freed(calls[key]), count))
-        if time >= 0:
+        if 0 <= time < len(self._steps):
             copies.update(self._allocated(self._steps[time][0]))
         return +copies
 
+    def at_end(self, ipu: int) -> int:
+        """Returns the bytes that are still held when the step has ended."""
+        return self._by_ipu(list(self.held(len(self._steps)).elements()))[ipu]
+
     def staged(self, exchange: Exchange) -> int:
-        """The bytes that a sum in place copies while it runs."""
+        """Returns an exchange's temporaries: XLA's, or else what a sum in place copies."""
+        if exchange in self._compiled:
+            return self._compiled[exchange]
         places = in_place(exchange, self._lowered) if exchange.how == "sum" else ()
         size = sum(self._sizes[exchange.outputs[i]] for i in places)
         return min(size, 2 * size // chunks_of(size, len(exchange.inputs)))
 
     def _during(self, call: Call) -> Counter[int]:
         if isinstance(run := call.instruction, Run):
-            return Counter(dict.fromkeys(run.task.stage.ipus, self._extra(run.task)))
+            return Counter(dict.fromkeys(self._groups_of(run.task.stage.ipus), self._extra(run)))
         during = self._by_ipu(self._allocated(call))
         if isinstance(run, Exchange) and (copied := self.staged(run)):
-            during.update(dict.fromkeys(self._lowered.plan.ipus_of(run), copied))
+            during.update(dict.fromkeys(self._groups_of(self._lowered.plan.ipus_of(run)), copied))
         return during
 
     def _freed(self, call: Call) -> list[int]:
@@ -98,7 +110,7 @@ class Levels:
     def _by_ipu(self, slots: Sequence[int]) -> Counter[int]:
         totals: Counter[int] = Counter()
         for slot in slots:
-            for ipu in self._lowered.plan.buffers[slot].placement.ipus:
+            for ipu in self._groups_of(self._lowered.plan.buffers[slot].placement.ipus):
                 totals[ipu] += self._sizes[slot]
         return totals
 

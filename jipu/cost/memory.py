@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +18,13 @@ from jipu import machines
 from jipu.cost.levels import Levels, Moment
 from jipu.ir.cost import size_bytes
 from jipu.ir.primitives import KNOWN
-from jipu.lower.calls import distinct_calls
+from jipu.lower.calls import Lowered, distinct_calls
 from jipu.lower.devices import DeviceMap
 from jipu.lower.liveness import shard_bases
 from jipu.lower.passes import lower
 from jipu.machines.flat import Flat, flat_form, origin_of
-from jipu.machines.memory import Scratch, tile_bytes
+from jipu.machines.machine import Machine
+from jipu.machines.memory import Footprint, Scratch, TaskPeak, tile_bytes
 from jipu.mesh.grid import within_stage
 from jipu.mesh.propagate import on_one_device
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
@@ -55,24 +56,19 @@ def peaks(plan: Plan, options: Options, donated: Collection[int] = ()) -> tuple[
     return tuple(model.peak(ipu) for ipu in range(plan.ipus))
 
 
-class MemoryModel:
-    def __init__(self, plan: Plan, options: Options, donated: Collection[int]) -> None:
-        self._machine = machine = machines.modelled(options)
-        self.lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
-        self._plan = self.lowered.plan
-        self.tasks = list(self.lowered.interfaces)
-        regions = {task.program: task.region for task in self.tasks}
-        self.flats: dict[Program, Flat] = {p: flat_form(r) for p, r in regions.items() if r}
-        if plan.grid:
-            self.flats = self._on_one_device()
+class _Memory:
+    """Replays lowered calls on a machine, given what each task needs while it runs."""
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        machine: Machine,
+        flats: dict[Program, Flat],
+        compiled: Mapping[Run | Exchange, int] | None = None,
+    ) -> None:
+        self.lowered, self.flats, self.tasks = lowered, flats, list(lowered.interfaces)
+        self._machine, self._plan, self._compiled = machine, lowered.plan, compiled
         shards = shard_bases(self._plan)
-        task_peak = functools.cache(machine.task_peak)
-        self._peaks = {
-            task: task_peak(
-                self.flats[task.program], interface, task.stage.ipu, self.parts_of(task)
-            )
-            for task, interface in self.lowered.interfaces.items()
-        }
         self._footprints = [
             machine.footprint(
                 self.size(b) if b.placement.memory == "device" and slot not in shards else 0
@@ -81,8 +77,11 @@ class MemoryModel:
         ]
         sizes = [footprint.bytes for footprint in self._footprints]
         self._levels = Levels(
-            self.lowered, sizes, lambda task: self._peaks[task].extra, machine.frees_arguments
+            lowered, sizes, lambda run: self._peak_of(run).extra, machine.frees_arguments, compiled
         )
+
+    def _peak_of(self, run: Run) -> TaskPeak:
+        raise NotImplementedError
 
     def peak(self, ipu: int) -> Peak:
         tiles = self._tiles(*self._held(ipu, self._highest(ipu)))
@@ -97,7 +96,7 @@ class MemoryModel:
         by_category = dict.fromkeys(CATEGORIES, 0)
         for buffer in buffers:
             by_category[buffer.category] += buffer.bytes
-        origin = origin_of(self._peaks[task].site, task.region) if task else None
+        origin = origin_of(self._peak_of(run).site, run.task.region) if run else None
         curve = [
             CurvePoint(moment.time + 1, _label(moment), moment.bytes + by_category["code"])
             for moment in _thinned(self._levels.curves[ipu])
@@ -115,11 +114,8 @@ class MemoryModel:
             tiles=tuple(tiles.tolist()),
             buffers=buffers,
             curve=tuple(curve),
+            basis="modelled" if self._compiled is None else "compiled",
         )
-
-    def primitives_without_rule(self) -> tuple[str, ...]:
-        nodes = (node for flat in self.flats.values() for node in flat.walk())
-        return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
     def _offloaded(self, ipu: int) -> int:
         """Weights and state in host memory, and the most that sums and stashes take there."""
@@ -136,29 +132,12 @@ class MemoryModel:
         ]
         return Levels(self.lowered, sizes, lambda _: 0, True).curves if any(sizes) else {}
 
-    def _on_one_device(self) -> dict[Program, Flat]:
-        """Each program with the shapes of its shards, in a task that runs it."""
-        calls = (call.instruction for call in distinct_calls(self.lowered.calls))
-        runs = {run.task.program: run for run in calls if isinstance(run, Run)}
-        flats, buffers = {}, self._plan.buffers
-        for program, flat in self.flats.items():
-            inputs, outputs = (
-                [within_stage(buffers[slot].placement.spec) for slot in slots]
-                for slots in (runs[program].inputs, runs[program].outputs)
-            )
-            flats[program] = on_one_device(flat, inputs, outputs, self._plan.inner_axes)
-        return flats
-
     def size(self, buffer: Buffer) -> int:
         """Its bytes on one device."""
         sizes = {STAGE_AXIS: len(buffer.placement.ipus), REPLICA_AXIS: self._plan.replicas}
         sizes |= self._plan.inner_axes
         parts = math.prod(sizes[name] for names in buffer.placement.spec for name in names)
         return size_bytes(buffer.aval) // parts
-
-    def parts_of(self, task: Task) -> int:
-        """Into how many parts its split values are cut."""
-        return len(task.stage.group) or self._plan.replicas
 
     def _highest(self, ipu: int) -> Moment:
         return max(self._levels.curves[ipu], key=lambda moment: moment.bytes)
@@ -168,27 +147,19 @@ class MemoryModel:
         copies = self._levels.held(moment.time)
         blocks = list(self._code(ipu))
         if run := _run_at(moment):
-            peak = self._peaks[run.task]
+            peak = self._peak_of(run)
             copies.subtract(set(run.outputs) - {run.outputs[i] for i in peak.made})
             copies.subtract(run.inputs[i] for i in peak.freed)
             blocks += peak.blocks
         elif moment.call and isinstance(exchange := moment.call.instruction, Exchange):
             staged = self._machine.footprint(self._levels.staged(exchange))
-            blocks.append(Scratch(staged, "temporaries", "sum over replicas"))
+            blocks.append(Scratch(staged, "temporaries", _label(moment)))
         return sorted(
             s for s in copies.elements() if ipu in self._plan.buffers[s].placement.ipus
         ), blocks
 
     def _code(self, ipu: int) -> Iterator[Scratch]:
-        plan = self._plan
-        programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
-        # The same code brings each micro-batch that is fed.
-        fed = (i.outputs[0] for i in plan.walk() if isinstance(i, Transfer) and i.how == "feed")
-        given = (slot for slot in range(plan.argument_count) if slot not in plan.fed)
-        ends = [plan.buffers[slot] for slot in (*given, *fed, *plan.results)]
-        streamed = sum(self.size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
-        for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
-            yield Scratch(part, "code", name)
+        return iter(())
 
     def _tiles(self, slots: list[int], blocks: list[Scratch]) -> np.ndarray:
         footprints = [*(self._footprints[s] for s in slots), *(b.footprint for b in blocks)]
@@ -226,11 +197,88 @@ class MemoryModel:
         for call in distinct_calls(self.lowered.calls):
             each = call.instruction
             if isinstance(each, Run):
-                names.update(zip(each.outputs, self.flats[each.task.program].makers, strict=True))
+                flat = self.flats.get(each.task.program)  # a program that holds a loop has none
+                makers = flat.makers if flat else ["loop"] * len(each.outputs)
+                names.update(zip(each.outputs, makers, strict=True))
             else:
                 sources = (names.get(slot, "constant") for slot in each.inputs)
                 names.update(zip(each.outputs, sources, strict=False))
         return names
+
+
+class MemoryModel(_Memory):
+    """Predicts each task's memory from its ops, with nothing compiled."""
+
+    def __init__(self, plan: Plan, options: Options, donated: Collection[int]) -> None:
+        machine = machines.modelled(options)
+        lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
+        super().__init__(lowered, machine, _flat_forms(lowered))
+        if plan.grid:
+            self.flats = self._on_one_device()
+        task_peak = functools.cache(machine.task_peak)
+        self._peaks = {
+            task: task_peak(
+                self.flats[task.program], interface, task.stage.ipu, self.parts_of(task)
+            )
+            for task, interface in lowered.interfaces.items()
+        }
+
+    def primitives_without_rule(self) -> tuple[str, ...]:
+        nodes = (node for flat in self.flats.values() for node in flat.walk())
+        return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
+
+    def parts_of(self, task: Task) -> int:
+        """Into how many parts its split values are cut."""
+        return len(task.stage.group) or self._plan.replicas
+
+    def _peak_of(self, run: Run) -> TaskPeak:
+        return self._peaks[run.task]
+
+    def _on_one_device(self) -> dict[Program, Flat]:
+        """Each program with the shapes of its shards, in a task that runs it."""
+        calls = (call.instruction for call in distinct_calls(self.lowered.calls))
+        runs = {run.task.program: run for run in calls if isinstance(run, Run)}
+        flats, buffers = {}, self._plan.buffers
+        for program, flat in self.flats.items():
+            inputs, outputs = (
+                [within_stage(buffers[slot].placement.spec) for slot in slots]
+                for slots in (runs[program].inputs, runs[program].outputs)
+            )
+            flats[program] = on_one_device(flat, inputs, outputs, self._plan.inner_axes)
+        return flats
+
+    def _code(self, ipu: int) -> Iterator[Scratch]:
+        plan = self._plan
+        programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
+        # The same code brings each micro-batch that is fed.
+        fed = (i.outputs[0] for i in plan.walk() if isinstance(i, Transfer) and i.how == "feed")
+        given = (slot for slot in range(plan.argument_count) if slot not in plan.fed)
+        ends = [plan.buffers[slot] for slot in (*given, *fed, *plan.results)]
+        streamed = sum(self.size(buffer) for buffer in ends if ipu in buffer.placement.ipus)
+        for name, part in self._machine.code([self.flats[each] for each in programs], streamed):
+            yield Scratch(part, "code", name)
+
+
+class CompiledMemory(_Memory):
+    """Takes each program's temporaries from XLA, which says how large they are but not what."""
+
+    def __init__(
+        self, lowered: Lowered, machine: Machine, temporaries: Mapping[Run | Exchange, int]
+    ) -> None:
+        super().__init__(lowered, machine, _flat_forms(lowered), temporaries)
+        self._temporaries = temporaries
+
+    def _peak_of(self, run: Run) -> TaskPeak:
+        donors = dict(self.lowered.interfaces[run.task].reuse)
+        new = (self._footprints[s].bytes for i, s in enumerate(run.outputs) if i not in donors)
+        block = Scratch(Footprint(self._temporaries[run], 1), "temporaries", "XLA's temporaries")
+        extra = sum(new) + self._temporaries[run]
+        return TaskPeak(extra, (block,), range(len(run.outputs)), tuple(donors.values()))
+
+
+def _flat_forms(lowered: Lowered) -> dict[Program, Flat]:
+    regions = {task.program: task.region for task in lowered.interfaces}
+    return {program: flat_form(region) for program, region in regions.items() if region}
 
 
 def _run_at(moment: Moment) -> Run | None:

@@ -1,16 +1,18 @@
 """Lets a step with cuDNN's fused attention be planned for a GPU on a machine that has none.
 
 JAX refuses even to trace it there. So a primitive stands in for it, which has the same operands and
-keeps the same values for its gradient. It can be reported on, and never compiled.
+keeps the same values for its gradient. It can be reported on and cross-compiled, but never run.
 """
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import math
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +26,11 @@ from jipu.targets import Target
 attention_p, gradient_p = Primitive("jipu_attention"), Primitive("jipu_attention_bwd")
 attention_p.multiple_results = gradient_p.multiple_results = True
 _one_at_a_time = threading.RLock()
+_notes: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("notes", default=None)
+_STAND_IN = (
+    "cuDNN's attention does not compile without a GPU, so a stand-in with the same buffers took "
+    'its place. In the programs it is named "cudnn_stand_in".'
+)
 
 
 @contextlib.contextmanager
@@ -102,11 +109,65 @@ def _batched(primitive: Primitive, axis: Any, args: Any, dims: Any, **params: An
     return results, [0] * len(results)
 
 
-def _refuse(*args: Any, **params: Any) -> Any:
-    raise refusal(
-        "The step uses cuDNN's attention, which this machine can plan for and cannot run.",
-        'Use .report or .explore here, and run it on a GPU; or give implementation="xla".',
-    )
+@contextlib.contextmanager
+def compiling_stand_in() -> Iterator[set[str]]:
+    """Lets the stand-in be compiled in this block. Yields a set, which gets a note if it is."""
+    token = _notes.set(notes := set[str]())
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def _lowered(context: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    if (notes := _notes.get()) is None:
+        raise refusal(
+            "The step uses cuDNN's attention, which this machine can plan for and cannot run.",
+            "Use .report, .explore or .cross_compile here, and run it on a GPU; or give "
+            'implementation="xla".',
+        )
+    notes.add(_STAND_IN)
+    kernel = _gradient_kernel if "count" in params else _kernel
+    return mlir.lower_fun(functools.partial(kernel, **params))(context, *args)
+
+
+@jax.named_scope("cudnn_stand_in")
+def _kernel(*operands: Any, is_causal: bool) -> Any:
+    """Reads and writes the buffers that cuDNN would. The values mean nothing.
+
+    The barriers keep XLA from fusing it with its neighbours, as it cannot fuse a library's kernel.
+    """
+    query, *others = jax.lax.optimization_barrier(operands)
+    result = _mixed(query, others[:2])
+    return jax.lax.optimization_barrier([result, result.sum(-1, jnp.float32)])
+
+
+@jax.named_scope("cudnn_stand_in")
+def _gradient_kernel(*operands: Any, is_causal: bool, count: int) -> Any:
+    operands = jax.lax.optimization_barrier(operands)
+    query, key, value, *bias = operands[:count]
+    result, sums, cotangent = operands[-3:]
+    # cuDNN adds up the query's gradient in a float32 workspace.
+    workspace = _mixed(query * sums[..., None], [key, value, result, cotangent])
+    workspace, *kept = jax.lax.optimization_barrier([workspace, query, key, value, *bias])
+    gradients = [_mixed(x, [workspace]) for x in kept[:3]]
+    return jax.lax.optimization_barrier([*gradients, *(jnp.flip(x, -1) for x in kept[3:])])
+
+
+def _mixed(like: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
+    """Returns an array like `like` that depends on `others` only within each row and head.
+
+    So XLA splits it as it splits cuDNN's call. The flip keeps it from overwriting an operand.
+    """
+    result = jnp.flip(like, -1)
+    for other in others:
+        heads = other[..., :1, :, :1].astype(like.dtype)
+        groups = math.gcd(like.shape[-2], other.shape[-2])
+        heads = heads.reshape(*heads.shape[:-2], groups, -1, 1)[..., :1, :]
+        result = (result.reshape(*like.shape[:-2], groups, -1, like.shape[-1]) + heads).reshape(
+            like.shape
+        )
+    return result
 
 
 _fused.defvjp(_forward, _backward)
@@ -114,4 +175,4 @@ attention_p.def_abstract_eval(_results)
 gradient_p.def_abstract_eval(lambda *operands, is_causal, count: list(operands[:count]))
 for _primitive in attention_p, gradient_p:
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batched, _primitive)
-    mlir.register_lowering(_primitive, _refuse)
+    mlir.register_lowering(_primitive, _lowered)

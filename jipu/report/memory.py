@@ -1,4 +1,4 @@
-"""The memory in a `Report`. Every figure is modelled from shapes, never measured."""
+"""The memory in a `Report`. Every figure is modelled or compiled, never measured."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ class MemoryRecord:
     buffers: tuple[BufferRecord, ...] = field(repr=False)  # largest first; they add up to `total`
     curve: tuple[CurvePoint, ...] = field(repr=False)  # a long one is thinned, keeping its peaks
     unit: str = "IPU"  # what the views call it
+    basis: str = "modelled"  # or "compiled", if the temporaries are XLA's own
 
     @property
     def not_always_live(self) -> int:

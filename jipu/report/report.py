@@ -36,7 +36,7 @@ class Report(StepRecord):
         schedules: One for each micro-batch loop.
         notes: What may surprise: shared devices, weights that are copied.
         target: The chip that was modelled, or None.
-        memory: The modelled peak of each IPU.
+        memory: The peak of each IPU. It is modelled, but `cross_compile` takes it from XLA.
         kernels: The distinct matmul and convolution code on each IPU.
         unmodelled: Primitives that the memory model has no rule for. Each is taken to need its
             results and nothing more.
@@ -48,6 +48,7 @@ class Report(StepRecord):
         mesh: With `Options.mesh`, its axes and the devices of each IPU; otherwise None.
         timed_on: The chip whose rates give the modelled times: the target, or with none a preset
             for the kind of device that JAX runs on.
+        programs: What XLA made, in the report of `cross_compile` or an `Executable`; else None.
         options: In a report from `explore`, the `Options` that give this layout; otherwise None.
     """
 

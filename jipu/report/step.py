@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from jipu.options import Options
 from jipu.report.choices import ChoiceRecord
 from jipu.report.memory import KernelRecord, MemoryRecord
+from jipu.report.programs import ProgramRecord
 from jipu.report.records import (
     FlowRecord,
     MeasuredStep,
@@ -43,6 +44,8 @@ class StepRecord:
     flops: int = 0
     mesh: MeshRecord | None = None
     timed_on: Target = MK2  # the default is for files of earlier releases
+    # They depend on the compiler and the devices, so they are not compared.
+    programs: tuple[ProgramRecord, ...] | None = field(default=None, compare=False)
     # Options may hold functions and devices, so they are neither saved nor compared.
     options: Options | None = field(default=None, compare=False, metadata={"saved": False})
 

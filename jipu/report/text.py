@@ -22,6 +22,7 @@ def render(report: StepRecord) -> str:
         _step(report),
         _measured(report),
         _memory(report),
+        _programs(report),
         _notes(report),
     ]
     return "\n\n".join(filter(None, sections))
@@ -222,7 +223,36 @@ def _memory(report: StepRecord) -> str:
     for row, memory in zip(rows, report.memory, strict=True):
         row.insert(2, format_share(memory.max_tile / (memory.bytes_per_tile or 1)))
     verdict = "fits" if report.fits else "does not fit"
-    return f"Modelled memory on {printable(report.target.name)}: {verdict}\n{table(header, rows)}"
+    title = f"{memory_basis(report).capitalize()} memory on {printable(report.target.name)}"
+    return f"{title}: {verdict}\n{table(header, rows)}"
+
+
+def memory_basis(report: StepRecord) -> str:
+    """Says whether the report's memory is "modelled" or "compiled"."""
+    return next((memory.basis for memory in report.memory), "modelled")
+
+
+def program_columns(report: StepRecord) -> tuple[str, ...]:
+    return "program", f"on {report.unit}", "calls", "temporaries", "collectives in one call"
+
+
+def program_rows(report: StepRecord) -> list[tuple[str, str, int, str, str]]:
+    """Returns the cells under `program_columns`."""
+    return [
+        (
+            program.name,
+            format_ranges(program.ipus),
+            program.calls,
+            format_bytes(program.temp_bytes),
+            ", ".join(f"{kind} {format_bytes(size)}" for kind, size in program.collectives.items()),
+        )
+        for program in report.programs or ()
+    ]
+
+
+def _programs(report: StepRecord) -> str:
+    rows = program_rows(report)
+    return f"Programs, as XLA compiled them\n{table(program_columns(report), rows)}" if rows else ""
 
 
 def _notes(report: StepRecord) -> str:

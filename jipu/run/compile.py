@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from tqdm import TqdmWarning
 
+from jipu.errors import refusal
 from jipu.lower.calls import Lowered, distinct_calls, is_program
 from jipu.lower.devices import Location
 from jipu.lower.donation import chunks_of, in_place
@@ -25,6 +27,8 @@ from jipu.run.devices import sharding_of, struct_of
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
     from tqdm.auto import tqdm
+
+CompilerOptions: TypeAlias = Mapping[str, str | bool | int | float]
 
 _SECONDS_BEFORE_BAR = 5
 _SAME = Program("exchange", lambda *values: values)
@@ -59,6 +63,7 @@ class Unit:
     # For a program that each replica runs: how many there are, and the inputs that differ by one.
     replicas: int = 1
     per_replica: tuple[int, ...] = ()
+    name: str = field(default="", compare=False)  # given by `units_of`
 
     @property
     def devices(self) -> tuple[Any, ...]:
@@ -101,13 +106,39 @@ def unit_of(instruction: Run | Exchange, lowered: Lowered) -> Unit:
 
 
 def units_of(lowered: Lowered) -> Iterator[Unit]:
+    """Yields each distinct unit, named after its stages and pass: "stage0_4_backward".
+
+    The second unit that would have a name gets "_2" after it, and so on.
+    """
+    users: dict[Unit, list[Run | Exchange]] = defaultdict(list)
     for call in distinct_calls(lowered.calls):
         if is_program(call.instruction):
-            yield unit_of(call.instruction, lowered)
+            users[unit_of(call.instruction, lowered)].append(call.instruction)
+    taken: Counter[str] = Counter()
+    for unit, instructions in users.items():
+        taken[name := _name(instructions, lowered)] += 1
+        yield replace(unit, name=f"{name}_{taken[name]}" if taken[name] > 1 else name)
 
 
-def compile_units(units: Iterable[Unit]) -> dict[Unit, Any]:
-    """Lowering holds the interpreter and XLA does not, so one unit compiles as the next lowers."""
+def _name(users: Sequence[Run | Exchange], lowered: Lowered) -> str:
+    """Names the stages that run a program; or the IPUs, if it is shared by them as a group."""
+    first, tasks = users[0], [each.task for each in users if isinstance(each, Run)]
+    if isinstance(first, Run) and not first.task.stage.group:
+        noun = "stage"
+        numbers = sorted({part.stage.id for task in tasks for part in task.parts or (task,)})
+    else:
+        noun, numbers = "ipu", sorted(lowered.plan.ipus_of(first))
+    listed = "_".join(map(str, numbers)) if len(numbers) < 4 else f"{numbers[0]}_to_{numbers[-1]}"
+    return f"{noun}{listed}_{first.task.kind if isinstance(first, Run) else first.how}"
+
+
+def compile_units(
+    units: Iterable[Unit], options: CompilerOptions | None = None
+) -> dict[Unit, jax.stages.Compiled]:
+    """Compiles `units` with XLA's `options`, and shows a progress bar if that takes long.
+
+    JAX's lowering holds the interpreter and XLA does not, so one unit compiles as the next lowers.
+    """
     units = list(dict.fromkeys(units))
     bar = Bar(
         desc="compiling", total=len(units), delay=_SECONDS_BEFORE_BAR, leave=False, disable=None
@@ -115,9 +146,17 @@ def compile_units(units: Iterable[Unit]) -> dict[Unit, Any]:
     with bar, ThreadPoolExecutor(core_count(), "jipu-compile") as pool:
         futures = {}
         for unit in units:
-            futures[unit] = pool.submit(_to_stablehlo(unit).compile)
+            futures[unit] = pool.submit(_to_stablehlo(unit).compile, dict(options or {}) or None)
             futures[unit].add_done_callback(lambda _: bar.update())
+    try:
         return {unit: future.result() for unit, future in futures.items()}
+    except jax.errors.JaxRuntimeError as error:
+        if not any(name in str(error) for name in options or ()):
+            raise
+        raise refusal(
+            f"XLA rejects compiler_options: {error}",
+            'Give XLA\'s flags without the dashes, as in {"xla_gpu_autotune_level": 0}.',
+        ) from error
 
 
 def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
@@ -136,7 +175,7 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
         results = [*(outputs[position] for position in output_order), jnp.zeros((), bool)]
         return jax.lax.with_sharding_constraint(results, shardings) if is_left_open else results
 
-    reordered.__name__ = f"jipu_{unit.program.name}"
+    reordered.__name__ = f"jipu_{unit.name or unit.program.name}"
     # XLA rejects shardings on a `cond` around a callback. On one device, results follow the inputs.
     follows = unit.program.calls_back and len(unit.devices) == 1 and len(unit.inputs) > 0
     jitted = jax.jit(
@@ -146,7 +185,7 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
         keep_unused=True,
     )
     mesh = shardings[-1].mesh if unit.is_sharded else None
-    with tracing_on(mesh), jax.default_device(unit.devices[0]):  # for a program with no inputs
+    with tracing_on(mesh):
         return jitted.lower(*(unit.inputs[position] for position in input_order))
 
 

@@ -22,7 +22,7 @@ from jipu.lower.fetching import direction
 from jipu.lower.passes import lower
 from jipu.plan.types import Exchange, Plan, Run, Transfer
 from jipu.run import host, nans
-from jipu.run.compile import Unit, compile_units, unit_of, units_of
+from jipu.run.compile import CompilerOptions, Unit, compile_units, unit_of, units_of
 from jipu.run.devices import copy, local_devices, put, sharding_of, struct_of, views
 
 Function: TypeAlias = Callable[..., Sequence[Any]]
@@ -33,10 +33,12 @@ Watcher: TypeAlias = Callable[[Call, int | None, Function, Sequence[Any]], Seque
 _TRIP, _UNUSED, _RECEIPT = -3, -2, -1
 
 
-def load_plan(plan: Plan, donated: Collection[int]) -> Executor:
+def load_plan(
+    plan: Plan, donated: Collection[int], options: CompilerOptions | None = None
+) -> Executor:
     """Compiles `plan` for the devices that there are. It may use up the `donated` arguments."""
     lowered = lower(plan, local_devices(plan), machines.local(), donated)
-    return _Checked(plan, lowered)
+    return _Checked(plan, lowered, options)
 
 
 @dataclass(slots=True)
@@ -213,9 +215,9 @@ class Executor:
 class _Checked(Executor):
     """An executor that heeds `jax_debug_nans`. It then donates nothing, so as to run again."""
 
-    def __init__(self, plan: Plan, lowered: Lowered) -> None:
-        super().__init__(lowered, compile_units(units_of(lowered)))
-        self._plan = plan
+    def __init__(self, plan: Plan, lowered: Lowered, options: CompilerOptions | None) -> None:
+        super().__init__(lowered, compile_units(units_of(lowered), options))
+        self._plan, self._options = plan, options
 
     def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
         if not (alarms := nans.wanted_alarms()):
@@ -228,7 +230,7 @@ class _Checked(Executor):
             accuse = functools.partial(
                 nans.accuse, [word], apart.plan, order=lambda run: unit_of(run, apart).input_order
             )
-            Executor(apart, compile_units(units_of(apart)))(leaves, accuse)
+            Executor(apart, compile_units(units_of(apart), self._options))(leaves, accuse)
         raise FloatingPointError(f"invalid value ({word}) encountered in a result of the step")
 
 

@@ -23,7 +23,7 @@ from jipu.mesh.grid import tracing_on
 from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run, Transfer
 from jipu.run import collectives, nans
 from jipu.run.agreement import Agreement, agree
-from jipu.run.compile import Unit, compile_units, units_of
+from jipu.run.compile import CompilerOptions, Unit, compile_units, units_of
 from jipu.run.devices import local_devices, sharding_of, struct_of
 from jipu.run.executor import Executor, Function, Watcher
 from jipu.run.relocation import from_own_shards
@@ -34,7 +34,9 @@ _WHEREABOUTS = "where the arrays that it passes are"
 class SpreadExecutor(Executor):
     """An `Executor` for all the processes together. Each must make the same calls."""
 
-    def __init__(self, plan: Plan, donated: Collection[int]) -> None:
+    def __init__(
+        self, plan: Plan, donated: Collection[int], options: CompilerOptions | None = None
+    ) -> None:
         self._fingerprint = fingerprint(plan)
         devices = local_devices(plan)
         with collectives.watching_peers():
@@ -42,7 +44,7 @@ class SpreadExecutor(Executor):
             _connect(plan, devices)
         lowered = lower(plan, devices, machines.local(), donated)
         units = (unit for unit in units_of(lowered) if _holds_any(unit.devices))
-        super().__init__(lowered, compile_units(units))
+        super().__init__(lowered, compile_units(units, options))
         used = {slot: sharding for slot, sharding, _ in self._arguments}
         for slot in plan.fed:  # any process may have to feed any row
             batch = plan.buffers[slot].placement

@@ -67,7 +67,7 @@ def test_the_temporaries_of_the_compiled_programs_count(limit):
     ],
 )
 def test_only_the_compilers_own_lack_of_memory_is_explained(limit, monkeypatch, message, raised):
-    def fail(units):
+    def fail(units, options):
         raise jax.errors.JaxRuntimeError(message)
 
     monkeypatch.setattr(executor, "compile_units", fail)

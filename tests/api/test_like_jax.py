@@ -82,7 +82,8 @@ def test_a_methods_report_and_its_kin_bind_self():
         (lambda: jipu.jit(power, static_argnums=0, donate_argnames="x")(x=1), "both static"),
         (lambda: jipu.jit(power).trace(1.0), "jax.make_jaxpr"),
         (lambda: jipu.jit(power).lower(1.0).as_text(), r"\.report"),
-        (lambda: jipu.jit(power).lower(1.0).compile({"a": 1}), "XLA_FLAGS"),
+        (lambda: jipu.jit(power).lower(1.0).compile({"xla_no": 1}), "XLA rejects.*xla_no"),
+        (lambda: jipu.jit(power, compiler_options=["a"]), "Give a dict"),
     ],
 )
 def test_what_jipu_leaves_out_says_what_to_use(use, message):

@@ -46,7 +46,7 @@ def fallback(*children: Any) -> Markup:
 
 
 def badge(basis: str) -> Markup:
-    """Says whether figures are "modelled" or "measured"."""
+    """Says whether figures are "modelled", "compiled" or "measured"."""
     return tag("small", basis, class_=f"jipu-badge jipu-{basis}")
 
 

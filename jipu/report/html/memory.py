@@ -13,7 +13,14 @@ from jipu.report.html.style import CATEGORY_COLOURS, GREY, HEAT, RED
 from jipu.report.html.tiles import heat_map
 from jipu.report.memory import MemoryRecord
 from jipu.report.step import StepRecord
-from jipu.report.text import buffer_type, format_bytes, fullest, has_tiles, short_source
+from jipu.report.text import (
+    buffer_type,
+    format_bytes,
+    fullest,
+    has_tiles,
+    memory_basis,
+    short_source,
+)
 
 _LARGEST, _LARGEST_OF_OTHERS = 8, 5
 _MOST_OTHERS = 7
@@ -32,7 +39,7 @@ def memory_section(report: StepRecord) -> Markup | None:
     reach = axis_reach(report.memory)
     return section(
         "Memory",
-        "modelled",
+        memory_basis(report),
         remark(_summary(report.memory, reach)),
         category_bars(report.memory, reach),
         category_legend(report.memory),
@@ -77,11 +84,11 @@ def category_bars(
     return chart.canvas(
         width,
         rows.bottom + chart.AXIS_HEIGHT,
-        f"Each {worst.unit}'s modelled peak memory, by category",
+        f"Each {worst.unit}'s {worst.basis} peak memory, by category",
         rows.names(worst.unit),
         parts,
         chart.x_axis(
-            scale, chart.byte_ticks, rows.bottom, f"modelled bytes at each {worst.unit}'s peak"
+            scale, chart.byte_ticks, rows.bottom, f"{worst.basis} bytes at each {worst.unit}'s peak"
         ),
     )
 
@@ -117,7 +124,7 @@ def liveness(
     canvas = chart.canvas(
         width,
         y.start + chart.AXIS_HEIGHT,
-        f"The modelled live memory of {memory.unit} {memory.ipu} through the step",
+        f"The {memory.basis} live memory of {memory.unit} {memory.ipu} through the step",
         _byte_grid(x, y),
         parts,
         _peak(memory, x, y),

@@ -24,7 +24,15 @@ from jipu.report.html.style import CSS, PAGE_CSS
 from jipu.report.html.summary import summary
 from jipu.report.html.timeline import measured_section, schedule_section
 from jipu.report.step import StepRecord
-from jipu.report.text import counted, format_ranges, has_tiles, short_source
+from jipu.report.text import (
+    counted,
+    format_ranges,
+    has_tiles,
+    memory_basis,
+    program_columns,
+    program_rows,
+    short_source,
+)
 
 _FEW_KERNELS, _FEW_CHOICES = 4, 10
 _HEAD = Markup(
@@ -39,7 +47,9 @@ def report_fragment(report: StepRecord) -> Markup:
     time += [schedule_section(report), measured_section(report)]
     memory = memory_section(report)
     sections = [time, memory] if report.fits else [memory, time]
-    return fragment(summary(report), _choices(report), sections, _kernels(report))
+    return fragment(
+        summary(report), _choices(report), sections, _programs(report), _kernels(report)
+    )
 
 
 def fragment(*children: Any) -> Markup:
@@ -66,6 +76,21 @@ def _choices(report: StepRecord) -> Markup | None:
     if len(chosen.sentences) > _FEW_CHOICES:
         choices = folded(counted(len(chosen.sentences), "choice"), choices)
     return section("Chosen by the planner", None, choices, options)
+
+
+def _programs(report: StepRecord) -> Markup | None:
+    if not (rows := [(code(name), *rest) for name, *rest in program_rows(report)]):
+        return None
+    return section(
+        "Programs",
+        "compiled",
+        remark("These figures come from XLA's compiler. Sizes are for one device."),
+        folded(
+            counted(len(rows), "program"),
+            table(program_columns(report), rows, numeric=(2, 3)),
+            is_open=memory_basis(report) == "compiled",
+        ),
+    )
 
 
 def _kernels(report: StepRecord) -> Markup | None:

@@ -75,6 +75,7 @@ _RULES = {
     ".jipu-badge": "font-size:11px;font-weight:500;padding:1px 8px;margin-left:4px;"
     "border-radius:10px;vertical-align:2px;white-space:nowrap",
     ".jipu-modelled": "border:1px dashed #8b95a1;color:var(--dim)",
+    ".jipu-compiled": "border:1px solid #8b95a1",
     ".jipu-measured": "border:1px solid #2f6fb5;background:#2f6fb5;color:#fff",
     ".jipu-legend": "display:flex;flex-wrap:wrap;gap:2px 16px;font-size:12px;margin:6px 0",
     ".jipu-legend i": "font-style:normal;color:var(--dim)",

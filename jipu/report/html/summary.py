@@ -106,6 +106,6 @@ def _figures(report: StepRecord) -> Iterator[tuple[str, str, str]]:
         if worst.bytes_per_tile:
             share = format_share(worst.max_tile / worst.bytes_per_tile)
             detail = f"fullest tile {share}" if has_tiles(report) else f"{share} of the limit"
-        yield "Modelled peak", format_bytes(worst.total), detail
+        yield f"{worst.basis.capitalize()} peak", format_bytes(worst.total), detail
     if measured := report.measured:
         yield "Measured step", format_seconds(measured.seconds), f"on {measured.devices}"
