@@ -2,6 +2,7 @@
 
 modelled: the report's step time and fullest tile on MK2, against equal layer counts on each IPU.
 planning: the seconds that it takes to trace and plan 48 layers for 8 IPUs.
+scaling: the same for ten times the stages and layers.
 measured: step time on 2 CPU devices, against each cut by hand near the best. A round times every
 cut in turn, and ratios are medians of the ratios within rounds, which cancels slow drift.
 """
@@ -39,7 +40,7 @@ def modelled() -> None:
             model.step(**common, **settings).report(*model.shapes())
             for settings in ({"cuts": model.equal_cuts(ipus)}, {"auto_partition": ipus})
         ]
-        ms = [1e3 * report.schedule.modelled_seconds for report in reports]
+        ms = [1e3 * report.seconds for report in reports]
         tiles = [max(m.max_tile / m.bytes_per_tile for m in report.memory) for report in reports]
         figures = *(f"{x:.1f}" for x in ms), f"{ms[1] / ms[0]:.2f}", *(f"{x:.0%}" for x in tiles)
         print(row(model.name, equal.ipus, *figures, where(planned)), flush=True)
@@ -58,6 +59,20 @@ def planning() -> None:
         report = model.step(target=jipu.targets.MK2, **settings).report(*shapes)
         wall, used = time.perf_counter() - start, time.process_time() - used
         print(f"{label:20}{wall:6.1f} s, {used:.1f} s of CPU; fits: {report.fits}  {where(report)}")
+
+
+def scaling() -> None:
+    def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+        for weight in weights:
+            x += jax.numpy.tanh(x @ weight)
+        return x.sum()
+
+    weight, x = (jax.ShapeDtypeStruct((rows, 1024), "float32") for rows in (1024, 32 * 2048))
+    for stages in 2, 8, 80:  # the first warms up
+        used = time.process_time()
+        options = jipu.Options(auto_partition=stages, target=jipu.targets.H100)
+        jipu.jit(jipu.grad(loss, micro_batches=32), options).report([weight] * 8 * stages, x)
+        print(f"{stages} stages of 8 layers: {time.process_time() - used:.1f} s of CPU")
 
 
 def measured(rounds: int, every_cut: bool) -> None:
@@ -114,7 +129,7 @@ def where(report: jipu.Report) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parts = ("modelled", "planning", "measured")
+    parts = ("modelled", "planning", "scaling", "measured")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
@@ -124,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--rounds must be at least 1")
     jipu.configure(devices=2)
     print(machine())
-    runs = modelled, planning, lambda: measured(args.rounds, args.every_cut)
+    runs = modelled, planning, scaling, lambda: measured(args.rounds, args.every_cut)
     for part, run in zip(parts, runs, strict=True):
         if part in args.parts:
             print(f"\n{part}", flush=True)

@@ -45,8 +45,9 @@ class Planned:
     @functools.cached_property
     def report(self) -> Report:
         plan, options = self.decision.plan, self.decision.options
+        timed = self.decision.trial.timed if self.decision.trial else None
         with self.settings.applied(), tracing_on(None):
-            report = describe(plan, options, self.donated, self.name, jax.device_count())
+            report = describe(plan, options, self.donated, self.name, jax.device_count(), timed)
         return replace(report, chosen=self.decision.chosen)
 
     @functools.cached_property

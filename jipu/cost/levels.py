@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -66,20 +67,30 @@ class Levels:
                 levels[ipu] += more
         return curves
 
-    def held(self, time: int) -> Counter[int]:
-        """The copies of each buffer that exist when a call begins, with those that it makes."""
+    def held(self, time: int, ipu: int) -> Counter[int]:
+        """Counts the copies of each of an IPU's buffers when a call begins, and those it makes."""
         copies = Counter(self._at_start)
-        calls = {id(call): call for call, _ in self._steps[: max(0, time)]}
-        for key, count in Counter(id(call) for call, _ in self._steps[: max(0, time)]).items():
-            copies.update(dict.fromkeys(calls[key].instruction.outputs, count))
-            copies.subtract(dict.fromkeys(self._freed(calls[key]), count))
-        if 0 <= time < len(self._steps):
+        for call, times in self._calls_by_ipu[ipu]:
+            count = bisect.bisect_left(times, time)
+            copies.update(dict.fromkeys(call.instruction.outputs, count))
+            copies.subtract(dict.fromkeys(self._freed(call), count))
+        if time >= 0:
             copies.update(self._allocated(self._steps[time][0]))
-        return +copies
+        buffers = self._lowered.plan.buffers
+        return +Counter({s: n for s, n in copies.items() if ipu in buffers[s].placement.ipus})
 
-    def at_end(self, ipu: int) -> int:
-        """Returns the bytes that are still held when the step has ended."""
-        return self._by_ipu(list(self.held(len(self._steps)).elements()))[ipu]
+    @functools.cached_property
+    def _calls_by_ipu(self) -> dict[int, list[tuple[Call, list[int]]]]:
+        """For each IPU, the calls that make or free its buffers, with the times of each."""
+        calls: dict[int, tuple[Call, list[int]]] = {}
+        for time, (call, _) in enumerate(self._steps):
+            calls.setdefault(id(call), (call, []))[1].append(time)
+        found, buffers = defaultdict(list), self._lowered.plan.buffers
+        for call, times in calls.values():
+            slots = (*call.instruction.outputs, *self._freed(call))
+            for ipu in {ipu for slot in slots for ipu in buffers[slot].placement.ipus}:
+                found[ipu].append((call, times))
+        return found
 
     def staged(self, exchange: Exchange) -> int:
         """Returns an exchange's temporaries: XLA's, or else what a sum in place copies."""

@@ -144,8 +144,8 @@ class _Memory:
 
     def _held(self, ipu: int, moment: Moment) -> tuple[list[int], list[Scratch]]:
         """The plan's buffers, and all else, that are on `ipu` at the height of a call."""
-        copies = self._levels.held(moment.time)
-        blocks = list(self._code(ipu))
+        copies = self._levels.held(moment.time, ipu)
+        blocks = list(self._code(ipu)) if self._machine.counts_code else []
         if run := _run_at(moment):
             peak = self._peak_of(run)
             copies.subtract(set(run.outputs) - {run.outputs[i] for i in peak.made})
@@ -154,9 +154,7 @@ class _Memory:
         elif moment.call and isinstance(exchange := moment.call.instruction, Exchange):
             staged = self._machine.footprint(self._levels.staged(exchange))
             blocks.append(Scratch(staged, "temporaries", _label(moment)))
-        return sorted(
-            s for s in copies.elements() if ipu in self._plan.buffers[s].placement.ipus
-        ), blocks
+        return sorted(copies.elements()), blocks
 
     def _code(self, ipu: int) -> Iterator[Scratch]:
         return iter(())

@@ -25,6 +25,7 @@ class Machine(abc.ABC):
     bytes_per_tile: int | None = None  # None: there is no limit
     # Whether a donated argument is freed at its last use, even if no result takes its memory.
     frees_arguments: ClassVar[bool]
+    counts_code: ClassVar[bool] = False  # whether code takes enough memory to be modelled
 
     @abc.abstractmethod
     def footprint(self, size: int) -> Footprint:
@@ -34,6 +35,6 @@ class Machine(abc.ABC):
     def task_peak(self, flat: Flat, interface: Interface, ipu: int, replicas: int) -> TaskPeak:
         """Returns what a task needs at its peak."""
 
-    @abc.abstractmethod
     def code(self, flats: Iterable[Flat], streamed: int) -> Iterator[tuple[str, Footprint]]:
         """Yields the code of a device that runs `flats` and moves `streamed` bytes to the host."""
+        return iter(())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from jax.extend.core import Var
@@ -10,26 +10,35 @@ from jax.extend.core import Var
 from jipu.ir.ops import Op, dependents, variables
 
 
-def split_calls(ops: Sequence[Op], heavy: Collection[Op]) -> tuple[list[Op], list[list[Op]]]:
-    """`ops` without the later calls, and those calls.
+def split_calls(
+    ops: Sequence[Op], heavy: Collection[Op], weights: Callable[[Op], Sequence[Var]]
+) -> tuple[list[Op], list[list[Op]]]:
+    """Returns `ops` without the later calls, and those calls.
 
-    A later call starts where the first did in the user's code, and needs none of its heavy ops.
+    A later call needs no heavy op of the first. It starts on the same line of the user's code, or,
+    if the calls differ, as with adapters on and off, with some of the same weights.
     """
     rest, calls = list(ops), []
     depths = _depths(ops, heavy)
     roots = [op for op in ops if op in heavy and depths[op] == 1]
-    for root in (op for op in roots[1:] if _site(op) == _site(roots[0])):
+    first_readers = {var: op for op in reversed(roots) for var in weights(op)}
+    restarts = [
+        op
+        for op in roots[1:]
+        if _site(op) == _site(roots[0]) or any(first_readers[v] is not op for v in weights(op))
+    ]
+    for root in restarts:
         if root not in rest:
             continue
-        start = rest.index(root)
+        # It begins after the last op that continues the first call.
+        start, continued = rest.index(root), dependents(rest, roots[0].outputs)
+        while continued.isdisjoint(rest[start - 1].outputs):
+            start -= 1
         earlier = [op for op in rest[:start] if op in heavy]
         joined = dependents(rest, (var for op in earlier for var in op.outputs))
         first_depth = max(depths[op] for op in earlier)
-        # It begins after the last op that continues the calls before it.
-        while joined.isdisjoint(rest[start - 1].outputs):
-            start -= 1
         apart = [op for op in rest[start:] if joined.isdisjoint(op.outputs)]
-        call = _one_call(apart, roots, depths)
+        call = _one_call(apart, root, restarts, depths)
         if first_depth > 1 and 4 * max(depths[op] for op in call) > max(4, first_depth):
             calls.append(call)
             taken = set(call)
@@ -38,45 +47,53 @@ def split_calls(ops: Sequence[Op], heavy: Collection[Op]) -> tuple[list[Op], lis
 
 
 def twins(
-    first: Sequence[Op], later: Sequence[Op], weights: Callable[[Op], set[Var]]
+    first: Sequence[Op], later: Sequence[Op], weights: Callable[[Op], Sequence[Var]]
 ) -> dict[Op, Op]:
-    """For the heavy ops of a `later` call, those of the `first` call that correspond to them.
+    """Maps the heavy ops of a `later` call to those of the `first` call that correspond to them.
 
     That is the one that reads the same weights, or else the one as far along from the same line.
     """
-    reader = {var: op for op in reversed(first) for var in weights(op)}
-    reads = Counter(var for op in first for var in weights(op))
-    found = {op: reader[var] for op in later for var in weights(op) if reads[var] == 1}
-    if 4 * len(found) > len(later):
-        return found
+    found = _paired(first, later, weights)
+    return found if 4 * len(found) > len(later) else _paired(first, later, lambda op: [_site(op)])
+
+
+def _paired(
+    first: Sequence[Op], later: Sequence[Op], keys: Callable[[Op], Collection[Hashable]]
+) -> dict[Op, Op]:
+    """Pairs each later op with the one that is as far along among those that share its key."""
     alike: dict[Hashable, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
     for side, ops in enumerate((first, later)):
         for op in ops:
-            alike[_site(op)][side].append(op)
+            for key in keys(op):
+                alike[key][side].append(op)
     return {
         op: theirs[i * len(theirs) // len(own)]
-        for theirs, own in alike.values()
+        # A key that few ops share says the most, so it comes last.
+        for theirs, own in sorted(alike.values(), key=lambda pair: -len(pair[0]))
         for i, op in enumerate(own if theirs else ())
     }
 
 
-def _one_call(ops: Sequence[Op], roots: Sequence[Op], depths: dict[Op, int]) -> list[Op]:
-    """`ops`, up to where yet another call starts."""
+def _one_call(
+    ops: Sequence[Op], root: Op, restarts: Collection[Op], depths: dict[Op, int]
+) -> list[Op]:
+    """Returns `ops`, up to where yet another call starts after the one that `root` is in."""
     deepest = 0
-    for position, op in enumerate(ops):
-        if deepest > 1 and op in roots and _site(op) == _site(roots[0]):
+    for position in range(ops.index(root), len(ops)):
+        # An adapter's two matmuls may come between the first matmuls of one call.
+        if deepest > 2 and ops[position] in restarts:
             return list(ops[:position])
-        deepest = max(deepest, depths[op])
+        deepest = max(deepest, depths[ops[position]])
     return list(ops)
 
 
 def _site(op: Op) -> Hashable:
-    """Two instances of a model may differ in all but their innermost scope."""
+    """Returns where an op is written. Two instances of a model may share only the last scope."""
     return op.primitive, op.origin.source, op.origin.scope.rpartition("/")[2]
 
 
 def _depths(ops: Sequence[Op], heavy: Collection[Op]) -> dict[Op, int]:
-    """For each op, the most heavy ops on a path that ends with it."""
+    """Returns for each op the most heavy ops on a path that ends with it."""
     reached: dict[Var, int] = {}
     depths = {}
     for op in ops:

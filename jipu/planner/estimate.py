@@ -208,9 +208,11 @@ class Estimator:
         raw = self._raw_share(s, start, stop, recomputes)
         error, nearest = np.zeros(raw.shape), np.full(raw.shape, np.inf)
         known, at_least = np.full(raw.shape, np.nan), np.zeros(raw.shape)
+        first, last = np.min(start), np.max(stop)
         for seen in self.sightings:
             same_place = seen.setting == (len(self.stages), s)
-            if (seen.recomputes, seen.restacks) != (recomputes, self.restacks):
+            is_alike = (seen.recomputes, seen.restacks) == (recomputes, self.restacks)
+            if not (is_alike and first < seen.stop and seen.start < last):
                 continue
             distance = abs(start - seen.start) + abs(stop - seen.stop) + (not same_place) / 2
             is_nearer = (distance <= nearest) & (start < seen.stop) & (seen.start < stop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from jipu.planner.estimate import Doubt, Estimator, Layout
 
 # Layouts that are timed in one round of refining, and the most rounds.
 _PER_ROUND, _ROUNDS = 400, 24
+# The cuts that a stage chooses among at one time.
+_WINDOW = 96
 # More than any time in seconds, so that what does not fit ranks by its memory alone.
 _TOO_BIG = 1e9
 
@@ -57,7 +60,24 @@ def _seed(
             share > 1, _TOO_BIG * share, estimator.least_seconds(s, start, stop, recomputes)
         )
 
-    return balance(starts, cost)
+    # Trying every cut for every stage would take cubic time, so each stage tries those near its
+    # last one. The first are where the work divides evenly.
+    work = estimator.profile.forward[0] + estimator.profile.backward[0]
+    cuts = np.searchsorted(work, np.linspace(0, work[-1], len(starts))).tolist()
+    for _ in range(_ROUNDS):
+        near = [_around(cut, own) for cut, own in zip(cuts, starts, strict=True)]
+        if (found := balance(near, cost)) is None:  # as where one segment is most of the work
+            return balance(starts, cost)
+        ends = ({a[0], a[-1]} - {b[0], b[-1]} for a, b in zip(near, starts, strict=True))
+        if not any(cut in own for cut, own in zip(found, ends, strict=True)):
+            break
+        cuts = list(found)
+    return found
+
+
+def _around(cut: int, starts: Sequence[int]) -> Sequence[int]:
+    first = min(bisect.bisect_left(starts, cut) - _WINDOW // 2, len(starts) - _WINDOW)
+    return starts[max(0, first) :][:_WINDOW]
 
 
 def balance(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,25 +73,31 @@ def find_segments(written: Loop) -> Segments:
     ops = _model(loop)
     computed = {var for op in ops for var in op.outputs}
     heavy = {op for op in ops if _is_heavy(op, computed, loop)}
-    first, later = (ops, []) if any(op.stage for op in ops) else split_calls(ops, heavy)
+    makers = {var: op for op in loop.ops for var in op.outputs}
+
+    @functools.cache
+    def weights(op: Op) -> list[Var]:
+        read = [
+            var for var in variables(op.inputs) if var not in computed and var not in loop.sliced
+        ]
+        sources = (weights(makers[var]) if var in makers else [var] for var in read)
+        return list(dict.fromkeys(itertools.chain(*sources)))
+
+    first, later = (ops, []) if any(op.stage for op in ops) else split_calls(ops, heavy, weights)
     segments = _divide(loop, tuple(first), heavy)
-    segments = _with_calls(segments, later, heavy, computed) if later else segments
+    segments = _with_calls(segments, later, heavy, weights) if later else segments
     return replace(segments, written=written, layers=layers)
 
 
 def _with_calls(
-    main: Segments, calls: Sequence[Sequence[Op]], heavy: set[Op], computed: set[Var]
+    main: Segments,
+    calls: Sequence[Sequence[Op]],
+    heavy: set[Op],
+    weights: Callable[[Op], Sequence[Var]],
 ) -> Segments:
     """Adds each segment of the later `calls` to the one that does the same in the first call."""
     loop = main.loop
-    makers = {var: op for op in loop.ops for var in op.outputs}
-
-    @functools.cache
-    def weights(op: Op) -> set[Var]:
-        read = [var for var in variables(op.inputs) if var not in computed]
-        whole = {var for var in read if var not in makers and var not in loop.sliced}
-        return whole.union(*(weights(makers[var]) for var in read if var in makers))
-
+    makers = {var: op for op in itertools.chain(main.ops, *calls) for var in op.outputs}
     numbers = {op: k for k in range(main.count) for op in main[k]}
     first = [op for op in main.ops if op in heavy]
     for call in calls:
@@ -102,7 +108,7 @@ def _with_calls(
             numbers.update(dict.fromkeys(own[k], number))
     ops = [op for op in loop.ops if op in numbers]
     for op in ops:  # no op may come before what it reads
-        sources = (makers[var] for var in variables(op.inputs) if var in computed)
+        sources = (makers[var] for var in variables(op.inputs) if var in makers)
         numbers[op] = max([numbers[op], *map(numbers.__getitem__, sources)])
     ops.sort(key=numbers.__getitem__)
     starts = {numbers[op]: position for position, op in reversed(list(enumerate(ops)))}

@@ -10,8 +10,9 @@ import pytest
 import jipu
 from benchmarks.planner_models import language_model
 from examples.gpt import Config
+from jipu.planner import propose
 from tests.oracle import check, device_ids, normal
-from tests.planner.chains import arrays, forward, matmul_stages, report, shapes, step_of
+from tests.planner.chains import arrays, chip, forward, matmul_stages, report, shapes, step_of
 
 WIDTHS = [16, 16, 16, 4, 4, 4]
 
@@ -144,7 +145,7 @@ def test_loops_over_the_same_weights_are_cut_alike():
 
     stages = matmul_stages(planned)
     assert stages[5:] == stages[:4] and set(stages) == {0, 1, 2}
-    assert not any("Copied" in note for note in planned.notes)
+    assert not any("Copied" in note for note in planned.notes), planned
 
 
 def looped(weights, x):
@@ -181,3 +182,50 @@ def test_one_ipu_needs_no_cut():
     step = jipu.pipeline(lambda x: 2 * x, micro_batches=2, in_axes=0)
     _, planned = check(step, normal(0, 4, 2), auto_partition=1)
     assert (planned.ipus, planned.chosen.cuts) == (1, ())
+
+
+@pytest.mark.parametrize("adapters_first", [False, True])
+@pytest.mark.parametrize("style", ["added", "merged", "scanned"])
+def test_a_model_that_is_called_with_adapters_on_and_off_has_no_weight_copied(
+    style, adapters_first
+):
+    def layer(h, w, *adapter):
+        if style == "merged" and adapter:
+            return jnp.tanh(h @ (w + adapter[0] @ adapter[1]))
+        return jnp.tanh(h @ adapter[0] @ adapter[1] + h @ w) if adapter else jnp.tanh(h @ w)
+
+    def model(h, *layers):
+        if style == "scanned":
+            return jax.lax.scan(lambda h, own: (layer(h, *own), None), h, layers)[0]
+        return functools.reduce(lambda h, own: layer(h, *own), zip(*layers, strict=True), h)
+
+    def step(adapters, base, x):
+        def loss(adapters, x):
+            calls = (
+                model(x, base, *adapters[: 2 * on]) for on in (adapters_first, not adapters_first)
+            )
+            return jnp.mean(jnp.subtract(*calls) ** 2)
+
+        return jipu.grad(loss, micro_batches=4)(adapters, x)
+
+    def layers(*shape):
+        stack, one = (jax.ShapeDtypeStruct(s, "float32") for s in ((8, *shape), shape))
+        return stack if style == "scanned" else [one] * 8
+
+    args = (layers(256, 4), layers(4, 256)), layers(256, 256), shapes([256], 1024)[1]
+    planned = report(step, *args, auto_partition=4)
+
+    assert not any("Copied" in note for note in planned.notes)
+    assert len({scan.mark for scan in planned.chosen.scans}) == (style == "scanned")
+    assert max(memory.by_category["weights"] for memory in planned.memory) < 4 * 4 * 256**2
+
+
+def test_a_deep_model_is_balanced_although_each_stage_tries_only_some_cuts(monkeypatch):
+    monkeypatch.setattr(propose, "_WINDOW", 4)
+    args = shapes([512] * 4 + [64] * 21, 8 * 512)
+    narrow = report(step_of(), *args, auto_partition=4, target=chip(4 << 20))
+    monkeypatch.undo()
+
+    assert (
+        narrow.seconds == report(step_of(), *args, auto_partition=4, target=chip(4 << 20)).seconds
+    )

@@ -22,7 +22,7 @@ class Ipu(Machine):
     proportion: float | tuple[float, ...]  # for all IPUs, or for each
     in_place: bool
     outlining: bool
-    frees_arguments = True
+    frees_arguments = counts_code = True
 
     def footprint(self, size: int) -> Footprint:
         return spread(size, self.target)

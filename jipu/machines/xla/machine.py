@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jipu import targets
@@ -25,9 +24,6 @@ class Xla(Machine):
 
     def task_peak(self, flat: Flat, interface: Interface, ipu: int, replicas: int) -> TaskPeak:
         return peak_on_device(flat, interface, replicas, self.breadth_first)
-
-    def code(self, flats: Iterable[Flat], streamed: int) -> Iterator[tuple[str, Footprint]]:
-        return iter(())
 
 
 def xla_machine(target: Target, limit: int | None = None) -> Xla:
