@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Var
 
+from jipu import compat
 from jipu.api.adapter import Adapter, Arguments
 from jipu.api.jit import Jitted
 from jipu.api.selection import Selection
@@ -70,7 +72,8 @@ def filter_value_and_grad(
     """`eqx.filter_value_and_grad`, accumulated over micro-batches as by `jipu.value_and_grad`.
 
     Modules are passed whole. An `eqx.nn.State` that `f` takes, and returns anywhere in aux, goes
-    from each micro-batch to the next. A key that is passed by position is split, typed or not.
+    from each micro-batch to the next. A key that is passed by position is split. A
+    `uint32[2]` array counts as a key if `f` only gives it to `jax.random`.
 
     By default aux has the shapes that it would have for the whole batch: a floating-point scalar is
     reduced as the loss is, and the rest is concatenated.
@@ -187,8 +190,36 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, eqx.Module | eqx.nn.State)
 
 
-def _is_untyped_key(leaf: Any) -> bool:
+def _may_be_key(leaf: Any) -> bool:
     return eqx.is_array(leaf) and leaf.dtype == jnp.uint32 and leaf.shape == (2,)
+
+
+def _is_only_a_key(jaxpr: Jaxpr, var: Var) -> bool:
+    """Tells whether `jaxpr` reads `var` only to give it to `jax.random`, or not at all."""
+    readers = list(_readers(jaxpr, var))
+    return set(readers) <= {"random_wrap", "return"} and ("random_wrap" in readers or not readers)
+
+
+def _readers(jaxpr: Jaxpr, var: Var) -> Iterator[str]:
+    """Yields the primitives that read `var`, within calls and loops too."""
+    yield from ("return" for result in jaxpr.outvars if result is var)
+    for eqn in jaxpr.eqns:
+        for position in (i for i, operand in enumerate(eqn.invars) if operand is var):
+            inner = [each.jaxpr for each in compat.inner_jaxprs(eqn.params)]
+            if eqn.primitive.name in ("broadcast_in_dim", "copy", "stop_gradient"):
+                yield from _readers(jaxpr, eqn.outvars[0])
+            elif not inner:
+                yield eqn.primitive.name
+            for each in inner:  # its parameters are the last operands
+                if (own := position - len(eqn.invars) + len(each.invars)) >= 0:
+                    yield from _readers(each, each.invars[own])
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """An extra key of a state, which says which argument it descends from."""
+
+    position: int
 
 
 class _Gradient:
@@ -199,14 +230,17 @@ class _Gradient:
         self._parameters, self._rest = eqx.partition(args[0], eqx.is_inexact_array)
         self._leaves, self._structure = jax.tree.flatten((args[1:], kwargs), is_leaf=_is_state)
         self._states = {i: leaf for i, leaf in enumerate(self._leaves) if _is_state(leaf)}
-        self._keys = {i for i, leaf in enumerate(self._leaves) if _is_untyped_key(leaf)}
+        self._keys = {
+            i: jax.random.wrap_key_data(leaf)
+            for i, leaf in enumerate(self._leaves)
+            if _may_be_key(leaf)
+        }
         self._returned: dict[int, int] = {}  # for each state in aux, the one that it replaces
         self._aux_structure: Any = None
 
     def run(self) -> tuple[Any, Any]:
         loop = self._loop
-        held = dict.fromkeys(self._states)
-        held |= {i: jax.random.wrap_key_data(self._leaves[i]) for i in self._keys}
+        held = dict.fromkeys(self._states) | self._keys
         args, kwargs = self._structure.unflatten(held.get(i, x) for i, x in enumerate(self._leaves))
         in_axes = loop.in_axes
         if in_axes is ...:
@@ -228,26 +262,80 @@ class _Gradient:
 
     def _micro_batch(self, parameters: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         leaves, states = self._structure.flatten_up_to((args[:-1], kwargs)), dict(args[-1])
-        for i in self._keys:
-            leaves[i] = jax.random.key_data(leaves[i])
-        for i, state in states.items():  # a copy, since updating a state uses the old one up
-            leaves[i] = jax.tree.map(lambda leaf: leaf, state)
-        args, kwargs = self._structure.unflatten(leaves)
-        result = self._loop.function(eqx.combine(parameters, self._rest), *args, **kwargs)
-        loss, aux = loss_and_aux(result, self._loop.has_aux)
+        split = [i for i in self._keys if leaves[i] is not self._keys[i]]
+        given = {i: jax.random.key_data(leaves[i]) for i in self._keys} | states
+        leaves = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        model = eqx.combine(parameters, self._rest)
 
+        def call(changes: dict[int, Any]) -> tuple[Any, Any]:
+            own = [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
+            for i in states:  # a copy, since updating a state uses the old one up
+                own[i] = jax.tree.map(lambda leaf: leaf, own[i])
+            args, kwargs = self._structure.unflatten(own)
+            return loss_and_aux(self._loop.function(model, *args, **kwargs), self._loop.has_aux)
+
+        if split:
+            self._check_keys(call, {i: leaves[i] for i in split})
+        loss, aux = call({})
         results, self._aux_structure = jax.tree.flatten(aux, is_leaf=_is_state)
-        waiting = {i: jax.tree.structure(state) for i, state in states.items()}
-        for position, new in enumerate(results):
-            if _is_state(new):
-                alike = [i for i, old in waiting.items() if old == jax.tree.structure(new)]
-                if not alike:
-                    raise refusal(
-                        "The loss returns an eqx.nn.State that it was not given, so it cannot go "
-                        "from one micro-batch to the next.",
-                        "Pass the state to the loss as an argument, and return it once.",
-                    )
-                self._returned[position] = alike[0]
-                states[alike[0]], results[position] = new, None
-                del waiting[alike[0]]
+        positions = [position for position, new in enumerate(results) if _is_state(new)]
+        origins = _origins(call, states, [results[i] for i in positions]) if positions else []
+        self._returned = dict(zip(positions, origins, strict=True))
+        for position, i in self._returned.items():
+            states[i], results[position] = results[position], None
         return states, (loss, self._aux_structure.unflatten(results))
+
+    def _check_keys(self, call: Callable[..., Any], keys: dict[int, jax.Array]) -> None:
+        """Refuses an array that was split as an untyped key, but that the loss reads as data."""
+
+        def refused(i: int, why: str) -> Exception:
+            args, _ = self._structure.unflatten(range(len(self._leaves)))
+            labels = argument_names(self._loop.function, 1 + len(args))[1:]
+            name = leaf_names(dict(zip(labels, args, strict=True)))[i]
+            return refusal(
+                f"{name} is uint32[2], as an untyped PRNGKey is, but {why}.",
+                "If it is data, cast it to int32. If it is a key, make it with jax.random.key.",
+            )
+
+        try:
+            traced = jax.make_jaxpr(lambda keys: eqx.filter(call(keys), eqx.is_array))(keys)
+        except (TypeError, ValueError, IndexError) as error:
+            if self._loop.micro_batches != 2:  # so it cannot be a batch of two
+                raise
+            raise refused(min(keys), f"the loss fails with a key there: {error!s:.300}") from error
+        for i, var in zip(sorted(keys), traced.jaxpr.invars, strict=True):
+            if not _is_only_a_key(traced.jaxpr, var):
+                raise refused(i, "the loss reads it as data")
+
+
+def _origins(call: Callable[..., Any], given: dict[int, Any], returned: Sequence[Any]) -> list[int]:
+    """Finds which `given` state each `returned` one is the next value of.
+
+    Structure cannot tell, since a teacher's and a student's are alike. So the loss is traced once
+    more with an extra key in each state, which `State.set` and JAX's transformations pass on.
+    """
+    structure = jax.tree.structure
+    found: list[int] = []
+
+    def follow() -> None:
+        tagged = {}
+        for i, state in given.items():
+            values, keys = state.tree_flatten()
+            tagged[i] = eqx.nn.State.tree_unflatten((*keys, _Origin(i)), (*values, None))
+        for state in filter(_is_state, jax.tree.leaves(call(tagged)[1], is_leaf=_is_state)):
+            found.extend(key.position for key in state.tree_flatten()[1] if type(key) is _Origin)
+
+    try:
+        jax.eval_shape(follow)
+    except (TypeError, ValueError):  # the loss combines whole states, whose keys now differ
+        found = [i for new in returned for i in given if structure(given[i]) == structure(new)]
+    if not len(set(found)) == len(found) == len(returned) or any(
+        structure(given[i]) != structure(new) for i, new in zip(found, returned, strict=True)
+    ):
+        raise refusal(
+            "The loss returns an eqx.nn.State that is not the next value of exactly one that it "
+            "was given, so it cannot go from one micro-batch to the next.",
+            "Pass the state to the loss as an argument of its own, change it with its .set or "
+            ".update, and return it once.",
+        )
+    return found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +23,9 @@ from jipu.frontend.settings import Settings
 from jipu.plan.types import Plan
 from jipu.report.data import from_dict, to_dict
 from jipu.report.report import Report
+
+# The folders of an absolute `file:line` within a sentence.
+_FOLDERS = re.compile(r"(?<![^\s(])(?:[A-Za-z]:)?[/\\](?:[^/\\:\n]+[/\\])*(?=[^/\\:\n]+:\d)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +123,7 @@ def _encode(path: str, saved: Saved, blobs: container.Blobs) -> dict[str, Any]:
             "name": saved.name,
             "jax": saved.jax_version,
             "platforms": list(saved.platforms),
-            "report": blobs.add(container.compress(path, to_dict(report))),
+            "report": blobs.add(container.compress(path, _without_folders(to_dict(report)))),
             "arguments": trees.encode_skeleton(saved.arguments),
             "results": trees.encode_skeleton(saved.results),
             "names": list(saved.names),
@@ -126,6 +131,17 @@ def _encode(path: str, saved: Saved, blobs: container.Blobs) -> dict[str, Any]:
             "out_shardings": None if shardings is None else list(map(encode_sharding, shardings)),
             **encode_plan(path, saved.plan, saved.platforms, blobs),
         }
+
+
+def _without_folders(data: Any, key: str = "") -> Any:
+    """Drops the folders from each source line in a report's data, since files are handed on."""
+    if isinstance(data, dict):
+        return {name: _without_folders(value, str(name)) for name, value in data.items()}
+    if isinstance(data, list):
+        return [_without_folders(value, key) for value in data]
+    if isinstance(data, str):
+        return os.path.basename(data) if key.endswith("source") else _FOLDERS.sub("", data)
+    return data
 
 
 def _decode(

@@ -18,9 +18,12 @@ import jax.export
 import jax.extend.mlir
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.extend.mlir.passmanager import PassManager  # type: ignore[attr-defined]
+from jax.interpreters.mlir import make_ir_context
 
 from jipu.archive.arrays import data_struct, from_data, to_data
 from jipu.errors import refusal
+from jipu.frontend.settings import Settings
 from jipu.ir.convert import with_type
 from jipu.ir.ops import nested_eqns
 from jipu.mesh.grid import tracing_on
@@ -28,6 +31,9 @@ from jipu.plan.types import Task
 
 # The version of StableHLO that JAX 0.10 writes, and so the newest that every supported JAX reads.
 _COMMON_VERSION = (1, 15, 0)
+_VERSION = re.compile(rb"StableHLO_v(\d+)\.(\d+)\.(\d+)")
+# JAX deletes what this matches from the file names in a module's debug locations.
+_NO_FOLDERS = Settings({"jax_hlo_source_file_canonicalization_regex": r".*[/\\]"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +79,15 @@ def export_task(
 ) -> Module:
     function = task.program.function
     if isinstance(function, LoadedFunction):
-        return function.module
+        return dataclasses.replace(function.module, code=_without_paths(function.module.code))
 
     def program(*data: Any) -> list[Any]:
         return list(map(to_data, function(*map(from_data, data, inputs)), outputs))
 
     exporter = jax.export.export(jax.jit(program), platforms=platforms)
     try:
-        exported = exporter(*map(data_struct, inputs))
+        with _NO_FOLDERS.applied():
+            exported = exporter(*map(data_struct, inputs))
     except (NotImplementedError, ValueError, TypeError) as error:
         raise refusal(
             f"JAX cannot export the code of {task.stage} for {', '.join(platforms)}: "
@@ -91,12 +98,23 @@ def export_task(
     return Module(_for_older_readers(exported.mlir_module_serialized), kept, convention)
 
 
+def _without_paths(code: bytes) -> bytes:
+    """Drops the debug locations of a module from an older file, which named whole paths."""
+    if not re.search(rb"[/\\][\w.-]+\.py\0", code) or not (version := _VERSION.search(code[:64])):
+        return code
+    with make_ir_context() as context:
+        module = jax.extend.mlir.deserialize_portable_artifact(code, context)
+        PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        target = b".".join(version.groups()).decode()
+        return jax.extend.mlir.serialize_portable_artifact(str(module), target, True)
+
+
 def _for_older_readers(code: bytes) -> bytes:
     """`code` in the common version of StableHLO, unless it uses something that this lacks.
 
     In a newer one even an old operation can have a new form, as the calls of LAPACK do.
     """
-    version = re.search(rb"StableHLO_v(\d+)\.(\d+)\.(\d+)", code[:64])
+    version = _VERSION.search(code[:64])
     if version is None or tuple(map(int, version.groups())) <= _COMMON_VERSION:
         return code
     try:

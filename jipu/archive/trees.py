@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jipu.archive.arrays import pick
+from jipu.archive.statics import static_digest
 from jipu.errors import refusal
 
 Path: TypeAlias = tuple[int, ...]  # positions among children, from the root down
@@ -36,6 +37,7 @@ class Skeleton:
     keys: tuple[Any, ...] = ()
     children: tuple[Skeleton, ...] = ()
     like: Path | None = None  # in results: the argument's container that is of the same class
+    static: str | None = None  # the digest of an "object"'s static fields; older files have none
     shell: Any = field(default=None, compare=False)  # the treedef of this level; never saved
 
     @functools.cached_property
@@ -72,7 +74,9 @@ def _node(value: Any) -> Skeleton:
     is_named = isinstance(value, tuple) and keys == getattr(value, "_fields", None)
     kind = _PLAIN.get(type(value), "namedtuple" if is_named else "object")
     name = "" if type(value) in _PLAIN else type(value).__name__
-    return Skeleton(kind, name, keys, tuple(_node(child) for _, child in pairs), shell=shell)
+    children = tuple(_node(child) for _, child in pairs)
+    static = static_digest(shell, keys) if kind == "object" else None
+    return Skeleton(kind, name, keys, children, static=static, shell=shell)
 
 
 def _key(entry: Any) -> Any:
@@ -135,6 +139,16 @@ def match(
         raise refusal(
             f"{name} is {_summary(given)}, but the program was compiled for {_summary(saved)}.",
             "Pass arguments of that structure; `jipu inspect FILE` prints it.",
+        )
+    statics = saved.static, given.static
+    # Another class may stand in for the saved one, unless both have static fields of their own.
+    are_compared = None not in statics and (saved.name == given.name or all(statics))
+    if are_compared and saved.static != given.static:
+        raise refusal(
+            f"{name} is a {given.name} whose static fields differ from those of the {saved.name} "
+            f"that the program was compiled for: it has {given.shell.node_data()[1]!r:.300}.",
+            "Compile and save the program for these values. To run it with the saved ones, pass "
+            "the arrays in a dict.",
         )
     containers[path] = Container(given.shell, order)
     parts, start = {}, 0
@@ -199,6 +213,8 @@ def encode_skeleton(node: Skeleton) -> dict[str, Any]:
         entry["name"] = node.name
     if node.kind in ("dict", "namedtuple", "object"):
         entry["keys"] = list(map(_encode_key, node.keys))
+    if node.static is not None:
+        entry["static"] = node.static
     if node.children:
         entry["children"] = list(map(encode_skeleton, node.children))
     if node.like is not None:
@@ -217,7 +233,8 @@ def decode_skeleton(entry: Mapping[str, Any], arguments: Skeleton | None = None)
         raise ValueError("a container is malformed")
     if like is not None and (arguments is None or arguments.at(like).keys != keys):
         raise ValueError("a result is like an argument with other keys")
-    return Skeleton(entry["kind"], str(entry.get("name", "")), keys, children, like)
+    static = str(entry["static"]) if "static" in entry else None
+    return Skeleton(entry["kind"], str(entry.get("name", "")), keys, children, like, static)
 
 
 def _encode_key(key: Any) -> Any:

@@ -15,7 +15,7 @@ class CutRecord:
     stage: int
     ipu: int
     scope: str  # the `named_scope` path of its first op
-    source: str  # the line that it begins at
+    source: str = field(compare=False)  # the line that it begins at
     visit: int  # which run of that line it is, from 1: in a loop over layers, the layer
     primitive: str  # of its first op
     splits_layer: bool  # whether the cut is inside one of the model's repeated layers
@@ -35,7 +35,7 @@ class CutRecord:
 class ScanRecord:
     """A scan over layers that is cut."""
 
-    source: str
+    source: str = field(compare=False)
     mark: str  # what makes the same cuts, such as "jipu.stages([0, 1, 2, 3])"
 
     def __str__(self) -> str:

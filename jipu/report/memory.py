@@ -21,7 +21,7 @@ class BufferRecord:
     """Like buffers that are live at an IPU's peak."""
 
     name: str  # an argument's path, or the primitive that makes it
-    source: str  # file and line; empty for arguments and code
+    source: str = field(compare=False)  # file and line; empty for arguments and code
     category: str
     shape: tuple[int, ...]
     dtype: str  # empty for what is no array: code and scratch space
@@ -50,7 +50,7 @@ class MemoryRecord:
     always_live: int  # the part of `total` that is held for the whole step
     offloaded: int  # kept in host memory, and no part of `total`
     peak: CurvePoint
-    peak_source: str  # the line of the op that runs at the peak
+    peak_source: str = field(compare=False)  # the line of the op that runs at the peak
     by_category: dict[str, int] = field(hash=False)  # has each of `CATEGORIES`
     tiles: tuple[int, ...] = field(repr=False)
     buffers: tuple[BufferRecord, ...] = field(repr=False)  # largest first; they add up to `total`
@@ -80,4 +80,4 @@ class KernelRecord:
     k: int
     n: int
     dtypes: tuple[str, ...]  # of both operands and the result
-    source: str  # of the first call
+    source: str = field(compare=False)  # of the first call

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _GRID_COLUMNS = 100
 
@@ -13,7 +13,7 @@ class OpRecord:
 
     primitive: str
     scope: str
-    source: str
+    source: str = field(compare=False)
     stage: int
     ipu: int
     phase: str  # "forward", "recompute" or "backward" in a micro-batch loop, else "outer"
@@ -26,7 +26,7 @@ class StageRecord:
     id: int
     ipu: int
     name: str
-    source: str  # where its mark begins; with no mark, its first op
+    source: str = field(compare=False)  # where its mark begins; with no mark, its first op
     ops: int
     modelled_forward_seconds: float
     modelled_backward_seconds: float
@@ -51,7 +51,7 @@ class StashRecord:
     dtype: str
     depth: int  # copies in flight
     bytes: int  # of all copies
-    source: str
+    source: str = field(compare=False)
 
 
 @dataclass(frozen=True)

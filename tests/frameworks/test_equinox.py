@@ -128,3 +128,79 @@ def test_a_state_that_is_closed_over_is_refused():
 
     with pytest.raises(jipu.Error, match="Pass the state to the loss"):
         gradient(model, X, Y, jax.random.key(0))
+
+
+class Counter(eqx.Module):
+    weight: jax.Array
+    index: eqx.nn.StateIndex
+
+    def __init__(self):
+        self.weight, self.index = jnp.ones(()), eqx.nn.StateIndex(jnp.zeros(()))
+
+    def count(self, state):
+        return state.set(self.index, state.get(self.index) + 1)
+
+
+def two_states():
+    model, student = eqx.nn.make_with_state(Counter)()
+    return model, jax.tree.map(lambda count: count + 100, student), student
+
+
+@pytest.mark.parametrize(
+    ("returned", "mean", "counts"),
+    [
+        (lambda m, teacher, student: [m.count(student)], 100, [4]),
+        (lambda m, teacher, student: [jax.jit(Counter.count)(m, student), teacher], 100, [4, 100]),
+        (lambda m, teacher, student: [student, m.count(teacher)], 101.5, [0, 104]),
+        (lambda m, teacher, student: [student.set(m.index, teacher.get(m.index) + 1)], 100, [101]),
+    ],
+)
+def test_a_returned_state_is_carried_into_the_one_that_it_was_made_from(returned, mean, counts):
+    def loss(model, teacher, student, x):
+        value = (model.weight * x).mean() * teacher.get(model.index)
+        return value, returned(model, teacher, student)
+
+    step = jipu.equinox.filter_jit(PIPELINED(loss, has_aux=True))
+    (value, states), _ = step(*two_states(), jnp.ones(4))
+
+    assert (value, jax.tree.leaves(states)) == (mean, counts)
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        lambda teacher, student: jax.tree.map(jnp.add, teacher, student),
+        lambda teacher, student: (student, student),
+        lambda teacher, student: two_states()[2],
+    ],
+)
+def test_a_state_of_unknown_descent_is_refused(returned):
+    def loss(model, teacher, student, x):
+        return (model.weight * x).mean(), returned(teacher, student)
+
+    with pytest.raises(jipu.Error, match="next value of exactly one"):
+        PIPELINED(loss, has_aux=True)(*two_states(), jnp.ones(4))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, ids: (X[ids].sum(), None),
+        lambda x, ids: (x.sum(), ids),
+        lambda x, ids: (jnp.einsum("b,b->", x.reshape(1), ids.reshape(1)), None),
+        lambda x, ids: (jax.random.normal(ids) + jax.jit(jnp.sum)(ids), None),
+    ],
+)
+def test_two_unsigned_labels_are_not_taken_for_a_key(use):
+    def loss(weight, x, ids):
+        return use(weight * x, ids)
+
+    gradient = PIPELINED(loss, has_aux=True, micro_batches=2)
+    with pytest.raises(jipu.Error, match=r"(?s)ids is uint32\[2\].*cast it to int32"):
+        gradient(jnp.ones(()), jnp.ones(2), jnp.array([1, 3], jnp.uint32))
+
+
+def test_two_unsigned_numbers_may_be_passed_whole():
+    gradient = PIPELINED(lambda w, x, ids: (w * x).mean() * ids.sum(), in_axes=(None, 0, None))
+
+    assert gradient(jnp.ones(()), jnp.ones(4), jnp.array([1, 3], jnp.uint32)) == (4, 4)
