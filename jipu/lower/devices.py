@@ -28,14 +28,14 @@ class DeviceMap:
 
     ipus: int
     replicas: int
-    devices: tuple[Hashable, ...]
+    devices: Sequence[Hashable]
     has_host_memory: bool = True
     inner: tuple[tuple[str, int], ...] = ()  # the axes of one replica's devices for one IPU
 
     @staticmethod
     def ample(plan: Plan) -> DeviceMap:
         """Numbers for so many devices that none is shared: what a report describes."""
-        numbers, inner = tuple(range(plan.device_count)), tuple(plan.inner_axes.items())
+        numbers, inner = range(plan.device_count), tuple(plan.inner_axes.items())
         return DeviceMap(plan.ipus, plan.replicas, numbers, inner=inner)
 
     @functools.cached_property

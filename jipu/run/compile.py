@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.stages import Compiled
 from tqdm import TqdmWarning
 
 from jipu.errors import refusal
@@ -20,9 +21,10 @@ from jipu.lower.devices import Location
 from jipu.lower.donation import chunks_of, in_place
 from jipu.mesh.grid import tracing_on
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
-from jipu.plan.types import Exchange, Placement, Program, Run
+from jipu.plan.types import Exchange, Placement, Program, Run, Task
 from jipu.probes import core_count
 from jipu.run.devices import sharding_of, struct_of
+from jipu.run.replicas import USE_A_DATA_AXIS, for_each_replica
 
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
@@ -63,6 +65,7 @@ class Unit:
     # For a program that each replica runs: how many there are, and the inputs that differ by one.
     replicas: int = 1
     per_replica: tuple[int, ...] = ()
+    task: Task | None = field(default=None, compare=False)  # one of those that run it
     name: str = field(default="", compare=False)  # given by `units_of`
 
     @property
@@ -102,6 +105,7 @@ def unit_of(instruction: Run | Exchange, lowered: Lowered) -> Unit:
         lowered.interfaces[task].reuse,
         devices.replicas if task.per_replica else 1,
         tuple(i for i, slot in enumerate(instruction.inputs) if buffers[slot].placement.varies),
+        task,
     )
 
 
@@ -134,7 +138,7 @@ def _name(users: Sequence[Run | Exchange], lowered: Lowered) -> str:
 
 def compile_units(
     units: Iterable[Unit], options: CompilerOptions | None = None
-) -> dict[Unit, jax.stages.Compiled]:
+) -> dict[Unit, Compiled]:
     """Compiles `units` with XLA's `options`, and shows a progress bar if that takes long.
 
     JAX's lowering holds the interpreter and XLA does not, so one unit compiles as the next lowers.
@@ -148,24 +152,39 @@ def compile_units(
         for unit in units:
             futures[unit] = pool.submit(_to_stablehlo(unit).compile, dict(options or {}) or None)
             futures[unit].add_done_callback(lambda _: bar.update())
+    return {unit: _result(future, unit, options or {}) for unit, future in futures.items()}
+
+
+def _result(future: Future[Compiled], unit: Unit, options: CompilerOptions) -> Compiled:
+    """Returns the compiled program, or explains a failure that the user can correct."""
     try:
-        return {unit: future.result() for unit, future in futures.items()}
+        return future.result()
     except jax.errors.JaxRuntimeError as error:
-        if not any(name in str(error) for name in options or ()):
-            raise
-        raise refusal(
-            f"XLA rejects compiler_options: {error}",
-            'Give XLA\'s flags without the dashes, as in {"xla_gpu_autotune_level": 0}.',
-        ) from error
+        if "custom_partitioner" in str(error) and unit.replicas > 1:
+            problem = (
+                f"XLA cannot partition a custom_partitioning within a replica, in {unit.name}."
+            )
+            raise refusal(problem, USE_A_DATA_AXIS) from error
+        if any(name in str(error) for name in options):
+            raise refusal(
+                f"XLA rejects compiler_options: {error}",
+                'Give XLA\'s flags without the dashes, as in {"xla_gpu_autotune_level": 0}.',
+            ) from error
+        raise
 
 
 def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
-    function = unit.program.function if unit.replicas == 1 else _for_each_replica(unit)
+    # JAX hands a layout constraint on to the program's result unless a call lies between them.
+    # The next program expects the default layout.
+    function, own = unit.program.as_part, sharding_of(unit.location)
+    if unit.task and unit.replicas > 1:
+        mesh = getattr(own, "mesh", None)
+        function = for_each_replica(function, unit.task, unit.replicas, unit.per_replica, mesh)
     if unit.program is _SUM and len(unit.devices) > 1 and not unit.is_sharded:
         function = _summing(unit)
     input_order, output_order = unit.input_order, unit.output_order
     shardings = [unit.outputs[position].sharding for position in output_order]
-    shardings.append(sharding_of(unit.location))
+    shardings.append(own)
     # JAX offers XLA a donated buffer of another shape only if it is given no `out_shardings`.
     is_left_open = unit.program is _SUM and bool(unit.reuse)
 
@@ -184,8 +203,7 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
         donate_argnums=range(len(unit.reuse)),
         keep_unused=True,
     )
-    mesh = shardings[-1].mesh if unit.is_sharded else None
-    with tracing_on(mesh):
+    with tracing_on(shardings[-1].mesh if unit.is_sharded else None):
         return jitted.lower(*(unit.inputs[position] for position in input_order))
 
 
@@ -221,31 +239,6 @@ def _sum_in_chunks(own: Any, chunks: int) -> Any:
 
     flat = jax.lax.fori_loop(0, chunks, lambda i, x: add(i * length, length, x), own.reshape(-1))
     return (add(own.size - rest, rest, flat) if rest else flat).reshape(own.shape)
-
-
-def _for_each_replica(unit: Unit) -> Callable[..., Any]:
-    """Not `vmap`, which changes some random numbers, and not a checked `shard_map`, which would
-    add up the replicas' gradients in every task."""
-    width = dict(unit.location.mesh).get(REPLICA_AXIS, 1)
-
-    def on_one_device(*args: Any) -> Any:
-        def one_replica(_: None, own: dict[int, Any]) -> tuple[None, Any]:
-            return None, unit.program.function(*(own.get(i, arg) for i, arg in enumerate(args)))
-
-        own = {position: args[position] for position in unit.per_replica}
-        return jax.lax.scan(one_replica, None, own, length=unit.replicas // width)[1]
-
-    if width == 1:
-        return on_one_device
-    split, whole = PartitionSpec(REPLICA_AXIS), PartitionSpec()
-    return jax.shard_map(
-        on_one_device,
-        mesh=sharding_of(unit.location).mesh,  # type: ignore[attr-defined]
-        axis_names={REPLICA_AXIS},
-        in_specs=tuple(split if i in unit.per_replica else whole for i in range(len(unit.inputs))),
-        out_specs=split,
-        check_vma=False,
-    )
 
 
 def _first(positions: Sequence[int], count: int) -> list[int]:

@@ -1,0 +1,95 @@
+"""Turns one replica's program into the program of all replicas.
+
+Each array that differs by replica has a leading axis for them. A `shard_map` over that axis is
+right for every program. But XLA cannot partition a library's kernel, such as cuDNN's attention,
+over the remaining axes inside it. Such a program is vectorized with `vmap` instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+import jax
+from jax.extend.core import JaxprEqn
+from jax.sharding import Mesh, PartitionSpec
+
+from jipu import compat
+from jipu.errors import refusal
+from jipu.ir.cost import attention_width
+from jipu.ir.ops import Origin, inner_code, nested_eqns
+from jipu.options import REPLICA_AXIS
+from jipu.plan.types import Task
+
+USE_A_DATA_AXIS = (
+    'Call it inside a jax.shard_map over the stage\'s axes. Or replace the axis "replica" by an '
+    'ordinary one, such as "data", and split the batch over it with in_shardings.'
+)
+# `vmap` changes these: it runs both branches, draws other numbers, or merges the replicas' calls.
+_CHANGED_BY_VMAP = ("cond", "rng_bit_generator", "rng_uniform", "pure_callback", "ffi_call")
+
+Function = Callable[..., Sequence[jax.Array]]
+
+
+def for_each_replica(
+    function: Function, task: Task, replicas: int, varying: Collection[int], mesh: Mesh | None
+) -> Function:
+    """Returns `task`'s `function` for all replicas. The inputs in `varying` differ by replica."""
+    width = mesh.shape.get(REPLICA_AXIS, 1) if mesh else 1
+
+    def in_turn(*args: jax.Array) -> Sequence[jax.Array]:
+        def one_replica(_: None, own: dict[int, jax.Array]) -> tuple[None, Sequence[jax.Array]]:
+            return None, function(*(own.get(i, arg) for i, arg in enumerate(args)))
+
+        own = {position: args[position] for position in varying}
+        return jax.lax.scan(one_replica, None, own, length=replicas // width)[1]
+
+    def side_by_side(*args: jax.Array) -> Sequence[jax.Array]:
+        if mesh is not None and len(mesh.shape) > 1 and _must_be_vectorized(task):
+            axes = tuple(0 if i in varying else None for i in range(len(args)))
+            return jax.vmap(function, axes, axis_size=replicas, spmd_axis_name=REPLICA_AXIS)(*args)
+        split, whole = PartitionSpec(REPLICA_AXIS), PartitionSpec()
+        return jax.shard_map(
+            in_turn,
+            mesh=mesh,
+            axis_names={REPLICA_AXIS},
+            in_specs=tuple(split if i in varying else whole for i in range(len(args))),
+            out_specs=split,
+            check_vma=False,  # or JAX would add up the replicas' gradients in every task
+        )(*args)
+
+    return in_turn if width == 1 else side_by_side
+
+
+def _must_be_vectorized(task: Task) -> bool:
+    """Returns whether XLA has to partition cuDNN's attention. Refuses if `vmap` cannot do."""
+    regions = (part.region for part in task.parts or (task,) if part.region)
+    outer = [op.operation.eqn for region in regions for op in region.ops]
+    if not (attentions := list(filter(attention_width, _left_to_xla(outer)))):
+        return False
+    obstacles = (_obstacle(inner) for eqn in outer for inner in nested_eqns(eqn))
+    if obstacle := next(filter(None, obstacles), None):
+        raise refusal(
+            f"With replicas and other mesh axes, cuDNN's attention cannot have {obstacle}.",
+            USE_A_DATA_AXIS,
+            Origin("", attentions[0].source_info.traceback).source,
+        )
+    return True
+
+
+def _left_to_xla(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yields the equations and those inside them, except in a `shard_map`."""
+    for eqn in eqns:
+        if eqn.primitive.name != "shard_map":
+            yield eqn
+            for jaxpr in inner_code(eqn):
+                yield from _left_to_xla(jaxpr.jaxpr.eqns)
+
+
+def _obstacle(eqn: JaxprEqn) -> str | None:
+    name, avals = eqn.primitive.name, [atom.aval for atom in eqn.invars]
+    if attention_width(eqn) and "bwd" not in name and any(bias.ndim > 1 for bias in avals[3:4]):
+        return "a bias or a mask"  # JAX's rule for `vmap` does not broadcast them
+    if any(compat.is_key(aval) and "fry" not in str(aval.dtype) for aval in avals):
+        return "random keys other than threefry in its stage"
+    has_effects = not inner_code(eqn) and any("Axis" not in type(e).__name__ for e in eqn.effects)
+    return f"{name} in its stage" if has_effects or name in _CHANGED_BY_VMAP else None
