@@ -15,7 +15,7 @@ from jax.stages import Compiled
 from jipu import machines
 from jipu.cost.levels import Levels
 from jipu.ir.cost import size_bytes
-from jipu.lower.calls import Call, Lowered, Turns, distinct_calls, is_program
+from jipu.lower.calls import Call, HostLoop, Lowered, distinct_calls, is_program
 from jipu.lower.liveness import shard_bases
 from jipu.plan.types import Buffer, Exchange, Run
 from jipu.report.programs import MemoryAnalysis, ProgramRecord
@@ -48,10 +48,10 @@ def call_counts(calls: Iterable[Call], times: int = 1) -> Iterator[tuple[Call, i
     """Yields each distinct call, and how often a step makes it."""
     for call in calls:
         yield call, times
-        if isinstance(loop := call.instruction, Turns):
+        if isinstance(loop := call.instruction, HostLoop):
             turns = Counter(block for block, _ in loop.order or ())
             for number, block in enumerate(loop.blocks):
-                yield from call_counts(block.calls, times * turns.get(number, loop.trips))
+                yield from call_counts(block.calls, times * turns.get(number, loop.count))
 
 
 def temporaries(lowered: Lowered, compiled: Mapping[Unit, Compiled]) -> dict[Run | Exchange, int]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op, Stage
-from jipu.lower.calls import Call, Handover, Turns, dispatched, is_program
+from jipu.lower.calls import Call, Handover, HostLoop, dispatched, is_program
 from jipu.plan.types import Plan, Run, Transfer
 from jipu.report.records import ActionRecord, FlowRecord, ScheduleRecord
 
@@ -34,26 +34,26 @@ class Flight:
     flows: tuple[FlowRecord, ...]
 
 
-def model_flight(loop: Turns, plan: Plan, seconds: Seconds) -> Flight:
+def model_flight(loop: HostLoop, plan: Plan, seconds: Seconds) -> Flight:
     calls = list(with_counts(call for block in loop.blocks for call in block.calls))
     runs = [(each, count) for each, count in calls if isinstance(each, Run)]
     stages: dict[Stage, float] = defaultdict(float)
     for run, count in runs:
         stages[run.task.stage] += count * seconds(run)
     programs = [(each, count) for each, count in calls if is_program(each)]
-    busy = loop.trips * sum(n * seconds(each) * len(plan.ipus_of(each)) for each, n in programs)
+    busy = loop.count * sum(n * seconds(each) * len(plan.ipus_of(each)) for each, n in programs)
     ipus = {ipu for each, _ in programs for ipu in plan.ipus_of(each)}
 
-    most = max(2, min(_MOST_TRIPS, _MOST_LAPS // loop.trips))
+    most = max(2, min(_MOST_TRIPS, _MOST_LAPS // loop.count))
     shown = _Replay(loop, plan, seconds, most)
     end = shown.end
     if busy > shown.busy * (1 + 1e-9):
         half = _Replay(loop, plan, seconds, most // 2)
         end += (busy - shown.busy) * (end - half.end) / (shown.busy - half.busy)
     bubble = max(0.0, 1 - busy / (end * len(ipus))) if end else 0.0
-    name = "round_robin" if loop.in_flight > 1 or loop.trips == 1 else "sequential"
+    name = "round_robin" if loop.in_flight > 1 or loop.count == 1 else "sequential"
     return Flight(
-        schedule=ScheduleRecord(name, loop.trips, shown.actions(), end, bubble),
+        schedule=ScheduleRecord(name, loop.count, shown.actions(), end, bubble),
         busy=busy,
         overlaps=loop.in_flight > 1 and len(ipus) > 1,
         ops=tuple(op for run, _ in runs if run.task.region for op in run.task.region.ops),
@@ -65,9 +65,9 @@ def model_flight(loop: Turns, plan: Plan, seconds: Seconds) -> Flight:
 def with_counts(calls: Iterable[Call], times: int = 1) -> Iterator[tuple[Any, int]]:
     """Yields each instruction, and how often it runs."""
     for each in (call.instruction for call in calls):
-        if isinstance(each, Turns):
+        if isinstance(each, HostLoop):
             inner = (call for block in each.blocks for call in block.calls)
-            yield from with_counts(inner, times * each.trips)
+            yield from with_counts(inner, times * each.count)
         else:
             yield each, times
 
@@ -89,15 +89,15 @@ def _flows(
 class _Replay:
     """An IPU works in the order in which it is called, and the host waits for each condition."""
 
-    def __init__(self, loop: Turns, plan: Plan, seconds: Seconds, most_trips: int) -> None:
+    def __init__(self, loop: HostLoop, plan: Plan, seconds: Seconds, most_trips: int) -> None:
         self._plan, self._seconds, self._most = plan, seconds, most_trips
         self._carried = set(loop.carried)
         self._ready: dict[tuple[int | None, int], float] = defaultdict(float)
         self._free_at = [0.0] * plan.ipus
         self._host = self.busy = 0.0
         self._spans: list[tuple[Run, int, float, float]] = []
-        for trip, block in loop.in_laps(self._steps):
-            for call, _ in dispatched(block.calls if block else (), trip, most_trips):
+        for trip, block in loop.walk(self._steps):
+            for call, _ in dispatched(block.calls, trip, most_trips):
                 self._follow(call.instruction, trip)
         self.end = max(self._free_at)
 
@@ -114,8 +114,8 @@ class _Replay:
             columns[trip] = column + 1
         return tuple(map(tuple, rows))
 
-    def _steps(self, trip: int, loop: Turns) -> Iterator[int]:
-        for step in loop.steps(self._most):
+    def _steps(self, loop: HostLoop, trip: int | None) -> Iterator[int]:
+        for step in range(loop.count)[: self._most]:
             if loop.condition is not None:
                 self._host = max(self._host, self._ready[trip, loop.condition])
             yield step

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from jipu.lower.calls import Call, Handover, Lowered, Turns, distinct_calls
+from jipu.lower.calls import Call, Handover, HostLoop, Lowered, distinct_calls
 from jipu.lower.donation import chunks_of, in_place
 from jipu.lower.fetching import direction
 from jipu.plan.types import Exchange, Run, Transfer
@@ -114,7 +114,7 @@ class Levels:
         if isinstance(run := call.instruction, Run):
             taken = {inputs[position] for _, position in self._lowered.interfaces[run.task].reuse}
         elif isinstance(call.instruction, Handover):
-            taken = {inputs[position] for position in call.spare}
+            taken = {inputs[position] for position in call.donatable}
         given_up = self._lowered.donated if self._frees_arguments else taken
         return [*(s for s in call.frees if s not in self._callers or s in given_up), *call.unused]
 
@@ -126,7 +126,7 @@ class Levels:
         return totals
 
     def _allocated(self, call: Call) -> Sequence[int]:
-        each, taken = call.instruction, call.spare
+        each, taken = call.instruction, call.donatable
         if isinstance(each, Exchange) and each.is_view:
             return ()
         if isinstance(each, Run | Transfer | Exchange):
@@ -153,6 +153,6 @@ def _prefetching(lowered: Lowered) -> list[tuple[Call, int | None]]:
         groups.append([step])
         if isinstance(each := step[0].instruction, Run):
             running[each.task.stage.ipu] = groups[-1]
-        elif isinstance(each, Turns):
+        elif isinstance(each, HostLoop):
             running.clear()
     return [step for group in groups for step in group]

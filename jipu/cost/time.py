@@ -15,7 +15,7 @@ from jipu import machines
 from jipu.cost.flights import model_flight, with_counts
 from jipu.cost.memory import MemoryModel
 from jipu.ir.cost import useful_flops
-from jipu.lower.calls import Lowered, Turns, distinct_calls, is_program
+from jipu.lower.calls import HostLoop, Lowered, distinct_calls, is_program
 from jipu.lower.passes import lower
 from jipu.machines.rates import Message
 from jipu.machines.xla.timing import Duration, program_time
@@ -48,7 +48,7 @@ class TimeModel:
         self.flights = {
             loop.carried: model_flight(loop, self._plan, functools.cache(self._instruction))
             for loop in turns
-            if isinstance(loop, Turns) and loop.in_flight
+            if isinstance(loop, HostLoop) and loop.in_flight
         }
         self.seconds = self._step(self._lowered)
         if self._host_seconds(self._lowered) > _HOST_MATTERS * self.seconds:

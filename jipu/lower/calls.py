@@ -1,4 +1,7 @@
-"""What lowering makes: calls on numbered slots, each with what it may use up and must let go of."""
+"""The result of lowering: calls on numbered slots, each with what it may donate and what it frees.
+
+The executor makes these calls, and the memory and time models replay them.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ from jipu.plan.types import Exchange, Plan, Run, Task, Transfer, Wait
 
 
 class Handover(NamedTuple):
-    """Puts each input in an output that owns its memory. An input that is not spare is copied."""
+    """Moves each input to an output that owns its memory. One that is not donatable is copied."""
 
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
 
 
 class Enqueue(NamedTuple):
-    """Notes the latest program as unfinished work."""
+    """Adds the latest program to a queue of unfinished work."""
 
     queue: Hashable
     inputs: tuple[int, ...] = ()
@@ -29,7 +32,7 @@ class Enqueue(NamedTuple):
 
 
 class Drain(NamedTuple):
-    """The host waits until at most `most` of a queue's programs are unfinished."""
+    """Makes the host wait until at most `most` of a queue's programs are unfinished."""
 
     queue: Hashable
     most: int
@@ -38,112 +41,125 @@ class Drain(NamedTuple):
 
 
 class Call(NamedTuple):
-    instruction: Run | Transfer | Exchange | Wait | Handover | Enqueue | Drain | Turns
-    spare: frozenset[int] = frozenset()  # positions of the inputs that it may use up
+    """An instruction, and what becomes of its buffers."""
+
+    instruction: Run | Transfer | Exchange | Wait | Handover | Enqueue | Drain | HostLoop
+    donatable: frozenset[int] = frozenset()  # positions of the inputs whose memory it may reuse
     frees: tuple[int, ...] = ()  # the buffers that nothing reads after it
     unused: tuple[int, ...] = ()  # its outputs that nothing reads at all
 
 
-class Block(NamedTuple):
-    """Calls of one trip that the host makes with no other trip's between them."""
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Calls of one iteration, which the host makes with no other iteration's between them.
+
+    All iterations use the same slots, so an iteration's buffers are set aside between its blocks.
+    """
 
     calls: tuple[Call, ...]
-    takes: tuple[int, ...] = ()  # the trip's buffers from its earlier blocks
-    leaves: tuple[int, ...] = ()  # those for its later ones
-    # The rest is for micro-batches that hold loops, each of which has slots of its own.
-    pauses: bool = False  # whether the next micro-batch has its turn after this block
-    is_locked: bool = False  # whether they must take it in order
-    loop: Turns | None = None  # its one call, if that loop's trips take turns with the others'
+    restores: tuple[int, ...] = ()  # the buffers that it needs from its iteration's earlier blocks
+    saves: tuple[int, ...] = ()  # those that it sets aside for the later ones
+    # The rest is for interleaved decoding, in which each micro-batch holds a loop of its own.
+    ends_round: bool = False  # whether the next micro-batch goes on after this block
+    is_ordered: bool = False  # whether the micro-batches must run it in their order
+    loop: HostLoop | None = None  # its one call, if that loop is interleaved with the others'
+
+
+# Gives a loop's iterations, lazily, so that it can read the loop's condition before each. It is
+# also told which micro-batch holds the loop, if that is interleaved with others.
+Iterations: TypeAlias = Callable[["HostLoop", int | None], Iterable[int]]
 
 
 @dataclass(frozen=True, eq=False)
-class Turns:
-    """A lowered `Iterate`: its blocks, and the order in which the trips take them."""
+class HostLoop:
+    """A lowered `Iterate`: its blocks, and the order in which the iterations run them."""
 
     inputs: tuple[int, ...]
-    trips: int
+    count: int  # of iterations; only a guess if there is a `condition`
     blocks: tuple[Block, ...]
-    # (block, its first micro-batch); None for a loop of steps, which take all the blocks in turn
-    order: Sequence[tuple[int, int]] | None
+    order: Sequence[tuple[int, int]] | None  # of a pipeline: (block, its first micro-batch)
     outputs: tuple[int, ...] = ()
-    condition: int | None = None  # a buffer that says, before each trip, whether to make it
-    in_flight: int = 0  # see `Iterate`
-    carried: tuple[int, ...] = ()  # the buffers that each trip hands to the next
+    condition: int | None = None  # a buffer that says, before each iteration, whether to run it
+    in_flight: int = 0  # how many micro-batches are interleaved, if each holds a loop
+    carried: tuple[int, ...] = ()  # the buffers that each iteration passes to the next
 
-    def steps(self, most: int | None = None) -> Iterable[int]:
-        """The trips, for a model. It takes a guess for a loop with a condition."""
-        return range(self.trips)[:most]
+    @property
+    def is_over_micro_batches(self) -> bool:
+        return self.order is not None or self.in_flight > 0
 
-    def in_order(self, steps: Iterable[int]) -> Iterable[tuple[int, int]]:
+    def walk(self, iterations: Iterations) -> Iterator[tuple[int, Block]]:
+        """Yields the blocks in the host's order, each with its iteration."""
         if self.order is not None:
-            return self.order
-        return ((block, trip) for trip in steps for block in range(len(self.blocks)))
+            return ((iteration, self.blocks[block]) for block, iteration in self.order)
+        if self.in_flight:
+            return self._interleaved(iterations)
+        return ((iteration, block) for iteration in iterations(self, None) for block in self.blocks)
 
-    def in_laps(self, steps: Steps) -> Iterator[tuple[int, Block | None]]:
-        """Each micro-batch's blocks as they take turns, and None at its end. One that ends makes
-        room for the next."""
-        passed: Counter[int] = Counter()
+    def _interleaved(self, iterations: Iterations) -> Iterator[tuple[int, Block]]:
+        """Gives each micro-batch in flight a round in turn. When one ends, the next starts."""
+        runs: Counter[Block] = Counter()
 
-        def blocks(trip: int, of: Turns) -> Iterator[Block]:
-            for block in of.blocks:
-                while block.is_locked and passed[id(block)] < trip:
-                    yield _WAITING
-                passed[id(block)] += block.is_locked
+        def blocks(micro_batch: int, loop: HostLoop) -> Iterator[Block | None]:
+            for block in loop.blocks:
+                while block.is_ordered and runs[block] < micro_batch:
+                    yield None  # an earlier micro-batch has to run it first
+                runs[block] += block.is_ordered
                 if block.loop is None:
                     yield block
                     continue
-                for _ in steps(trip, block.loop):
-                    yield from blocks(trip, block.loop)
+                for _ in iterations(block.loop, micro_batch):
+                    yield from blocks(micro_batch, block.loop)
 
-        ahead = ((trip, blocks(trip, self)) for trip in range(self.trips))
-        flying = deque(itertools.islice(ahead, self.in_flight))
-        while flying:
-            trip, rest = flying[0]
+        waiting = ((micro_batch, blocks(micro_batch, self)) for micro_batch in range(self.count))
+        active = deque(itertools.islice(waiting, self.in_flight))
+        while active:
+            micro_batch, rest = active[0]
             for block in rest:
-                yield trip, block
-                if block.pauses:
-                    flying.rotate(-1)
+                if block is not None:
+                    yield micro_batch, block
+                if block is None or block.ends_round:
+                    active.rotate(-1)
                     break
             else:
-                yield trip, None
-                flying.popleft()
-                flying.extendleft(itertools.islice(ahead, 1))
-
-
-# The trips of a loop inside a micro-batch. Each is asked for only when the one before it is made.
-Steps: TypeAlias = Callable[[int, Turns], Iterable[int]]
-_WAITING = Block((), pauses=True)
+                active.popleft()
+                active.extendleft(itertools.islice(waiting, 1))
 
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    plan: Plan  # with its tasks joined
+    """A plan as calls for given devices."""
+
+    plan: Plan  # with its tasks fused
     devices: DeviceMap
-    donated: frozenset[int]  # the arguments that the calls may use up
+    donated: frozenset[int]  # the arguments whose memory the calls may reuse
     calls: tuple[Call, ...]
     interfaces: Mapping[Task, Interface]
 
     def dispatched(self, most_steps: int | None = None) -> Iterator[tuple[Call, int | None]]:
-        """The calls in the host's order, each with its micro-batch. A loop follows its contents."""
+        """Yields the calls in the host's order, each with its micro-batch.
+
+        A loop comes after its contents. One that is not over micro-batches runs `most_steps` times
+        at most.
+        """
         return dispatched(self.calls, None, most_steps)
 
     def count_programs(self) -> int:
-        """How many times a step starts a program."""
+        """Counts how many times a step starts a program."""
         return sum(is_program(call.instruction) for call, _ in self.dispatched())
 
 
 def is_program(instruction: object) -> TypeGuard[Run | Exchange]:
-    """Whether XLA runs it."""
+    """Tells whether XLA runs the instruction."""
     return isinstance(instruction, Run) or (
         isinstance(instruction, Exchange) and not instruction.is_view
     )
 
 
 def distinct_calls(calls: Iterable[Call]) -> Iterator[Call]:
-    """Every call, those of a loop once."""
+    """Yields every call, and those of a loop once."""
     for call in calls:
         yield call
-        if isinstance(call.instruction, Turns):
+        if isinstance(call.instruction, HostLoop):
             for block in call.instruction.blocks:
                 yield from distinct_calls(block.calls)
 
@@ -153,11 +169,8 @@ def dispatched(
 ) -> Iterator[tuple[Call, int | None]]:
     """See `Lowered.dispatched`."""
     for call in calls:
-        if isinstance(loop := call.instruction, Turns) and loop.in_flight:
-            for trip, lap in loop.in_laps(lambda _, inner: inner.steps(most_steps)):
-                yield from dispatched(lap.calls if lap else (), trip, most_steps)
-        elif isinstance(loop, Turns):
-            for block, trip in loop.in_order(loop.steps(most_steps)):
-                inner = micro_batch if loop.order is None else trip
-                yield from dispatched(loop.blocks[block].calls, inner, most_steps)
+        if isinstance(loop := call.instruction, HostLoop):
+            for iteration, block in loop.walk(lambda each, _: range(each.count)[:most_steps]):
+                inner = iteration if loop.is_over_micro_batches else micro_batch
+                yield from dispatched(block.calls, inner, most_steps)
         yield call, micro_batch

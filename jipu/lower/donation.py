@@ -22,7 +22,7 @@ def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> di
         if isinstance(run := call.instruction, Run):
             key: Hashable = run.task.program, devices.groups_of(run.task.stage.ipus)
             runs.setdefault(run.task, (run, key))
-            spare[key] = spare.get(key, call.spare) & call.spare
+            spare[key] = spare.get(key, call.donatable) & call.donatable
 
     def interface(run: Run, free: frozenset[int]) -> Interface:
         inputs, outputs = ([plan.buffers[s].placement for s in side] for side in run[1:3])

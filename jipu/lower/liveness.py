@@ -1,4 +1,4 @@
-"""Writes instructions as calls, from last to first, so that each knows what is read after it."""
+"""Liveness analysis: turns instructions into calls that know what to donate and what to free."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jipu.lower.calls import Block, Call, Handover, Turns
+from jipu.lower.calls import Block, Call, Handover, HostLoop
 from jipu.lower.devices import DeviceMap
-from jipu.lower.laps import cut_at_markers
-from jipu.lower.order import BlockName, Pacer, in_laps, split_blocks, turn_order
+from jipu.lower.order import BlockName, Pacer, block_order, in_rounds, split_blocks
+from jipu.lower.rounds import split_at_boundaries, with_private_buffers
 from jipu.machines.machine import Machine
 from jipu.plan.types import Exchange, Iterate, Plan, action_readers
 
@@ -19,7 +19,7 @@ from jipu.plan.types import Exchange, Iterate, Plan, action_readers
 def write_calls(
     plan: Plan, devices: DeviceMap, machine: Machine, donated: Collection[int]
 ) -> tuple[Plan, tuple[Call, ...]]:
-    """The calls, and `plan` with results that own their memory.
+    """Returns the calls, and `plan` with results that own their memory.
 
     A result that shared its memory would be deleted when the other holder was donated.
     """
@@ -36,9 +36,9 @@ def write_calls(
 
 
 def shard_bases(plan: Plan) -> dict[int, int]:
-    """For each shard that is a view of an array with other uses, that array.
+    """Maps each shard that is a view of an array with other uses to that array.
 
-    The shards of one that was made only to be cut simply take its memory over.
+    The shards of one that was made only to be split simply take its memory over.
     """
     instructions = list(plan.walk())
     reads = Counter([*plan.results, *(slot for each in instructions for slot in each.inputs)])
@@ -68,16 +68,16 @@ class _Liveness:
     def calls(
         self, instructions: Sequence[Any], needed: set[int], in_flight: int = 0
     ) -> tuple[Call, ...]:
-        """`needed` holds what is read after `instructions`; afterwards, from their start on.
+        """Writes the calls. `needed` goes from the slots live after them to those live before.
 
-        They may belong to one of `in_flight` micro-batches that take turns.
+        They may belong to one of `in_flight` micro-batches that are interleaved.
         """
         written: list[Any] = []
         for each in instructions:
             if isinstance(each, Iterate):
                 initial, before, _, final = (tuple(c[i] for c in each.carries) for i in range(4))
-                turns = self._turns(each, in_flight)
-                written += [Handover(initial, before), turns, Handover(before, final)]
+                loop = self._loop(each, in_flight)
+                written += [Handover(initial, before), loop, Handover(before, final)]
             else:
                 written.append(each)
         return tuple(reversed([self._call(each, needed) for each in reversed(written)]))
@@ -89,25 +89,25 @@ class _Liveness:
         dying = Counter(slot for slot in inputs if slot not in needed)
         needed.update(inputs)
         first = {slot: position for position, slot in reversed(list(enumerate(inputs)))}
-        spare = frozenset(
+        donatable = frozenset(
             first[slot]
             for slot, reads in dying.items()
             if slot not in self._borrowed
             and slot not in inputs[len(instruction.inputs) :]
             and (reads == 1 or isinstance(instruction, Handover))
         )
-        return Call(instruction, spare, tuple(dying), unused)
+        return Call(instruction, donatable, tuple(dying), unused)
 
     def _with_bases(self, slots: Sequence[int]) -> tuple[int, ...]:
         bases = dict.fromkeys(self._bases[slot] for slot in slots if slot in self._bases)
         return (*slots, *bases)
 
-    def _turns(self, loop: Iterate, around: int) -> Turns:
+    def _loop(self, loop: Iterate, around: int) -> HostLoop:
         befores = tuple(carry.before for carry in loop.carries)
         shared = {*self._with_bases(loop.invariants), *befores}
         in_flight = 0 if loop.pipeline else loop.in_flight or around
         if in_flight:
-            parts: dict[BlockName, list[Any]] = {None: in_laps(loop, self._pacer, in_flight)}
+            parts: dict[BlockName, list[Any]] = {None: in_rounds(loop, self._pacer, in_flight)}
         else:
             parts = split_blocks(loop, self._pacer)
         if loop.pipeline and (leftovers := _leftovers(loop, shared)):
@@ -123,21 +123,24 @@ class _Liveness:
                 needed |= overwritten
             read = _slots(call.instruction.inputs for call in calls)
             made = _slots(call.instruction.outputs for call in calls)
-            takes = tuple(slot for slot in read if slot not in made and slot not in shared)
-            blocks.append(Block(calls, takes, tuple(s for s in (*takes, *made) if s in later)))
-        return Turns(
+            restores = tuple(slot for slot in read if slot not in made and slot not in shared)
+            blocks.append(
+                Block(calls, restores, tuple(s for s in (*restores, *made) if s in later))
+            )
+        lowered = HostLoop(
             inputs=(*loop.invariants, *befores),
-            trips=loop.trips,
-            blocks=cut_at_markers(blocks[0].calls) if in_flight else tuple(reversed(blocks)),
-            order=turn_order(loop, list(parts), self._machine.rates),
+            count=loop.trips,
+            blocks=split_at_boundaries(blocks[0].calls) if in_flight else tuple(reversed(blocks)),
+            order=block_order(loop, list(parts), self._machine.rates),
             condition=befores[0] if loop.is_while else None,
             in_flight=loop.in_flight,
             carried=befores,
         )
+        return with_private_buffers(lowered) if loop.in_flight else lowered
 
 
 def _leftovers(loop: Iterate, shared: Collection[int]) -> tuple[int, ...]:
-    """The buffers whose last reader the schedule decides, since it may hold back a "W"."""
+    """Returns the buffers whose last reader the schedule decides, since it may hold back a "W"."""
     rank = {lane: number for number, lane in enumerate(loop.actions)}
     return tuple(
         slot

@@ -1,7 +1,7 @@
-"""When the host makes each of a loop's calls, and where it waits.
+"""Decides when the host makes each of a loop's calls, and where it waits.
 
-A value is sent at the modelled time at which it is made. Between processes a transfer holds up both
-devices, so sent sooner or later it would keep one of them from its other work.
+A value is sent at the modelled time at which it is made. Between processes a transfer may hold up
+both ends, so sent sooner or later it would keep one of them from its other transfers.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from jipu.ir.cost import size_bytes
 from jipu.lower.calls import Drain, Enqueue, Handover, is_program
 from jipu.lower.devices import DeviceMap
 from jipu.lower.fetching import direction, in_phases
-from jipu.lower.laps import PAUSE, with_locks, with_pauses
+from jipu.lower.rounds import PAUSE, with_locks, with_pauses
 from jipu.machines.machine import Machine
 from jipu.machines.rates import Rates
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Transfer
@@ -22,20 +22,20 @@ from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, simulate
 
 # A block is a lane's tasks from some share of its time on, or at 1, the transfers to other IPUs
-# that follow them. None ends a trip.
+# that follow them. None ends an iteration.
 BlockName: TypeAlias = tuple[Lane, float] | None
 
 # The host keeps this many actions queued on a device: enough that it never idles, and few enough
 # that the buffers of queued work stay a constant.
 _ACTIONS_AHEAD = 3
-# It is at most this many trips ahead of each micro-batch that holds a loop.
-_TRIPS_AHEAD = 2
+# It is at most this many iterations ahead of each micro-batch that holds a loop.
+_ITERATIONS_AHEAD = 2
 # Where a micro-batch leaves less than this between tasks, the host may run ahead freely.
 _WORTH_PACING = 1 << 20
 
 
 class Pacer:
-    """Adds the waits."""
+    """Adds the waits that bound the memory of queued work."""
 
     def __init__(self, plan: Plan, devices: DeviceMap, machine: Machine) -> None:
         self._plan = plan
@@ -47,7 +47,7 @@ class Pacer:
         self._longest = machine.longest_queue if widest > 1 else None
 
     def guarded(self, instructions: Sequence[Any]) -> list[Any]:
-        """`instructions`, with the waits among them."""
+        """Returns `instructions` with the waits among them."""
         return [each for phase in self.phases(instructions) for each in phase]
 
     def phases(self, instructions: Sequence[Any]) -> list[list[Any]]:
@@ -57,7 +57,7 @@ class Pacer:
         return isinstance(instruction, Transfer) and not direction(instruction, self._plan)
 
     def _limited(self, instructions: Iterable[Any]) -> list[Any]:
-        """`instructions`, never queueing more programs than the machine allows."""
+        """Adds waits so that no more programs are queued than the machine allows."""
         done: list[Any] = []
         for each in instructions:
             done.append(each)
@@ -78,7 +78,7 @@ class Pacer:
         return [Drain(("programs", group), 0) for group in groups]
 
     def paced(self, loop: Iterate) -> dict[Lane, tuple[list[Any], list[Any]]]:
-        """What goes before and after the tasks of each action."""
+        """Returns what goes before and after the tasks of each action."""
         if loop.pipeline is None:
             return {}
         schedule, afters = loop.pipeline.schedule, {carry.after for carry in loop.carries}
@@ -100,9 +100,11 @@ class Pacer:
 
 
 def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
-    """The instructions of each block, in one trip's order, with waits and the carries handed on."""
+    """Returns each block's instructions, with the waits added and the carries handed on."""
     waits = pacer.paced(loop)
-    makers = {s: lane for lane, action in loop.actions.items() for i in action for s in i.outputs}
+    producers = {
+        s: lane for lane, action in loop.actions.items() for i in action for s in i.outputs
+    }
     blocks: dict[BlockName, list[Any]] = {}
     for lane, action in loop.actions.items():
         end = len(action)
@@ -113,7 +115,7 @@ def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
         phases = pacer.phases(action[:end]) if loop.pipeline else [pacer.guarded(action)]
         phases[0][:0] = before
         phases[-1] += after
-        own = [c for c in loop.carries if not loop.pipeline or makers[c.after] == lane]
+        own = [c for c in loop.carries if not loop.pipeline or producers[c.after] == lane]
         last_use = {s: n for n, p in enumerate(phases) for i in p for s in (*i.inputs, *i.outputs)}
         for number, phase in enumerate(phases):
             ending = [c for c in own if number == max(last_use.get(s, 0) for s in c[1:3])]
@@ -126,22 +128,26 @@ def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
     return blocks
 
 
-def in_laps(loop: Iterate, pacer: Pacer, in_flight: int) -> list[Any]:
-    """One trip of micro-batches that take turns, or of a loop inside one of those."""
+def in_rounds(loop: Iterate, pacer: Pacer, in_flight: int) -> list[Any]:
+    """Returns one iteration of interleaved micro-batches, or of a loop inside one of those."""
     body: list[Any] = [each for action in loop.actions.values() for each in action]
     body = pacer.guarded(with_pauses(body, pacer.place, is_repeated=not loop.in_flight))
     if loop.in_flight:
         return with_locks(body, loop.carries)
     end = len(body) - (body[-1] is PAUSE)
     handover = Handover(*(tuple(c[i] for c in loop.carries) for i in (2, 1)))
-    body[end:end] = handover, Enqueue("trips"), Drain("trips", _TRIPS_AHEAD * in_flight)
+    body[end:end] = (
+        handover,
+        Enqueue("iterations"),
+        Drain("iterations", _ITERATIONS_AHEAD * in_flight),
+    )
     return body
 
 
-def turn_order(
+def block_order(
     loop: Iterate, names: Sequence[BlockName], rates: Rates
 ) -> list[tuple[int, int]] | None:
-    """Each block for each micro-batch, by the time at which it is due on this machine."""
+    """Orders the blocks of all micro-batches by their modelled times on this machine."""
     if loop.pipeline is None:
         return None
     numbers = {name: number for number, name in enumerate(names)}
@@ -149,19 +155,21 @@ def turn_order(
     for lane, share in filter(None, names):
         shares[lane].append((share, numbers[lane, share]))
     spans = simulate(loop.pipeline.schedule, _costs(loop, rates)).spans
-    for (kind, stage, trip), span in spans.items():
+    for (kind, stage, iteration), span in spans.items():
         for share, block in shares[kind, stage]:
             time = span[1] if share == 1 else min(span[1], span[0] + share * (span[1] - span[0]))
-            events.append((time, block, trip * loop.bundle))
+            events.append((time, block, iteration * loop.bundle))
     events.sort(key=lambda event: event[0])  # ties keep the order of what depends on what
-    order = [(block, trip) for _, block, trip in events]
+    order = [(block, iteration) for _, block, iteration in events]
     if None not in numbers:
         return order
-    ends = {trip: position for position, (_, trip) in enumerate(order)}
+    ends = {iteration: position for position, (_, iteration) in enumerate(order)}
     return [
-        turn
-        for position, (block, trip) in enumerate(order)
-        for turn in [(block, trip), (numbers[None], trip)][: 1 + (ends[trip] == position)]
+        entry
+        for position, (block, iteration) in enumerate(order)
+        for entry in [(block, iteration), (numbers[None], iteration)][
+            : 1 + (ends[iteration] == position)
+        ]
     ]
 
 

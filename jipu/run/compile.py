@@ -54,7 +54,7 @@ class Unit:
 
     JAX gives donated inputs to outputs first come, first served. So the compiled function takes
     its inputs in `input_order` and returns its outputs in `output_order`, the `reuse` pairs first.
-    Last it returns a receipt, which the host can wait for since no later program uses it up.
+    Last it returns a completion token, which is never donated, so the host can wait for it.
     """
 
     program: Program

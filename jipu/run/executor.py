@@ -7,7 +7,7 @@ import itertools
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,7 +17,16 @@ from jax.profiler import TraceAnnotation
 from jax.sharding import Sharding
 
 from jipu import compat, machines
-from jipu.lower.calls import Call, Drain, Enqueue, Handover, Lowered, Turns, distinct_calls
+from jipu.lower.calls import (
+    Block,
+    Call,
+    Drain,
+    Enqueue,
+    Handover,
+    HostLoop,
+    Lowered,
+    distinct_calls,
+)
 from jipu.lower.fetching import direction
 from jipu.lower.passes import lower
 from jipu.plan.types import Exchange, Plan, Run, Transfer
@@ -138,21 +147,15 @@ class Executor:
         """What brings a loop's condition to the host."""
         return lambda value: bool(jax.device_get(value))
 
-    def _steps(self, loop: Turns) -> Callable[[_Progress], Iterable[int]]:
-        if (slot := loop.condition) is None:
-            return lambda _: loop.steps()
-        read = self._reader(slot)
-        return lambda at: itertools.takewhile(lambda _: read(at.slots[slot]), itertools.count())
-
-    def _bind_laps(self, loop: Turns, bound: dict[int, Any]) -> dict[int, Any]:
-        """Adds each block's calls and each inner loop's steps to `bound`, by their ids."""
-        for block in loop.blocks:
-            if block.loop is None:
-                bound[id(block)] = self._bind_all(block.calls)
-            else:
-                bound[id(block.loop)] = self._steps(block.loop)
-                self._bind_laps(block.loop, bound)
-        return bound
+    def _bind_loop(self, loop: HostLoop) -> Callable[[_Progress], None]:
+        blocks: dict[Block, list[_Bound]] = {}
+        readers, loops = {}, [loop]
+        for each in loops:  # and the loops that are interleaved within it
+            if each.condition is not None:
+                readers[each.condition] = self._reader(each.condition)
+            loops += [block.loop for block in each.blocks if block.loop]
+            blocks |= {b: self._bind_all(b.calls) for b in each.blocks if not b.loop}
+        return functools.partial(_run_loop, loop, blocks, readers)
 
     def _bind_transfer(self, transfer: Transfer, outputs: tuple[int, ...], call: Call) -> _Bound:
         plan, inputs = self.lowered.plan, transfer.inputs
@@ -182,7 +185,9 @@ class Executor:
             case Exchange() if instruction.is_view:
                 plan, devices = self.lowered.plan, self.lowered.devices
                 types = [struct_of(plan.buffers[slot], devices) for slot in instruction.outputs]
-                shared = set(range(len(inputs))) - call.spare if instruction.how == "stack" else ()
+                shared = (
+                    set(range(len(inputs))) - call.donatable if instruction.how == "stack" else ()
+                )
                 return _Bound(functools.partial(_regroup, types, shared), inputs, outputs, call)
             case Run() | Exchange():
                 unit = unit_of(instruction, self.lowered)
@@ -192,19 +197,12 @@ class Executor:
             case Transfer():
                 return self._bind_transfer(instruction, outputs, call)
             case Handover():
-                copied = [i for i in range(len(outputs)) if i not in call.spare]
+                copied = [i for i in range(len(outputs)) if i not in call.donatable]
                 return _Bound(
                     functools.partial(_hand_over, copied, len(outputs)), inputs, outputs, call
                 )
-            case Turns() if instruction.in_flight:
-                laps = functools.partial(_take_laps, instruction, self._bind_laps(instruction, {}))
-                return _Bound(laps, None, (), call)
-            case Turns():
-                blocks = [(self._bind_all(b.calls), b.takes, b.leaves) for b in instruction.blocks]
-                turns = functools.partial(
-                    _take_turns, instruction, blocks, self._steps(instruction)
-                )
-                return _Bound(turns, None, (), call)
+            case HostLoop():
+                return _Bound(self._bind_loop(instruction), None, (), call)
             case Enqueue():
                 return _Bound(functools.partial(_enqueue, instruction), None, (), call)
             case Drain():
@@ -255,31 +253,30 @@ def _make(calls: Sequence[_Bound], progress: _Progress, micro_batch: int | None)
         args = results = value = None  # type: ignore[assignment]
 
 
-def _take_turns(loop: Turns, blocks: Sequence[Any], steps: Any, progress: _Progress) -> None:
-    slots = progress.slots
-    waiting: dict[tuple[int, int], Any] = {}  # each trip's buffers, between its blocks
-    for block, trip in loop.in_order(steps(progress)):
-        (calls, takes, leaves), slots[_TRIP] = blocks[block], trip
-        for slot in takes:
-            slots[slot] = waiting.pop((trip, slot))
-        _make(calls, progress, None if loop.order is None else trip)
-        for slot in leaves:
-            waiting[trip, slot], slots[slot] = slots[slot], None
+def _run_loop(
+    loop: HostLoop,
+    blocks: Mapping[Block, Sequence[_Bound]],
+    readers: Mapping[int, Callable[[Any], bool]],
+    progress: _Progress,
+) -> None:
+    slots, is_numbered = progress.slots, loop.is_over_micro_batches
+    saved: dict[tuple[int, int], Any] = {}  # each iteration's buffers, between its blocks
 
+    def iterations(of: HostLoop, owner: int | None) -> Iterable[int]:
+        if (slot := of.condition) is None:
+            return range(of.count)
+        return itertools.takewhile(
+            lambda _: readers[slot](slots[slot] if owner is None else saved[owner, slot]),
+            itertools.count(),
+        )
 
-def _take_laps(loop: Turns, bound: Mapping[int, Any], progress: _Progress) -> None:
-    shared = progress.slots
-    flying: dict[int, _Progress] = defaultdict(lambda: replace(progress, slots=shared.copy()))
-    for trip, block in loop.in_laps(lambda trip, inner: bound[id(inner)](flying[trip])):
-        if block is None:
-            flying.pop(trip, None)
-        elif block.calls:
-            own = flying[trip].slots
-            for slot in loop.carried:
-                own[slot], shared[slot] = shared[slot], None
-            _make(bound[id(block)], flying[trip], trip)
-            for slot in loop.carried:
-                shared[slot], own[slot] = own[slot], None
+    for iteration, block in loop.walk(iterations):
+        slots[_TRIP] = iteration
+        for slot in block.restores:
+            slots[slot] = saved.pop((iteration, slot), None)
+        _make(blocks[block], progress, iteration if is_numbered else None)
+        for slot in block.saves:
+            saved[iteration, slot], slots[slot] = slots[slot], None
 
 
 def _hand_over(copied: Sequence[int], count: int, *values: Any) -> Sequence[Any]:

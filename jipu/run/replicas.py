@@ -1,4 +1,4 @@
-"""Turns one replica's program into the program of all replicas.
+"""HostLoop one replica's program into the program of all replicas.
 
 Each array that differs by replica has a leading axis for them. A `shard_map` over that axis is
 right for every program. But XLA cannot partition a library's kernel, such as cuDNN's attention,

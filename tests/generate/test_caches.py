@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jipu
-from jipu.lower.calls import Turns, distinct_calls
+from jipu.lower.calls import HostLoop, distinct_calls
 from jipu.plan.types import Exchange, Run, Transfer
 from tests.generate import decoder
 from tests.generate.decoder import PROMPTS, empty_cache, greedy, listed, stacked
@@ -62,7 +62,7 @@ def test_a_token_moves_no_cache_and_no_weight(ids):
 
     function = jipu.pipeline(generate, micro_batches=2)
     lowered = lowered_for(function, PARAMS, PROMPTS)
-    (loop,) = (call for call in lowered.calls if isinstance(call.instruction, Turns))
+    (loop,) = (call for call in lowered.calls if isinstance(call.instruction, HostLoop))
     moves = [c.instruction for c in distinct_calls([loop])]
     moved = [s for each in moves if isinstance(each, Transfer | Exchange) for s in each.inputs]
     assert 0 < max(lowered.plan.buffers[slot].aval.size for slot in moved) <= 2 * decoder.WIDTH

@@ -71,7 +71,7 @@ def test_stacked_results_are_written_in_place_whatever_the_patterns():
             reused = {run.outputs[output] for output, _ in lowered.interfaces[run.task].reuse}
             assert reused == {s for s in run.outputs if lowered.plan.buffers[s].role == "sum"}
         elif isinstance(call.instruction, Handover):
-            assert len(call.spare) == len(call.instruction.inputs)
+            assert len(call.donatable) == len(call.instruction.inputs)
 
 
 def test_a_scan_whose_carries_swap_repeat_and_come_from_outside():
