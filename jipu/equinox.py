@@ -63,7 +63,7 @@ def filter_value_and_grad(
     has_aux: bool = False,
     in_axes: Any = ...,
     out_axes: Any = 0,
-    reduce: str = "mean",
+    reduce: str | None = None,
     reduce_grads: Any = None,
     accumulate_dtype: Any = None,
     collect: Any = ...,

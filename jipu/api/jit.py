@@ -341,7 +341,7 @@ class Jitted(Staged):
                 )
         name = _name_of(self._function)
         shardings = shardings and [x if isinstance(x, Sharding) else None for x in shardings]
-        settings = step.settings, hosted, self._compiler_options
+        settings = step.settings, hosted, self._compiler_options, step.local_divisions
         return Planned(name, decision, traced.signature, donated, shardings, *settings)
 
     def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:

@@ -29,6 +29,16 @@ def notes(
     yield from _copied_weights(plan, unit)
 
 
+def division_notes(lines: Sequence[str]) -> Iterator[str]:
+    """Tells of the lines at which `reduce=None` could not divide by the whole batch's count."""
+    for line in dict.fromkeys(lines):
+        yield (
+            f"At {short_source(line)} the loss divides by a value of each micro-batch, and not of "
+            "the whole batch: that value cannot be computed ahead of the loop, or the loss is not "
+            'linear in the ratio. If the mean over micro-batches is meant, say reduce="mean".'
+        )
+
+
 def shared_devices(plan: Plan, device_count: int) -> Iterator[str]:
     if (ipus := plan.ipus * plan.replicas) > device_count and plan.grid is None:
         yield (

@@ -14,6 +14,7 @@ Parameters:
         from one micro-batch to the next.
     settings: JAX's, where the loop was written. Its derivative is traced under them.
     rule_effects: Those that only the rules of custom derivatives have.
+    local_divisions: For the report, the lines at which `reduce=None` could not use the whole batch.
 """
 
 from __future__ import annotations
@@ -254,6 +255,7 @@ def bind_loop(
     carried: Sequence[tuple[int, str]] = (),
     means: Sequence[int] = (),
     accumulate_dtype: Any = None,
+    local_divisions: Sequence[str] = (),
 ) -> list[Any]:
     """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
     shift = len(body.consts)
@@ -282,6 +284,7 @@ def bind_loop(
         maxima=tuple(shift + i for i in maxima),
         means=tuple(shift + i for i in means),
         accumulate_dtype=accumulate_dtype,
+        local_divisions=tuple(local_divisions),
         collect=tuple(collect),
         carried=tuple((shift + i, name) for i, name in carried),
     )

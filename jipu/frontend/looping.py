@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
 from jipu.errors import check_choice, check_count, refusal
 from jipu.frontend.arguments import (
@@ -16,6 +17,7 @@ from jipu.frontend.arguments import (
     leaf_spans,
 )
 from jipu.frontend.batch import check_axes, cut_batch, join_parts, leaf_axes
+from jipu.frontend.counts import Body, with_whole_counts
 from jipu.frontend.dtypes import summand
 from jipu.frontend.gradients import (
     Reductions,
@@ -49,7 +51,7 @@ class MicroBatched:
     carry: int | None = None
     argnums: int | tuple[int, ...] | None = None
     has_aux: bool = False
-    reduce: str = "mean"
+    reduce: str | None = None
     reduce_grads: Any = None
     accumulate_dtype: Any = None
     names: tuple[str, ...] | None = None  # of the arguments, if `function` does not tell
@@ -59,7 +61,8 @@ class MicroBatched:
             raise refusal(f"{self.function!r} is not callable.", "Give a function first.")
         check_count("micro_batches", self.micro_batches, minimum=1, maximum=MOST_MICRO_BATCHES)
         check_axes(self.in_axes, self.out_axes)
-        check_choice("reduce", self.reduce, ("mean", "sum"))
+        if self.reduce is not None:
+            check_choice("reduce", self.reduce, ("mean", "sum"))
         for word in () if self.collect is ... else jax.tree.leaves(self.collect):
             check_choice("collect", word, IN_LOOP)
         for word in jax.tree.leaves(self.reduce_grads):
@@ -113,6 +116,7 @@ class _Call:
 
     def __init__(self, loop: MicroBatched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._loop, self._kwargs, self._count = loop, kwargs, int(loop.micro_batches)
+        self._reduce = loop.reduce or "mean"
         self._leaves, self._structure = jax.tree.flatten(args)
         labels = loop.names or argument_names(loop.function, len(args))
         self._names = leaf_names(dict(zip(labels, args, strict=True)))
@@ -127,7 +131,7 @@ class _Call:
         chosen = tuple(args[position] for position in wrt)
         self._parameters = chosen[0] if isinstance(loop.argnums, int) else chosen
         self._reductions = Reductions(
-            loop.reduce,
+            self._reduce,
             loop.reduce_grads if wrt else None,
             self._parameters,
             [self._names[i] for i in self._params],
@@ -151,6 +155,7 @@ class _Call:
         numbers = {i: number for number, i in enumerate(operands)}
         jaxpr, carried = self._state.changed(jaxpr, numbers, first=bool(self._params))
         described = [x for x in self._results if isinstance(x, Output)]
+        jaxpr, divisions = self._with_whole_counts(jaxpr, operands, carried, described)
         outputs = iter(
             bind_loop(
                 jaxpr,
@@ -163,6 +168,7 @@ class _Call:
                 means=self._reductions.means,
                 accumulate_dtype=self._reductions.dtype,
                 carried=[(numbers[i], self._names[i]) for i in carried],
+                local_divisions=divisions,
             )
         )
         state = self._state.last({i: next(outputs) for i in carried})
@@ -177,6 +183,20 @@ class _Call:
             gradients.append(with_type(total, jax.typeof(self._leaves[i])))
         gradient_tree = jax.tree.structure(self._parameters).unflatten(gradients)
         return state, self._result_structure.unflatten(results), gradient_tree
+
+    def _with_whole_counts(
+        self, jaxpr: Jaxpr, operands: dict[int, Any], carried: Sequence[int], results: list[Output]
+    ) -> tuple[Jaxpr, list[str]]:
+        """Applies `reduce=None` to a body that returns the objective, the state and `results`."""
+        if self._loop.reduce is not None or not self._params or self._count == 1:
+            return jaxpr, []
+        numbers = {i: number for number, i in enumerate(operands)}
+        ranks = {i: jnp.ndim(self._leaves[i]) for i in self._cut}
+        axes = {numbers[i]: (self._axes[i] or 0) % n if n else None for i, n in ranks.items()}
+        state = {numbers[i]: position for position, i in enumerate(carried, 1)}
+        averaged = [i for i, x in enumerate(results, 1 + len(carried)) if x.word != "last"]
+        body = Body(jaxpr, self._count, range(len(self._params)), axes, state, [0, *averaged])
+        return with_whole_counts(body, list(operands.values()))
 
     def _trace(self) -> tuple[dict[int, Any], Any]:
         """The primitive's operands and body. Other leaves are closed over, like keywords."""
@@ -207,7 +227,7 @@ class _Call:
             described = self._describe(result, "the result")
         else:
             loss, aux = result = loss_and_aux(result, loop.has_aux)
-            described = [Output(loop.reduce, 0, jax.typeof(loss)), *self._describe(aux, "aux")]
+            described = [Output(self._reduce, 0, jax.typeof(loss)), *self._describe(aux, "aux")]
         leaves, self._result_structure = jax.tree.flatten(result)
         self._results = described
         terms = [
@@ -220,4 +240,4 @@ class _Call:
 
     def _describe(self, tree: Any, name: str) -> list[Any]:
         loop = self._loop
-        return describe_outputs(tree, name, loop.collect, loop.out_axes, loop.reduce)
+        return describe_outputs(tree, name, loop.collect, loop.out_axes, self._reduce)

@@ -28,7 +28,7 @@ def value_and_grad(
     in_axes: Any = ...,
     out_axes: Any = 0,
     carry: int | None = None,
-    reduce: str = "mean",
+    reduce: str | None = None,
     reduce_grads: Any = None,
     accumulate_dtype: Any = None,
     collect: Any = "stack",
@@ -59,7 +59,10 @@ def value_and_grad(
         carry: The position of an argument that is state. `f` then returns `(state, result)`, and
             the call `(state, (result, gradients))`. Each micro-batch gets the state that the one
             before it returned. To each gradient the state is a constant.
-        reduce: "mean" or "sum", of the loss and gradients over the micro-batches.
+        reduce: "mean" or "sum", of the loss and gradients over the micro-batches. `None` is the
+            mean, except that a sum which is divided by a count from the batch, such as
+            `mask.sum()`, is divided by the whole batch's count. A padded loss, and such a ratio in
+            aux, is then that of `jax.value_and_grad`.
         reduce_grads: "mean", "sum" or "max", as a pytree prefix of the gradients. `None` follows
             `reduce`, except that Flax's fp8 state takes "max".
         accumulate_dtype: The type that gradients are added up in; by default float32, or their own
@@ -81,7 +84,7 @@ def grad(
     in_axes: Any = ...,
     out_axes: Any = 0,
     carry: int | None = None,
-    reduce: str = "mean",
+    reduce: str | None = None,
     reduce_grads: Any = None,
     accumulate_dtype: Any = None,
     collect: Any = "stack",

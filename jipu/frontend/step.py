@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from jipu.frontend.arguments import merge_static
 from jipu.frontend.dtypes import needs_x64
 from jipu.frontend.flatten import flatten_jaxpr
 from jipu.frontend.flights import with_flights
+from jipu.frontend.loop_primitive import loop_p
 from jipu.frontend.settings import ESTABLISHED_FORMS, Settings
 from jipu.frontend.updates import Updates
-from jipu.ir.ops import Loop, Region, dependents, needed, variables
+from jipu.ir.ops import Loop, Region, dependents, needed, nested_eqns, variables
 from jipu.mesh.grid import Spec
 from jipu.options import Options
 
@@ -37,6 +38,7 @@ class Step:
     in_specs: Mapping[int, Spec] = field(default_factory=dict)
     out_specs: Mapping[int, Spec] = field(default_factory=dict)
     hosted: frozenset[int] = frozenset()  # the arguments that arrive in host memory, and stay there
+    local_divisions: tuple[str, ...] = ()  # lines at which `reduce=None` lacks the whole batch
 
     @property
     def arguments(self) -> tuple[Var, ...]:
@@ -94,7 +96,9 @@ def trace(
     with settings.applied():
         region = with_flights(region, options)
     region = with_state_ahead(region)
-    return Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
+    step = Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
+    loops = (e for eqn in jaxpr.eqns for e in nested_eqns(eqn) if e.primitive is loop_p)
+    return replace(step, local_divisions=sum((e.params["local_divisions"] for e in loops), ()))
 
 
 def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
