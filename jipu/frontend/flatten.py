@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,7 @@ from jipu.frontend import scans, whiles
 from jipu.frontend.calls import restart_calls
 from jipu.frontend.constants import Embedder, snapshot, snapshot_literals
 from jipu.frontend.effects import all_effects, with_effects
-from jipu.frontend.layers import Block, cut_scan, scans_operands
+from jipu.frontend.layers import Block, cut_blocks, scans_operands
 from jipu.frontend.leafwise import split_by_leaf
 from jipu.frontend.loop_primitive import loop_p
 from jipu.frontend.loop_record import loop_record
@@ -81,13 +82,18 @@ class _Walker:
         self.constants: dict[int, tuple[Var, Any]] = {}
         self._caller = running_line()
         self._embedder = Embedder()
+        self._blocks: dict[Op, Block] = {}  # of the scans in the current region
+        self._batch: set[Var] = set()  # the loops' inputs that are split into micro-batches
         # By the equation's id, which the entry keeps in use.
         self._operations: dict[tuple[int, bool], tuple[JaxprEqn, Operation]] = {}
 
-    def region(self, jaxpr: Jaxpr, context: _Context) -> Region:
+    def region(self, jaxpr: Jaxpr, context: _Context, sliced: Sequence[bool] = ()) -> Region:
         inputs = _fresh(jaxpr.jaxpr.invars)
+        self._batch.update(itertools.compress(inputs, sliced))
         nodes: list[Node] = []
+        outer, self._blocks = self._blocks, {}
         outputs = self._inline(jaxpr, inputs, context, nodes)
+        nodes, self._blocks = cut_blocks(nodes, self._blocks, self._is_strict), outer
         places = self.numbering.place
         return Region(inputs, restart_calls(nodes, places) if places else tuple(nodes), outputs)
 
@@ -155,15 +161,22 @@ class _Walker:
             pairs = zip(leaves, args, strict=True)
             return [self._equation(leaf, (arg,), context, nodes)[0] for leaf, arg in pairs]
         if not context.in_layer and (block := self.numbering.block_of(scopes)):
-            if scans_operands(eqn) and (parts := block.parts_of(eqn, origin, transposed)):
-                self._check_layer(eqn, block, stage, context)
-                scan = self._op(eqn, args, context, origin, stage)
-                nodes += cut_scan(scan, parts)
-                if not transposed:
-                    self.numbering.leave_scan(block, scopes)
-                return scan.outputs
+            own = stage
             if self._is_strict:
-                stage = stage or block.stages[-1 if block.scan else 0]
+                stage = stage or (block.following if block.scans else block.stages[0])
+            if scans_operands(eqn):
+                self._check_layer(eqn, block, own, context)
+                scan = self._op(eqn, args, context, origin, stage)
+                if not transposed:
+                    block.add(scan, nodes, self._batch)
+                    self.numbering.leave_scan(block, scopes)
+                nodes.append(scan)
+                self._blocks[scan] = block
+                return scan.outputs
+            if block.is_in(nodes) and inner_code(eqn):
+                if eqn.primitive is primitives.remat_p:  # it may hold more layers
+                    return self._inline(inner_code(eqn)[0], args, context, nodes)
+                context = replace(context, in_layer=True)
         if bodies := inner_code(eqn) or hidden_code(eqn):
             before = self.numbering.position
             regions = [self.region(body, context) for body in bodies]
@@ -284,7 +297,7 @@ class _Walker:
             obstacle=obstacle_of(eqn.params, self._options, is_nested=context.in_loop),
         )
         before = self.numbering.position
-        body = self.region(eqn.params["body"], inside)
+        body = self.region(eqn.params["body"], inside, eqn.params["sliced"])
         self.numbering.position = before  # a sticky mark ends with the loop
         outputs = _fresh(eqn.outvars)
         if context.in_loop:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.convert import emit, with_type
-from jipu.ir.ops import Atom, Op, Operation, Origin, Stage, rename
+from jipu.ir.ops import Atom, Node, Op, Operation, Origin, Stage, dependents, rename, variables
 from jipu.ir.slicing import Slice, slice_ops
 
 # So many trips, and their stage if it is known.
@@ -28,52 +29,120 @@ def scans_operands(eqn: JaxprEqn) -> bool:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
-    """One run of a `jipu.stages` block, or of a `place` with a list."""
+    """Collects the scans of one run of a `jipu.stages` block, or of a `place` with a list.
+
+    The layers are known only when the block has ended, so `cut_blocks` cuts the scans then.
+    """
 
     label: str
     stages: Sequence[Stage]
     origin: Origin
-    scan: Origin | None = None
-    is_reversed: bool = False
+    # The forward scans in the latest region that has any, and whether each runs over weights.
+    scans: dict[Op, bool] = field(default_factory=dict)
 
-    def parts_of(self, eqn: JaxprEqn, origin: Origin, transposed: bool) -> list[Part] | None:
-        """In the order in which they run. `jax.grad` adds scans that are cut like the first."""
-        length, count = eqn.params["length"], len(self.stages)
-        if not transposed:
-            self._take(length, origin)
-            self.is_reversed = eqn.params["reverse"]
-        elif length % count:
-            return None
-        stages = self.stages[:: 1 if eqn.params["reverse"] == self.is_reversed else -1]
-        return [(length // count * len(list(run)), s) for s, run in itertools.groupby(stages)]
+    @functools.cached_property
+    def following(self) -> Stage:
+        """Stands for the stage of the layer before. It equals the last stage, but is not it."""
+        return replace(self.stages[-1])
+
+    @property
+    def layers(self) -> list[Op]:
+        """Returns the scans over weights. If there is none, the first may index its weights."""
+        return [scan for scan, is_layers in self.scans.items() if is_layers] or [*self.scans][:1]
+
+    def is_in(self, nodes: Sequence[Node]) -> bool:
+        """Returns whether the block's scans so far are among `nodes`."""
+        return any(node in self.scans for node in nodes)
+
+    def add(self, scan: Op, nodes: Sequence[Node], batch: Collection[Var]) -> None:
+        """Notes a forward `scan`, which follows `nodes` in its region."""
+        self.scans = self.scans if self.is_in(nodes) else {}
+        carries = (var for op in self.scans for var in op.outputs)
+        activations = dependents(nodes, [*batch, *carries])
+        constants, carried = compat.scan_layout(scan.params)
+        carry, stacks = map(variables, (scan.inputs[constants:][:carried], _stacks(scan)))
+        has_weights = any(x not in activations and _is_float(x) for x in stacks)
+        is_chunked = activations.isdisjoint(carry) and not activations.isdisjoint(stacks)
+        self.scans[scan] = has_weights and not (is_chunked and any(self.scans.values()))
+
+    def parts_of(self, scan: Op) -> list[Part]:
+        """Returns the parts of `scan` in the order that they run; none if it holds no layers."""
+        layers, length = self.layers, scan.params["length"]
+        if scan.transposed:  # `jax.grad` adds scans that are cut like the ones that they mirror
+            alike = [op for op in self.scans if op.params["length"] == length]
+            if (twin := max(alike, key=functools.partial(_likeness, scan), default=None)) is None:
+                return []
+            is_mirrored = twin.params["reverse"] != scan.params["reverse"]
+            return self.parts_of(twin)[:: -1 if is_mirrored else 1]
+        if scan not in layers:
+            return []
+        lengths = [op.params["length"] for op in layers]
+        start, parts = -sum(lengths[: layers.index(scan)]), Counter[Stage | None]()
+        for size, stage in even_parts(sum(lengths), self.stages):
+            parts[stage] += max(0, min(start + size, length) - max(start, 0))
+            start += size
+        return [(size, stage) for stage, size in parts.items() if size]
 
     def check_used(self) -> None:
-        if self.scan is None:
+        if not self.scans:
             raise refusal(
                 f"{self.label} holds no scan over stacked layers.",
                 "Put a lax.scan, nnx.scan or nn.scan inside it that takes the layers' weights as "
                 "its xs. For layers in a Python loop, use jipu.stage.",
                 self.origin.source,
             )
+        if (count := sum(scan.params["length"] for scan in self.layers)) < len(self.stages):
+            raise refusal(
+                f"{self.label} cannot cut {count} layer(s) into {len(self.stages)} parts.",
+                "Give no more stages than there are layers.",
+                self.layers[0].origin.source,
+            )
 
-    def _take(self, length: int, origin: Origin) -> None:
-        if self.scan is not None:
-            raise refusal(
-                f"{self.label} holds a second scan; the first is at {self.scan.source}.",
-                "It cuts just one. Move the other out of it, or give it a block of its own.",
-                origin.source,
-            )
-        if not length or length % len(self.stages):
-            raise refusal(
-                f"{self.label} cannot cut a scan of {length} trips into {len(self.stages)} equal "
-                "parts.",
-                f"Give a number of stages that divides {length}, or one for each trip, as in "
-                "[0] * 3 + [1] * 4.",
-                origin.source,
-            )
-        self.scan = origin
+
+def even_parts(count: int, stages: Sequence[Stage]) -> list[Part]:
+    """Cuts `count` layers into parts that differ by at most one.
+
+    The shorter ones are first and last, where the embedding and the head are.
+    """
+    size, longer = divmod(count, len(stages))
+    first = (len(stages) - longer) // 2
+    return [(size + (first <= i < first + longer), stage) for i, stage in enumerate(stages)]
+
+
+def cut_blocks(nodes: Sequence[Node], blocks: Mapping[Op, Block], is_strict: bool) -> list[Node]:
+    """Returns a region's `nodes`, with the scans that `blocks` names cut into their stages."""
+    done: list[Node] = []
+    # For the ops that follow a scan and precede a layer, by the id of their block's `following`.
+    between: dict[int, Stage | None] = {
+        id(block.following): block.stages[0] for block in blocks.values()
+    }
+    for node in nodes:
+        if isinstance(node, Op) and node in blocks and (parts := blocks[node].parts_of(node)):
+            done += cut_scan(node, parts)
+            between[id(blocks[node].following)] = parts[-1][1]
+            if node.transposed or node is blocks[node].layers[-1]:
+                del between[id(blocks[node].following)]
+        elif isinstance(node, Op) and id(node.stage) in between:
+            done.append(replace(node, stage=between[id(node.stage)] if is_strict else None))
+        else:
+            done.append(node)
+    return done
+
+
+def _stacks(scan: Op) -> Sequence[Atom]:
+    return scan.inputs[sum(compat.scan_layout(scan.params)) :]
+
+
+def _is_float(var: Var) -> bool:
+    """Quantized weights come with scales, so integers alone are indices or labels."""
+    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
+def _likeness(backward: Op, forward: Op) -> tuple[int, bool]:
+    shared = set(variables(backward.inputs)) & {*variables(_stacks(forward)), *forward.outputs}
+    return len(shared), backward.origin.source == forward.origin.source
 
 
 def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:

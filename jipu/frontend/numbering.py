@@ -82,7 +82,7 @@ class Numbering:
     def leave_scan(self, block: Block, scopes: Scopes) -> None:
         """A place is sticky, so what follows its scan stays in the last stage."""
         if scopes.innermost not in self._blocks:
-            self.position = replace(self.position, sticky=block.stages[-1])
+            self.position = replace(self.position, sticky=block.following)
 
     def check_all_used(self) -> None:
         for block in self._blocks.values():

@@ -105,8 +105,10 @@ def stage(
 def stages(ids: Iterable[int], *, ipus: Iterable[int] | None = None) -> Marker:
     """Cuts a scan over stacked layers into stages: a `with` block or a decorator around the scan.
 
-    The trips are cut, in the order that they run, into `len(ids)` equal parts. Each IPU then holds
-    only its layers' weights, gradient sums and optimizer state. Outside `jipu.jit` it does nothing.
+    The layers are the iterations of all outermost scans in the block that run over weights. They
+    are cut, in the order that they run, into `len(ids)` parts that differ by at most one. Each IPU
+    then holds only its layers' weights, gradient sums and optimizer state. Outside `jipu.jit` it
+    does nothing.
 
     Args:
         ids: The stage of each part, as in `range(4)`, or for an uneven cut `[0] * 3 + [1] * 5`.

@@ -137,8 +137,7 @@ def marked_inside(stack, h):
     ("layers_of", "message"),
     [
         (jipu.stages(range(2))(lambda stack, h: h), "holds no scan"),
-        (jipu.stages(range(2))(lambda stack, h: scan(stack, scan(stack, h))), "a second scan"),
-        (scanned(range(3)), "8 trips into 3 equal parts"),
+        (scanned(range(9)), r"8 layer\(s\) into 9 parts"),
         (jipu.stages(range(2))(marked_inside), "is marked for stage 1"),
         (scanned([0, 0], ipus=[0, 1]), "marked for IPU 0 and for IPU 1"),
     ],
