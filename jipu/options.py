@@ -86,6 +86,10 @@ class Options:
         offload_weights: Whether weights and gradient sums are kept in host memory. Each is fetched
             just ahead of its use, so a model that is larger than its device runs layer by layer.
         offload_stashes: Whether what waits for a backward pass is kept there.
+        working_copies: Whether a stage keeps its weights for the whole step in the form that its
+            layers read (cast, gathered, a buffer for each layer), and its gradient accumulators
+            unreduced. With None each stage does if that saves time and fits the target and the
+            device; `report.working_copies` says which. False takes the least memory.
         auto_partition: A number of IPUs for each replica, over which jipu cuts the model itself.
             Marks are kept. A stage that does not fit recomputes more, unless `recompute` is given.
         mesh: A `Mesh`, or for a report an `AbstractMesh`. Its axis "stage" indexes IPUs, and an
@@ -110,6 +114,7 @@ class Options:
     offload_optimizer_state: bool = False
     offload_weights: bool = False
     offload_stashes: bool = False
+    working_copies: bool | None = None
     auto_partition: int | None = None
     mesh: Mesh | AbstractMesh | None = None
 
@@ -128,6 +133,13 @@ class Options:
         object.__setattr__(self, "patterns", _checked_patterns(self.patterns))
         proportion = _checked_proportion(self.available_memory_proportion)
         object.__setattr__(self, "available_memory_proportion", proportion)
+        if not isinstance(self.working_copies, bool | None):
+            raise refusal(f"working_copies is {self.working_copies!r}.", "Use None, True or False.")
+        if self.working_copies and self.offload_weights:
+            raise refusal(
+                "working_copies=True keeps weights on the device, and offload_weights=True off it.",
+                "Leave one of them out.",
+            )
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type == "bool" and not isinstance(value, bool):

@@ -60,6 +60,7 @@ def describe(
         unmodelled=model.primitives_without_rule(),
         timed_on=rates.target,
         seconds=float(time.seconds),
+        working_copies=tuple(stage.id for stage in plan.copying_stages),
         flops=step_flops(plan),
         mesh=None if options.mesh is None else placement.mesh_record(options.mesh),
     )

@@ -10,10 +10,11 @@ from typing import TypeAlias
 from jax.extend.core import Var
 
 from jipu.ir.cost import size_bytes
-from jipu.ir.ops import Op, Stage, free_variables, needed
+from jipu.ir.ops import Op, Stage, free_variables, needed, variables
 from jipu.machines.rates import Message, Rates
 from jipu.passes.differentiate.passes import Passes
 from jipu.plan.drafts import Draft, recomputation
+from jipu.plan.fission import split_scan
 from jipu.plan.types import Stash
 from jipu.schedule.actions import Lane, Schedule
 from jipu.schedule.simulate import Costs
@@ -24,7 +25,7 @@ Actions: TypeAlias = Mapping[Lane, Sequence[Sequence[Op]]]
 _TASK_KINDS = {"F": "forward", "B": "backward", "W": "weight_gradient"}
 
 
-def split_actions(passes: Passes, splits_backward: bool) -> Actions:
+def split_actions(passes: Passes, on_mesh: bool, splits_backward: bool) -> Actions:
     """With `splits_backward`, "B" is only what other stages wait for, and "W" the rest."""
     backward = [[op for block in stage.backward for op in block] for stage in passes.stages]
     awaited = {var for ops in backward for var in free_variables(ops)}
@@ -33,9 +34,15 @@ def split_actions(passes: Passes, splits_backward: bool) -> Actions:
         actions["F", position] = [stage.forward]
         actions["B", position] = stage.backward
         if splits_backward:
-            urgent = set(needed(backward[position], awaited))
-            actions["B", position] = [[op for op in b if op in urgent] for b in stage.backward]
-            actions["W", position] = [[op for op in b if op not in urgent] for b in stage.backward]
+            read = awaited.union(
+                *(variables(op.inputs) for op in needed(backward[position], awaited))
+            )
+            blocks = [
+                [new for op in b for new in split_scan(op, read, on_mesh)] for b in stage.backward
+            ]
+            urgent = set(needed([op for block in blocks for op in block], awaited))
+            actions["B", position] = [[op for op in b if op in urgent] for b in blocks]
+            actions["W", position] = [[op for op in b if op not in urgent] for b in blocks]
     return {action: blocks for action, blocks in actions.items() if any(blocks)}
 
 

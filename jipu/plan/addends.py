@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.extend.core import Literal, Var
 
 from jipu import compat
-from jipu.ir.convert import called_jaxpr, emit, from_jaxpr
+from jipu.ir.convert import emit
 from jipu.ir.ops import (
     Atom,
     Loop,
@@ -24,14 +23,13 @@ from jipu.ir.ops import (
     Region,
     Scan,
     Stage,
-    inner_code,
-    needed,
     variables,
 )
 from jipu.mesh.grid import inner_axes
-from jipu.passes.differentiate.linear import is_addition, is_widening
+from jipu.passes.differentiate.linear import is_addition, is_reshaping, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
 from jipu.plan.pack import is_small
+from jipu.plan.unroll import scan_body
 
 
 class Sum(NamedTuple):
@@ -84,12 +82,7 @@ def split_terms(passes: Passes) -> Passes:
         terms += [Term(term.result, var) for var in parts(term.value)] if is_large_sum else [term]
     if len(terms) == len(passes.terms):
         return passes
-    live = set(needed(ops, [term.value for term in terms]))
-    stages = (
-        replace(s, backward=tuple(tuple(op for op in b if op in live) for b in s.backward))
-        for s in passes.stages
-    )
-    return Passes(tuple(stages), tuple(terms))
+    return Passes(passes.stages, tuple(terms)).without_dead_ops()
 
 
 def with_sums_in(dtype: str, region: Region, homes: dict[Var, Stage]) -> Region:
@@ -166,7 +159,7 @@ class Finder:
             return [*self._of(op.inputs[0], view), Addend("scatter", position, value, view)]
         if self._is_sharded:
             return None
-        if name == "reshape" and params["dimensions"] is None:
+        if is_reshaping(op):
             return self._of(op.inputs[0], View(op.inputs[0].aval.shape))
         return [self._window(part, view, at) for part, at in self._windows(op)] or None
 
@@ -206,15 +199,6 @@ class Finder:
         op = self._ops[self._positions[atom]]
         passes_on = op.primitive.name in ("broadcast_in_dim", "convert_element_type")
         return passes_on and self._is_zero(op.inputs[0])
-
-
-@functools.lru_cache(maxsize=64)
-def scan_body(scan: Operation) -> Region:
-    def inlined(eqn: JaxprEqn) -> Any:
-        is_open = eqn.primitive is primitives.remat_p and eqn.params["prevent_cse"] is False
-        return inner_code(eqn)[0] if is_open else called_jaxpr(eqn)
-
-    return from_jaxpr(scan.eqn.params["jaxpr"], inlined)
 
 
 def _only_adds(scan: Operation, number: int) -> bool:

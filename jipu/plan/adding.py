@@ -20,7 +20,8 @@ from jipu.frontend.loop_primitive import weighted_sum
 from jipu.ir.convert import as_function, emit, identity_op, to_jaxpr
 from jipu.ir.ops import Atom, Op, Operation, Origin, Region, needed, rename, variables
 from jipu.mesh.rebind import rebound
-from jipu.plan.addends import Addend, Finder, Sum, View, scan_body
+from jipu.plan.addends import Addend, Finder, Sum, View
+from jipu.plan.unroll import entry, scan_body
 
 
 def add_up(
@@ -146,7 +147,7 @@ def _scan(
 
     def trip(state: dict[int, Any], entries: Any) -> Any:
         index, xs = entries
-        own = [_entry(state[i], index, axes[i]) if i in axes else state[i] for i in given]
+        own = [entry(state[i], index, axes[i]) if i in axes else state[i] for i in given]
         carry = (state[i] for i in others)
         results = dict(enumerate(body(*args[:constants], *carry, *xs, *own, *scales)))
         for i, axis in axes.items():
@@ -162,10 +163,6 @@ def _scan(
     last, ys = jax.lax.scan(trip, first, xs, **settings)
     last |= {i: last[i].reshape(total.shape) for i, total in given.items()}
     return [value for _, value in sorted((last | ys).items())]
-
-
-def _entry(total: Any, index: Any, axis: int) -> Any:
-    return jax.lax.dynamic_index_in_dim(total, index, axis, False, allow_negative_indices=False)
 
 
 def _summing_body(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from jipu.passes.partition.roles import argument_roles
 from jipu.passes.partition.rolled import split_all_stacks
 from jipu.passes.rewrite.patterns import rewrite
 from jipu.plan.addends import with_sums_in
+from jipu.plan.copies import Copier
 from jipu.plan.drafts import Programs
 from jipu.plan.feeding import with_feeds
 from jipu.plan.iterate import write_loop
@@ -40,6 +41,7 @@ from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import may_pack, pack
 from jipu.plan.peel import peel
+from jipu.plan.products import widen_products
 from jipu.plan.resting import Resting
 from jipu.plan.sharding import Sharder
 from jipu.plan.streaming import Streamer, side_by_side
@@ -56,11 +58,13 @@ def build_plan(
     vjp: Differentiator | None = None,
     scheduler: Scheduler = auto_schedule,
     sum_dtype: str | None = None,
+    has_room: Callable[[int], bool] = lambda _: False,
 ) -> Plan:
     """`result_ipus` says where results should be made, by position, if nothing else decides.
 
     Plans of one step may share a `vjp`. `scheduler` makes the schedule "auto". A `sum_dtype`
     changes the numbers, so it is only for finding out what `accumulate_dtype` would save.
+    Unless the options decide, an IPU gets working copies if it `has_room`.
     """
     with tracing_on(options.mesh):
         region, homes = _partitioned(step, options, result_ipus or {})
@@ -86,8 +90,9 @@ def build_plan(
     inner = {var: within_stage(spec) for var, spec in specs.items()}
     writer = Writer(programs, constants, labels, resting, ChainMap(specs, inner))
     sharder = Sharder(inner, homes, sizes)
+    copier = Copier(options, has_room, sharder, homes, writer.labels, constants)
     builder = _Builder(
-        options, homes, constants, writer, sharder, vjp or Differentiator(), scheduler, fed
+        options, homes, constants, writer, sharder, copier, vjp or Differentiator(), scheduler, fed
     )
     for var in step.arguments:
         writer.declare(var, writer.resting_place(var, homes[var].ipus))
@@ -139,6 +144,7 @@ class _Builder:
         constants: dict[Var, Any],
         writer: Writer,
         sharder: Sharder,
+        copier: Copier,
         vjp: Differentiator,
         scheduler: Scheduler,
         fed: Mapping[Var, int],
@@ -149,6 +155,7 @@ class _Builder:
         self._homes = homes
         self._constants = constants
         self._sharder = sharder
+        self._copier = copier
         self._vjp = vjp
         self._scheduler = scheduler
         self.writer = writer
@@ -204,18 +211,21 @@ class _Builder:
                 self._follow(cutting)
             loop = prepare_scans(loop, options)
             passes = differentiate(loop, options, self._vjp)
-        before, loop, passes, after = sharder.loop(loop, passes, self._fed)
+        copying, loop, passes, restacking, stages = self._copier(loop, passes)
+        before, loop, passes, after = sharder.loop(loop, passes, self._fed, stages)
+        passes = widen_products(passes, sharder.specs)
         if self._hosting:
             self._hosting.loop(loop)
         drafted = draft_loop(
             loop, passes, homes, options, self._constants, self._scheduler, self._fed
         )
+        drafted = replace(drafted, pipeline=replace(drafted.pipeline, working_copies=stages))
         sharder.drafted(drafted)
         self.writer.labels.update(dict.fromkeys(drafted.scattered, Label("input", "", True)))
         if self._hosting:
             self._hosting.outer(drafted.after)
-        after = self._follow([*after, *joining])
-        return [*cutting, *before, *drafted.before, drafted, *drafted.after, *after]
+        after = self._follow([*after, *restacking, *joining])
+        return [*cutting, *copying, *before, *drafted.before, drafted, *drafted.after, *after]
 
     def _write_outer(self, ops: list[Op], keep: set[Var]) -> None:
         options, writer = self._options, self.writer

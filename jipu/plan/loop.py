@@ -72,7 +72,7 @@ def draft_loop(
     )
     stages = tuple(stage.stage for stage in passes.stages) or (FIRST_STAGE,)
     chain = Chain(tuple(stage.ipu for stage in stages), count, loop.objective is not None)
-    split = functools.cache(functools.partial(split_actions, passes))
+    split = functools.cache(functools.partial(split_actions, passes, options.mesh is not None))
     timed = functools.cache(lambda how: model_costs(split(how), stages, modelled_rates(options)))
     ids = [stage.id for stage in stages]
     schedule = schedule_for(options.schedule, chain, ids, timed, scheduler, loop.origin.source)

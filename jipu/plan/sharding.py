@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Var
 
 from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, needed, rename
-from jipu.mesh.grid import Sizes, Spec, merged, padded, trimmed
+from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, dependents, nested_eqns, rename
+from jipu.mesh.grid import Sizes, Spec, merged, padded, spec_of, trimmed
 from jipu.mesh.propagate import spread_specs
 from jipu.passes.differentiate.partial_sums import Shares, in_shares
 from jipu.passes.differentiate.passes import Passes, Term
@@ -25,111 +26,140 @@ class Sharder:
     """Follows a region's nodes in order, and adds to `specs` what each makes."""
 
     def __init__(self, specs: dict[Var, Spec], homes: dict[Var, Stage], sizes: Sizes) -> None:
-        self._specs = specs
+        self.specs = specs
         self._homes = homes
         self._sizes = sizes
 
     def outer(self, ops: Sequence[Op]) -> None:
         if self._sizes:
-            spread_specs(ops, self._specs, self._sizes)
+            spread_specs(ops, self.specs, self._sizes)
 
     def scan(self, scan: Scan) -> None:
         """What a scan of steps carries stays as it came in."""
-        body, given = scan.body, list(map(self._spec, scan.inputs))
-        self._specs.update(zip(body.inputs, given, strict=True))
+        body, given = scan.body, list(map(self.spec, scan.inputs))
+        self.specs.update(zip(body.inputs, given, strict=True))
         for inner, outer, spec in zip(
             body.outputs[::-1], scan.outputs[::-1], given[::-1], strict=False
         ):
-            self._specs.setdefault(outer, spec)
+            self.specs.setdefault(outer, spec)
             if isinstance(inner, Var):
-                self._specs.setdefault(inner, spec)
+                self.specs.setdefault(inner, spec)
 
     def loop(
-        self, loop: Loop, passes: Passes, fed: Collection[Var]
+        self, loop: Loop, passes: Passes, fed: Collection[Var], copying: Collection[Stage]
     ) -> tuple[list[Op], Loop, Passes, list[Op]]:
-        """The loop and its passes, with outer ops to run before and after it."""
+        """The loop and its passes, with outer ops to run before and after it.
+
+        The `copying` stages have gathered their weights, and leave their gradients unreduced.
+        """
         if not self._sizes:
             return [], loop, passes, []
         before, inputs = [], []
         for binder, atom in zip(loop.binders, loop.inputs, strict=True):
-            self._specs[binder] = self._spec(atom)
-            if binder in loop.sliced and self._spec(atom):
+            self.specs[binder] = self.spec(atom)
+            if binder in loop.sliced and self.spec(atom):
                 cutting, cut = self._cut(loop, binder, atom)
                 if binder not in fed:
                     before += cutting
                     atom = cut
             inputs.append(atom)
-        spread_specs(passes.ops, self._specs, self._sizes)
+        spread_specs(passes.ops, self.specs, self._sizes)
         for term in passes.terms:
             result = term.result
-            own = self._spec(result.value if result.is_gradient else term.value)
-            self._specs.setdefault(
+            own = self.spec(result.value if result.is_gradient else term.value)
+            self.specs.setdefault(
                 result.output, ((), *own) if own and result.collect == "stack" else own
             )
-        loop, passes, after = self._defer_sums(replace(loop, inputs=tuple(inputs)), passes)
+        stages = (stage for stage in passes.stages if stage.stage in copying)
+        made = (var for stage in stages for op in stage.ops for var in op.outputs)
+        unreduced = dict.fromkeys(made, self.batch_axes(loop))
+        loop, passes, after = self._defer_sums(
+            replace(loop, inputs=tuple(inputs)), passes, unreduced
+        )
         return before, loop, passes, after
 
     def drafted(self, loop: DraftedLoop) -> None:
         """Pins the totals and each replica's part of the batch, then follows the loop's ops."""
         for whole, part in loop.scattered.items():
             binder = next(binder for binder, atom in loop.operands.items() if atom is part)
-            self._specs[part] = trimmed([(), *self._spec(binder)])
-            self._specs[whole] = trimmed([(), *self._specs[part]])
+            self.specs[part] = trimmed([(), *self.spec(binder)])
+            self.specs[whole] = trimmed([(), *self.specs[part]])
         for total, last in loop.totals.items():
-            spec = self._spec(total.terms[0].result.output) if len(total.terms) == 1 else ()
-            self._specs.setdefault(total.before, spec)
-            self._specs.update(dict.fromkeys(total.values, spec := self._specs[total.before]))
-            self._specs[last] = trimmed([*[()] * (last.aval.ndim - total.after.aval.ndim), *spec])
+            spec = self.spec(total.terms[0].result.output) if len(total.terms) == 1 else ()
+            self.specs.setdefault(total.before, spec)
+            self.specs.update(dict.fromkeys(total.values, spec := self.specs[total.before]))
+            self.specs[last] = trimmed([*[()] * (last.aval.ndim - total.after.aval.ndim), *spec])
         self.outer([*loop.before, *(op for draft in loop.drafts for op in draft.ops), *loop.after])
 
-    def _spec(self, atom: Atom) -> Spec:
-        return self._specs.get(atom, ()) if isinstance(atom, Var) else ()
+    def spec(self, atom: Atom) -> Spec:
+        return self.specs.get(atom, ()) if isinstance(atom, Var) else ()
+
+    def batch_axes(self, loop: Loop) -> frozenset[str]:
+        """Returns the mesh axes that split the rows of a micro-batch.
+
+        If the batch arrives unsplit, the first constraint on a value made from it says which.
+        """
+        pairs = [(b, x) for b, x in zip(loop.binders, loop.inputs, strict=True) if b in loop.sliced]
+        rows = [self.spec(x)[: 1 + (b.aval.ndim < x.aval.ndim)] for b, x in pairs]
+        if self._sizes and not any(map(any, rows)):
+            varying = dependents(loop.ops, loop.sliced)
+            ops = (op for op in loop.ops if not varying.isdisjoint(op.outputs))
+            eqns = (eqn for op in ops for eqn in nested_eqns(op.operation.eqn))
+            given = (
+                e.params["sharding"] for e in eqns if e.primitive.name == "sharding_constraint"
+            )
+            rows = [spec_of(each.spec, self._sizes)[:1] for each in itertools.islice(given, 1)]
+        return frozenset(name for spec in rows for names in spec for name in names)
 
     def _cut(self, loop: Loop, binder: Var, batch: Atom) -> tuple[list[Op], Atom]:
         """Splits every micro-batch as the batch was split, once for all of them."""
-        spec, shape = padded(self._spec(batch), batch.aval.ndim), binder.aval.shape
+        spec, shape = padded(self.spec(batch), batch.aval.ndim), binder.aval.shape
         guesses = [spec] if len(spec) == len(shape) else [spec[1:], spec[:1][: len(shape)]]
-        self._specs[binder] = merged(shape, self._sizes, *guesses)
+        self.specs[binder] = merged(shape, self._sizes, *guesses)
         stage = next(op.stage for op in loop.ops if any(x is binder for x in op.inputs))
         static = ((loop.micro_batches, *shape),)
         ops, (cut,) = emit(_reshaped, (batch,), static, origin=loop.origin, stage=stage)
-        self._specs[cut] = trimmed([(), *self._specs[binder]])
+        self.specs[cut] = trimmed([(), *self.specs[binder]])
         return ops, cut
 
-    def _defer_sums(self, loop: Loop, passes: Passes) -> tuple[Loop, Passes, list[Op]]:
+    def _defer_sums(
+        self, loop: Loop, passes: Passes, unreduced: Mapping[Var, frozenset[str]]
+    ) -> tuple[Loop, Passes, list[Op]]:
         sums = (t for t in passes.terms if t.result.is_gradient and t.result.collect == "sum")
-        weights = {term: self._spec(term.result.value) for term in sums}
-        passes, shares = in_shares(passes, weights, self._specs, self._sizes)
+        weights = {
+            term: spec_of(
+                self.spec(term.result.value), self._sizes.keys() - unreduced.get(term.value, ())
+            )
+            for term in sums
+        }
+        passes, shares = in_shares(passes, weights, self.specs, self._sizes)
         owners = {term.result for term in shares}
         terms, addends = [], defaultdict(list)
         for term in passes.terms:
             if term.result in owners:
                 own = shares.get(term)
-                term = self._in_own_total(term, own)
-                addends[term.result.value].append((term.result, own and own.axis))
+                whole, term = term.result, self._in_own_total(term, own)
+                addends[whole].append((term.result, own and own.axis))
             terms.append(term)
         after = []
         for result in (result for result in loop.results if result in owners):
-            parts, axes = zip(*addends[result.value], strict=True)
+            parts, axes = zip(*addends[result], strict=True)
             fields: dict[str, Any] = {"origin": loop.origin, "stage": self._homes[result.output]}
             ops, (total,) = emit(_total, [part.output for part in parts], (axes,), **fields)
             after += [rename(op, {total: result.output}) for op in ops]
         kept = (result for result in loop.results if result not in owners)
         results: tuple[Result, ...] = (*kept, *(r for own in addends.values() for r, _ in own))
-        live = set(needed(passes.ops, [term.value for term in terms]))
-        stages = (
-            replace(s, backward=tuple(tuple(op for op in b if op in live) for b in s.backward))
-            for s in passes.stages
-        )
-        return replace(loop, results=results), Passes(tuple(stages), tuple(terms)), after
+        passes = Passes(passes.stages, tuple(terms)).without_dead_ops()
+        return replace(loop, results=results), passes, after
 
     def _in_own_total(self, term: Term, shares: Shares | None) -> Term:
         value, output = shares.value if shares else term.value, term.result.output
         own = Var(ShapedArray(value.aval.shape, output.aval.dtype))
-        spec = list(padded(self._spec(output), output.aval.ndim))
+        others = self._sizes.keys() - (shares.over if shares else ())
+        spec = list(padded(spec_of(self.spec(output), others), output.aval.ndim))
         if shares:
             spec.insert(shares.axis, shares.over)
-        self._specs[own], self._homes[own] = trimmed(spec), self._homes[output]
+        self.specs[own], self._homes[own] = trimmed(spec), self._homes[output]
         return Term(replace(term.result, output=own), value)
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Literal, Var
 
+from jipu.ir.axes import primitive_rule
 from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.cost import has_contraction, size_bytes, total_bytes
 from jipu.ir.ops import Atom, Op, Operation, free_variables, rename, substitute, variables
@@ -31,8 +32,6 @@ from jipu.plan.writer import Writer
 _PARTS = 16
 # A leaf below this stays whole: the host copies pieces, and makes several calls for each.
 _WORTH_CUTTING = 1 << 18
-_COMBINERS = {"reduce_sum": jax.lax.add, "reduce_max": jax.lax.max, "reduce_min": jax.lax.min}
-_COMBINERS |= {"reduce_and": jax.lax.bitwise_and, "reduce_or": jax.lax.bitwise_or}
 
 
 class Streamer:
@@ -144,8 +143,8 @@ def side_by_side(groups: Sequence[Sequence[Draft]]) -> list[Draft]:
 def _is_local(op: Op, shape: tuple[int, ...]) -> bool:
     """Whether `op` can be done on one piece of arrays of this shape after another."""
     name, shapes = op.primitive.name, {atom.aval.shape for atom in op.inputs}
-    if name in _COMBINERS:
-        return shapes == {shape} and not op.outputs[0].aval.shape
+    if primitive_rule(op.operation.eqn).combiner:
+        return len(op.inputs) == 1 and shapes == {shape} and not op.outputs[0].aval.shape
     if not op.inputs or [var.aval.shape for var in op.outputs] != [shape]:
         return False
     if name == "broadcast_in_dim":
@@ -224,7 +223,7 @@ class _Cutter:
             self._stored[var].append(piece)
             self._writer.label_like(piece, var, self._chain.stage.ipus)
         elif not var.aval.shape:
-            combine = _COMBINERS[op.primitive.name]
+            combine = getattr(jax.lax, primitive_rule(op.operation.eqn).combiner or "")
             self._latest[var] = self._emit(ops, combine, (so_far, piece)) if so_far else piece
         else:
             if so_far is None:

@@ -208,6 +208,7 @@ class Pipeline:
     ops: tuple[Op, ...] = ()  # the model's, in program order, with nothing that the plan adds
     sliced: frozenset[Var] = frozenset()  # the variables that `ops` read a micro-batch from
     stashes: tuple[Stash, ...] = ()
+    working_copies: frozenset[Stage] = frozenset()  # the stages that read such copies
     # The bytes that are sent for a micro-batch, by (kind, from, to).
     flows: Mapping[tuple[str, int, int], int] = field(default_factory=dict)
 
@@ -263,6 +264,11 @@ class Plan:
     def all_loops(self) -> list[Pipeline]:
         """The micro-batch loops."""
         return [i.pipeline for i in self.walk() if isinstance(i, Iterate) and i.pipeline]
+
+    @property
+    def copying_stages(self) -> list[Stage]:
+        """The stages that keep working copies of their weights, in order."""
+        return sorted({stage for loop in self.all_loops() for stage in loop.working_copies})
 
     def main_loop(self) -> Pipeline | None:
         """The loop that takes longest in the model."""

@@ -13,6 +13,7 @@ from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
+from jipu.planner.copies import with_copies_that_fit
 from jipu.planner.cuts import Partitioner
 from jipu.planner.explain import cut_records, place_for, scan_records, schedule_choice
 from jipu.planner.trials import Bench, Trial, best_schedule
@@ -40,12 +41,15 @@ def decide(
     is_auto = options.schedule == "auto"
     if options.auto_partition is None and not is_auto:
         plan_with = functools.partial(build_plan, step, result_ipus=result_ipus)
-        return Decision(plan_with(options), options, plan_with)
+        plan = with_copies_that_fit(
+            lambda room: plan_with(options, has_room=room), options, donated
+        )
+        return Decision(plan, options, plan_with)
 
     bench = Bench(donated, result_ipus)
     if options.auto_partition is not None:
         return decide_cuts(Partitioner(step, options, bench), step, options, bench)
-    trial = best_schedule(bench, step, options)
+    trial = bench.with_copies(best_schedule(bench, step, options))
     plan_with = functools.partial(build_plan, trial.step, result_ipus=result_ipus)
     return Decision(trial.plan, trial.options, plan_with, schedule_choice(trial, is_auto))
 
@@ -53,7 +57,7 @@ def decide(
 def decide_cuts(partitioner: Partitioner, step: Step, options: Options, bench: Bench) -> Decision:
     """For `options` with `auto_partition`, and a `partitioner` that has made no search yet."""
     partition = partitioner.partition(options.auto_partition or 1)
-    trial = partition.trial
+    trial = bench.with_copies(partition.trial)
     stages = zip(partition.stages, partition.layout.recomputes, strict=True)
     chosen = replace(
         schedule_choice(trial, options.schedule == "auto"),

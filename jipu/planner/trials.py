@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -16,6 +17,7 @@ from jipu.options import Options
 from jipu.passes.differentiate.vjp import Differentiator
 from jipu.plan.build import build_plan
 from jipu.plan.types import Plan
+from jipu.planner.copies import may_copy, with_copies_that_fit
 from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler, auto_schedule, depths
 from jipu.schedule.presets import presets_for
@@ -64,7 +66,20 @@ class Bench:
         return plan
 
     def trial(self, step: Step, options: Options, scheduler: Scheduler = auto_schedule) -> Trial:
-        plan = self.plan(step, options, scheduler)
+        return self._judged(step, options, self.plan(step, options, scheduler))
+
+    def with_copies(self, trial: Trial) -> Trial:
+        """Returns `trial` under the same schedules, with the working copies that fit."""
+        step, options = trial.step, trial.options
+        if not (trial.fits and may_copy(options)):
+            return trial
+        schedules = {loop.schedule.chain: loop.schedule for loop in trial.plan.all_loops()}
+        build = functools.partial(build_plan, step, options, self.result_ipus, vjp=self.vjp)
+        build = functools.partial(build, scheduler=lambda chain, _: schedules[chain])
+        plan = with_copies_that_fit(lambda room: build(has_room=room), options, self.donated)
+        return self._judged(step, options, plan) if plan.copying_stages else trial
+
+    def _judged(self, step: Step, options: Options, plan: Plan) -> Trial:
         memory = MemoryModel(plan, options, self.donated)
         limit = options.target.usable_bytes_per_tile if options.target else math.inf
         shares = tuple(memory.peak(ipu).max_tile / limit for ipu in range(plan.ipus))

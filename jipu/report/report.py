@@ -41,6 +41,7 @@ class Report(StepRecord):
         unmodelled: Primitives that the memory model has no rule for. Each is taken to need its
             results and nothing more.
         chosen: What `auto_partition` and `schedule="auto"` chose; None without them.
+        working_copies: The stages that keep working copies of their weights for the whole step.
         measured: The times of a real step, in a report from `measure`; otherwise None.
         seconds: The modelled time of the whole step.
         flops: Those of its matmuls, convolutions and attention in all replicas, without what is

@@ -44,6 +44,7 @@ class StepRecord:
     flops: int = 0
     mesh: MeshRecord | None = None
     timed_on: Target = MK2  # the default is for files of earlier releases
+    working_copies: tuple[int, ...] = ()
     # They depend on the compiler and the devices, so they are not compared.
     programs: tuple[ProgramRecord, ...] | None = field(default=None, compare=False)
     # Options may hold functions and devices, so they are neither saved nor compared.

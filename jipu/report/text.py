@@ -18,6 +18,7 @@ _LARGEST_FRACTION = 0.97  # the driver and the collectives need memory too
 def render(report: StepRecord) -> str:
     sections = [_headline(report), _mesh(report), _stages(report), _chosen(report)]
     sections += [
+        working_copies(report),
         *_schedules(report),
         _step(report),
         _measured(report),
@@ -190,6 +191,14 @@ def _stages(report: StepRecord) -> str:
 def _chosen(report: StepRecord) -> str:
     choices = textwrap.indent(str(report.chosen or ""), "  ")
     return f"Chosen by the planner\n{choices}" if choices else ""
+
+
+def working_copies(report: StepRecord) -> str:
+    """Says which stages keep working copies, if any do."""
+    if not (ids := report.working_copies):
+        return ""
+    stages = f"Stages {format_ranges(ids)} keep" if ids[1:] else f"Stage {ids[0]} keeps"
+    return f"{stages} working copies of the weights. working_copies=False saves their memory."
 
 
 def _schedules(report: StepRecord) -> list[str]:

@@ -17,6 +17,15 @@ def is_addition(op: Op) -> bool:
     return is_alike and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def is_reshaping(op: Op) -> bool:
+    """Returns whether `op` changes only a shape, as a sum over axes of size one does."""
+    name = op.primitive.name
+    if name == "reshape":
+        return op.params["dimensions"] is None
+    is_known = name in ("squeeze", "broadcast_in_dim", "reduce_sum")
+    return is_known and op.inputs[0].aval.size == op.outputs[0].aval.size > 0
+
+
 def is_widening(op: Op) -> bool:
     """Returns whether `op` casts floats to a type that holds every one of them exactly."""
     if op.primitive is not primitives.convert_element_type_p:

@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn, Var, primitives
 from jax.typing import DTypeLike
 
 from jipu import compat
+from jipu.ir.axes import primitive_rule
 from jipu.ir.convert import as_body, called_jaxpr, emit, from_jaxpr
 from jipu.ir.ops import Atom, Op, Operation, Region, inner_code, needed, rename
 from jipu.machines.flat import flat_form
@@ -168,13 +169,10 @@ class _Splitter:
 
     def _summed(self, op: Op, free: frozenset[str]) -> Shares | None:
         """The shares of an op that adds up along an axis that only `free` mesh axes split."""
-        name, params = op.primitive.name, op.params
-        if name == "dot_general":
-            axes = [
-                dict(enumerate(pair)) for pair in zip(*params["dimension_numbers"][0], strict=True)
-            ]
-        elif name == "reduce_sum":
-            axes = [{0: axis} for axis in params["axes"]]
+        name, rule = op.primitive.name, primitive_rule(op.operation.eqn)
+        if rule.combiner == "add" and name != "conv_general_dilated":  # its parts would be grouped
+            summed = (f for f in rule.operands[0] if f is not None and rule.is_reduced(f))
+            axes = [{i: own.index(f) for i, own in enumerate(rule.operands)} for f in summed]
         elif name == "scatter-add" and _scatters_rows(op):
             axes = [{1: 0, 2: 0}]
         else:
@@ -209,7 +207,10 @@ def _inlined(eqn: JaxprEqn) -> Any:
 def _call(operation: Operation, *args: Any) -> Any:
     eqn = operation.eqn
     inputs = [Var(atom.aval) for atom in eqn.invars]
-    return rebound(compat.make_jaxpr(inputs, [eqn.replace(invars=inputs)], eqn.outvars))(*args)[0]
+    # An Explicit type says how the sum is sharded, which a partial sum need not be.
+    outputs = [Var(ShapedArray(var.aval.shape, var.aval.dtype)) for var in eqn.outvars]
+    untyped = eqn.replace(invars=inputs, outvars=outputs)
+    return rebound(compat.make_jaxpr(inputs, [untyped], outputs))(*args)[0]
 
 
 def _sum(axis: int, shares: Any) -> Any:

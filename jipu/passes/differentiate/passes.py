@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -44,6 +44,15 @@ class StagePasses:
     # In blocks, each the backward pass of a piece with what it recomputes.
     backward: tuple[tuple[Op, ...], ...] = ()
 
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return (*self.forward, *(op for block in self.backward for op in block))
+
+    def map_blocks(self, change: Callable[[Sequence[Op]], Iterable[Op]]) -> StagePasses:
+        """Applies `change` to the forward pass and to each block of the backward pass."""
+        forward, *blocks = (tuple(change(ops)) for ops in (self.forward, *self.backward))
+        return StagePasses(self.stage, forward, tuple(filter(None, blocks)))
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -66,6 +75,13 @@ class Passes:
         forward = (op for stage in self.stages for op in stage.forward)
         backward = (op for stage in reversed(self.stages) for ops in stage.backward for op in ops)
         return (*forward, *backward)
+
+    def map_blocks(self, change: Callable[[Sequence[Op]], Iterable[Op]]) -> Passes:
+        return replace(self, stages=tuple(stage.map_blocks(change) for stage in self.stages))
+
+    def without_dead_ops(self) -> Passes:
+        live = set(needed(self.ops, [term.value for term in self.terms]))
+        return self.map_blocks(lambda ops: (op for op in ops if op in live))
 
 
 def differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
@@ -96,7 +112,7 @@ def _differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
     for passes, not_kept in swept:
         blocks = recompute_instead(passes.forward, passes.backward, varying, not_kept)
         stages.append(StagePasses(passes.stage, passes.forward, tuple(map(tuple, blocks))))
-    return _without_dead_ops(Passes(tuple(stages), tuple(terms)))
+    return Passes(tuple(stages), tuple(terms)).without_dead_ops()
 
 
 class _Sweep:
@@ -108,6 +124,7 @@ class _Sweep:
         self._gradients = {result.value: result for result in loop.results if result.is_gradient}
         self._active = _depending_on(loop.ops, _moving(loop))
         self._behind_rules = _behind_rules(loop, self._active)
+        self._batched = dependents(loop.ops, loop.sliced)
         self._read_later = set(variables(loop.roots))
         self._cotangents: dict[Var, list[Atom]] = defaultdict(list)
         aval = loop.objective.aval  # type: ignore[union-attr]
@@ -124,7 +141,8 @@ class _Sweep:
         self._read_later.update(free_variables(prints))
         forward, blocks, not_kept = list(prints), [], set()
         sums: dict[Var, Atom] = {}  # this stage's share of each cotangent
-        for piece in reversed(cut_pieces([op for op in ops if op not in prints], mode, is_last)):
+        others = [op for op in ops if op not in prints]
+        for piece in reversed(cut_pieces(others, mode, is_last, self._batched)):
             piece_forward, block = self._piece(piece, sums)
             forward[:0] = piece_forward
             blocks.append(block)
@@ -241,19 +259,4 @@ def _define(
 def _with_plain_arrays(passes: Passes) -> Passes:
     plain: dict[Var, Var] = {}
     new = {op: with_plain_arrays(op, plain) for op in passes.ops}
-    return _each_block(passes, lambda block: tuple(new[op] for op in block)) if plain else passes
-
-
-def _without_dead_ops(passes: Passes) -> Passes:
-    live = set(needed(passes.ops, [term.value for term in passes.terms]))
-    return _each_block(passes, lambda block: tuple(op for op in block if op in live))
-
-
-def _each_block(passes: Passes, change: Callable[[Sequence[Op]], tuple[Op, ...]]) -> Passes:
-    stages = (
-        StagePasses(
-            stage.stage, change(stage.forward), tuple(filter(None, map(change, stage.backward)))
-        )
-        for stage in passes.stages
-    )
-    return Passes(tuple(stages), passes.terms)
+    return passes.map_blocks(lambda ops: (new[op] for op in ops)) if plain else passes

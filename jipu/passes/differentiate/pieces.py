@@ -5,26 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import Offloadable
-from jax.extend.core import Primitive, primitives
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive, Var, primitives
 
 from jipu import compat
 from jipu.errors import refusal
 from jipu.frontend.checkpoint import CHECKPOINT_NAME
 from jipu.ir.cost import is_contraction
-from jipu.ir.ops import Op
+from jipu.ir.ops import Op, inner_code
 from jipu.ir.repeats import find_repeats
 from jipu.mesh.grid import tracing_on
 from jipu.options import Recompute
 
 # Layers of at least this many equations become pieces, so that equal ones are traced once.
 _SMALLEST_LAYER = 24
+# Fewer attention scores than this take too little memory to be worth a matmul.
+_FEWEST_SCORES = 4096
 # The policy of an op that does its own recomputation, and needs no checkpoint around it.
 AS_WRITTEN = "none"
 
@@ -36,7 +39,10 @@ class Piece:
     is_layer: bool = False
 
 
-def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[Piece]:
+def cut_pieces(
+    ops: Sequence[Op], mode: Recompute, is_last_stage: bool, batched: Collection[Var]
+) -> list[Piece]:
+    """Returns a stage's pieces in order. `batched` has the values that are made from the batch."""
     pieces = []
     # An effect that is recomputed happens twice, so such an op stands alone.
     for owner, group in itertools.groupby(ops, lambda op: op if op.effects else op.checkpoint):
@@ -48,7 +54,7 @@ def cut_pieces(ops: Sequence[Op], mode: Recompute, is_last_stage: bool) -> list[
         elif mode == "stage":
             pieces += [Piece(part, policy_for(mode)) for part in _between_checkpoints(run)]
         elif mode in ("none", "elementwise"):
-            pieces += _layers(run, policy_for(mode))
+            pieces += _layers(run, policy_for(mode, score_signatures(run, batched, mode)))
         else:
             pieces.append(Piece(run, policy_for(mode)))
     if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1], mode):
@@ -61,11 +67,16 @@ def is_checkpoint(primitive: Primitive, params: Mapping[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def policy_for(mode: Recompute) -> Callable[..., Any] | None:
-    if mode == "none":
+def policy_for(
+    mode: Recompute, never: frozenset[Hashable] = frozenset()
+) -> Callable[..., Any] | None:
+    """Returns the policy of `mode`, except that no op with a `signature` in `never` is kept."""
+    if mode == "none" and not never:
         return None
 
     def keeps(primitive: Primitive, *avals: Any, **params: Any) -> Any:
+        if (is_barred := bool(never) and signature(primitive, avals) in never) or mode == "none":
+            return not is_barred
         if is_checkpoint(primitive, params):
             answer = True
         elif callable(mode):
@@ -76,6 +87,37 @@ def policy_for(mode: Recompute) -> Callable[..., Any] | None:
         return False if answer and _makes_complex(primitive, avals, params) else answer
 
     return keeps
+
+
+def signature(primitive: Primitive, avals: Iterable[ShapedArray]) -> Hashable:
+    """Returns what a policy sees of an op. Another op with the same is merely recomputed too."""
+    return primitive, *((aval.shape, aval.dtype) for aval in avals)
+
+
+def score_signatures(
+    ops: Iterable[Op], batched: Collection[Var], mode: Recompute
+) -> frozenset[Hashable]:
+    """Returns the matmuls that `mode` recomputes because they are like attention's scores.
+
+    Such a product of two activations is larger than either: it grows with the square of the
+    sequence, and is cheap to make again.
+    """
+
+    def scores(eqn: JaxprEqn, is_batched: Sequence[bool]) -> Iterator[Hashable]:
+        if eqn.primitive is primitives.dot_general_p and all(is_batched):
+            avals = [atom.aval for atom in eqn.invars]
+            if eqn.outvars[0].aval.size > max(_FEWEST_SCORES, *(aval.size for aval in avals)):
+                yield signature(eqn.primitive, avals)
+        for body in (closed.jaxpr for closed in inner_code(eqn)):  # it takes the last operands
+            reached = set(itertools.compress(body.invars[::-1], is_batched[::-1]))
+            for inner in body.eqns:
+                if any(flags := [isinstance(x, Var) and x in reached for x in inner.invars]):
+                    reached.update(inner.outvars)
+                    yield from scores(inner, flags)
+
+    flagged = ((op, [isinstance(x, Var) and x in batched for x in op.inputs]) for op in ops)
+    found = (each for op, flags in flagged for each in scores(op.operation.eqn, flags))
+    return frozenset(found if mode == "elementwise" else ())
 
 
 def _makes_complex(primitive: Primitive, avals: Sequence[Any], params: Mapping[str, Any]) -> bool:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.extend import core
-from jax.extend.core import Primitive, Var, primitives
+from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.frontend.marks import read_scopes
@@ -39,7 +39,13 @@ from jipu.ir.ops import (
 from jipu.ir.primitives import VIEWS
 from jipu.ir.slicing import one_part
 from jipu.options import Options, Recompute, recompute_for
-from jipu.passes.differentiate.pieces import AS_WRITTEN, is_checkpoint, policy_for
+from jipu.passes.differentiate.pieces import (
+    AS_WRITTEN,
+    is_checkpoint,
+    policy_for,
+    score_signatures,
+    signature,
+)
 
 _REMAT = primitives.remat_p.name
 
@@ -127,7 +133,7 @@ def _rewritten(layered: _Layered, mode: Recompute | None) -> tuple[Region, bool]
     is_guarded = mode is not None and (inner != "none" or makes_weights)
     if not is_guarded and all(op.primitive.name in VIEWS for op in layered.feeding.ops):
         return None
-    run = _in_segments(body, of_weights, inner) if is_guarded else _function(body)
+    run = _in_segments(body, of_weights, varying, inner) if is_guarded else _function(body)
     params = layered.scan.eqn.params
     constants, _ = compat.scan_layout(params)
 
@@ -163,13 +169,12 @@ def _has_checkpoint(op: Op) -> bool:
     return holds(op, _REMAT) or any(is_checkpoint(eqn.primitive, eqn.params) for eqn in eqns)
 
 
-def _in_segments(body: Region, of_weights: Sequence[Op], mode: Recompute) -> Callable[..., Any]:
+def _in_segments(
+    body: Region, of_weights: Sequence[Op], varying: set[Var], mode: Recompute
+) -> Callable[..., Any]:
     """`body` under `mode`, but for the user's checkpoints. Each part makes the weights it reads."""
-    never = {
-        _signature(eqn.primitive, (a.aval for a in eqn.invars))
-        for op in of_weights
-        for eqn in nested_eqns(op.operation.eqn)
-    }
+    eqns = (eqn for op in of_weights for eqn in nested_eqns(op.operation.eqn))
+    never = frozenset(signature(eqn.primitive, (a.aval for a in eqn.invars)) for eqn in eqns)
     rest = [op for op in body.ops if op not in set(of_weights)]
     groups = [tuple(g) for _, g in itertools.groupby(rest, lambda op: holds(op, _REMAT) and op)]
     segments = []
@@ -183,7 +188,8 @@ def _in_segments(body: Region, of_weights: Sequence[Op], mode: Recompute) -> Cal
             own = group[0].primitive is primitives.remat_p and (
                 group[0].params["policy"] or "stage"
             )
-            policy = functools.partial(_keeps, policy_for(own or mode), never)
+            policy = policy_for(own or mode, never | score_signatures(group, varying, own or mode))
+            policy = policy or jax.checkpoint_policies.everything_saveable
             function = jax.checkpoint(function, policy=policy, prevent_cse=False)
         segments.append((region, function))
     last = tuple(needed(of_weights, body.outputs))
@@ -198,23 +204,6 @@ def _in_segments(body: Region, of_weights: Sequence[Op], mode: Recompute) -> Cal
         return _function(ending)(*map(values.get, ending.inputs))
 
     return run
-
-
-def _keeps(
-    policy: Callable[..., Any] | None,
-    never: Collection[Any],
-    primitive: Primitive,
-    *avals: Any,
-    **params: Any,
-) -> Any:
-    if _signature(primitive, avals) in never:
-        return False
-    return policy(primitive, *avals, **params) if policy else True
-
-
-def _signature(primitive: Primitive, avals: Any) -> Any:
-    """A policy sees only types. Where another op has the same, it is merely recomputed too."""
-    return primitive, *((aval.shape, aval.dtype) for aval in avals)
 
 
 def _function(region: Region) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from jipu import compat
 from jipu.ir.convert import as_body, emit, from_jaxpr
 from jipu.ir.ops import Atom, Op, Operation, Region, needed, nested_eqns, rewire, substitute
 from jipu.mesh.grid import inner_axes
+from jipu.passes.differentiate.linear import is_reshaping
 
 
 def tidy(region: Region) -> Region:
@@ -25,6 +26,8 @@ def tidy(region: Region) -> Region:
         source = made_by.get(op.inputs[0]) if op.inputs and isinstance(op.inputs[0], Var) else None
         if _rounds_nothing(op):
             names[op.outputs[0]] = op.inputs[0]
+        elif source is not None and _undoes(op, source):
+            names[op.outputs[0]] = source.inputs[0]
         elif source is not None and _is_weight_gradient(source, op):
             params = source.params
             sharding = params["out_sharding"] and op.outputs[0].aval.sharding
@@ -46,7 +49,7 @@ def _with_tidy_body(op: Op) -> Op:
     eqn = op.operation.eqn
     if op.primitive not in (primitives.scan_p, primitives.remat_p) or op.effects:
         return op
-    if not any(inner.primitive is primitives.transpose_p for inner in nested_eqns(eqn)):
+    if not any(inner.primitive.name in ("transpose", "squeeze") for inner in nested_eqns(eqn)):
         return op
     closed = compat.closed(given := eqn.params["jaxpr"])
     body = as_body(tidy(from_jaxpr(closed, lambda _: None)))
@@ -61,6 +64,11 @@ def _rounds_nothing(op: Op) -> bool:
         and op.params == {"exponent_bits": 8, "mantissa_bits": 23}
         and op.outputs[0].aval.dtype == jnp.float32
     )
+
+
+def _undoes(op: Op, source: Op) -> bool:
+    """Returns whether `op` gives back the shape that `source` changed."""
+    return is_reshaping(op) and is_reshaping(source) and op.outputs[0].aval == source.inputs[0].aval
 
 
 def _is_weight_gradient(product: Op, op: Op) -> bool:

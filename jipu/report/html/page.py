@@ -32,6 +32,7 @@ from jipu.report.text import (
     program_columns,
     program_rows,
     short_source,
+    working_copies,
 )
 
 _FEW_KERNELS, _FEW_CHOICES = 4, 10
@@ -44,6 +45,7 @@ _HEAD = Markup(
 
 def report_fragment(report: StepRecord) -> Markup:
     time = [mesh_section(report), stages_section(report)]
+    time += [remark(copies)] if (copies := working_copies(report)) else []
     time += [schedule_section(report), measured_section(report)]
     memory = memory_section(report)
     sections = [time, memory] if report.fits else [memory, time]

@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,3 +136,19 @@ def test_a_policy_that_offloads_gives_the_same_numbers():
     loss, params, batch = chain(2)
     policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
     check(jipu.value_and_grad(loss, micro_batches=2), params, *batch, recompute=policy)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_attention_scores_are_not_kept_by_default(is_scanned):
+    def layer(h, w):
+        heads = (h @ w).reshape(1, -1, 2, 4)
+        return h + jax.nn.dot_product_attention(heads, heads, heads).reshape(h.shape), None
+
+    def loss(w, x):
+        with jipu.stage(0):
+            x, _ = jax.lax.scan(layer, x, w) if is_scanned else layer(x, w[0])
+        return jipu.stage(1)(jnp.mean)(x**2)
+
+    _, report = check(jipu.grad(loss, micro_batches=2), normal(0, 2, 8, 8), normal(1, 128, 8))
+
+    assert 64 * 8 <= max(math.prod(stash.shape) for stash in report.stashes) < 64 * 64

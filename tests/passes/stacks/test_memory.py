@@ -25,7 +25,7 @@ def report_of(body, stack, x, mode, prepare=lambda stack: stack):
     function = jipu.value_and_grad(loss, micro_batches=4)
     if isinstance(x, jax.Array):
         return check(function, stack, x, recompute=mode, tolerance=1e-2)[1]
-    return jipu.jit(function, jipu.Options(recompute=mode)).report(stack, x)
+    return jipu.jit(function, jipu.Options(recompute=mode, working_copies=False)).report(stack, x)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -73,7 +73,7 @@ def test_dequantised_weights_of_unrolled_layers_come_and_go(mode):
     function = jipu.value_and_grad(loss, micro_batches=2, in_axes=(None, None, 0))
     args = [row] * 12, [(codes, row)] * 12, jax.ShapeDtypeStruct((16, 2048), "float32")
 
-    report = jipu.jit(function, jipu.Options(recompute=mode)).report(*args)
+    report = jipu.jit(function, jipu.Options(recompute=mode, working_copies=False)).report(*args)
 
     assert report.memory[0].by_category["activations"] <= 2.1 * (16 << 20)
 
