@@ -61,6 +61,7 @@ def describe(
         timed_on=rates.target,
         seconds=float(time.seconds),
         working_copies=tuple(stage.id for stage in plan.copying_stages),
+        collectives=time.collectives(),
         flops=step_flops(plan),
         mesh=None if options.mesh is None else placement.mesh_record(options.mesh),
     )

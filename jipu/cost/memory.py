@@ -26,7 +26,7 @@ from jipu.machines.flat import Flat, flat_form, origin_of
 from jipu.machines.machine import Machine
 from jipu.machines.memory import Footprint, Scratch, TaskPeak, tile_bytes
 from jipu.mesh.grid import within_stage
-from jipu.mesh.propagate import on_one_device
+from jipu.mesh.spmd import on_one_device
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task, Transfer
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord

@@ -18,7 +18,7 @@ from jipu.ir.cost import useful_flops
 from jipu.lower.calls import HostLoop, Lowered, distinct_calls, is_program
 from jipu.lower.passes import lower
 from jipu.machines.rates import Message
-from jipu.machines.xla.timing import Duration, program_time
+from jipu.machines.xla.timing import Duration, collective_bytes, program_time
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 from jipu.plan.actions import awaiting
 from jipu.plan.types import Exchange, Instruction, Iterate, Pipeline, Plan, Run, Transfer
@@ -61,6 +61,21 @@ class TimeModel:
         """Returns `loop` with the times of its finished tasks, which also add up gradients."""
         costs = self._costs.get(loop, loop.costs)
         return loop if costs is loop.costs else replace(loop, costs=costs)
+
+    def collectives(self) -> dict[str, int]:
+        """Counts a step's bytes by kind of collective, over one device of each IPU."""
+        totals: Counter[str] = Counter()
+        inside = functools.cache(collective_bytes)
+        for each, count in with_counts(self._lowered.calls):
+            if is_program(each):
+                kind, size, devices = self._between_ipus(each)
+                own = Counter({kind: size * (len(devices) > 1)})
+                if isinstance(each, Run) and self._plan.inner_axes:
+                    own += inside(self.memory.flats[each.task.program])
+                totals.update(
+                    {k: n * count * len(self._plan.ipus_of(each)) for k, n in own.items()}
+                )
+        return dict(sorted((+totals).items()))
 
     def _step(self, calls: Lowered) -> float:
         target, clocks = self._target, dict.fromkeys(range(self._plan.ipus), 0.0)
@@ -205,27 +220,28 @@ class TimeModel:
         return self._program_time(self.memory.flats[task.program], split, parts, rates)
 
     def _program(self, each: Run | Exchange) -> float:
-        if isinstance(each, Exchange):
-            return self._exchange(each)
-        task, seconds = each.task, self._task(each).seconds
-        if not (interface := self._lowered.interfaces[task]).split_inputs:
-            return seconds
-        # A task that reads split values has to gather each result that is replicated.
-        whole = [slot for i, slot in enumerate(each.outputs) if i not in interface.split_outputs]
-        axis = STAGE_AXIS if task.stage.group else REPLICA_AXIS
-        devices = self._rates.wiring.first(self.memory.parts_of(task), axis)
-        return seconds + self._rates.collective_seconds("all-gather", self._bytes(whole), devices)
+        own = self._task(each).seconds if isinstance(each, Run) else 0.0
+        return own + self._rates.collective_seconds(*self._between_ipus(each))
 
-    def _exchange(self, each: Exchange) -> float:
-        if each.how == "scatter":  # each replica already has its part
-            return 0.0
-        ipus, wiring = self._plan.ipus_of(each), self._rates.wiring
-        devices = wiring.first(self._plan.replicas, REPLICA_AXIS)
+    def _between_ipus(self, each: Run | Exchange) -> tuple[str, int, Sequence[int]]:
+        """Returns the kind, bytes and devices of a call's collective over replicas or IPUs."""
+        wiring = self._rates.wiring
+        if isinstance(each, Run):  # if it reads split values, it gathers its replicated results
+            split = self._lowered.interfaces[each.task]
+            whole = [slot for i, slot in enumerate(each.outputs) if i not in split.split_outputs]
+            axis = STAGE_AXIS if each.task.stage.group else REPLICA_AXIS
+            devices = wiring.first(self.memory.parts_of(each.task), axis)
+            return "all-gather", self._bytes(whole) if split.split_inputs else 0, devices
+        ipus, devices = self._plan.ipus_of(each), wiring.first(self._plan.replicas, REPLICA_AXIS)
         if each.how == "reshard":
             devices = wiring.first(len(ipus), STAGE_AXIS) if len(ipus) > 1 else range(self._each)
         size = max(self._bytes(each.inputs), self._bytes(each.outputs))
-        kind = "all-reduce" if each.how == "sum" else "all-gather"
-        return self._rates.collective_seconds(kind, size, devices)
+        # Each replica already has its part of what is scattered.
+        return (
+            "all-reduce" if each.how == "sum" else "all-gather",
+            size * (each.how != "scatter"),
+            devices,
+        )
 
     def _transfer(self, each: Transfer) -> float:
         size = float(self._bytes(each.outputs))

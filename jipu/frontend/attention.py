@@ -27,6 +27,7 @@ attention_p, gradient_p = Primitive("jipu_attention"), Primitive("jipu_attention
 attention_p.multiple_results = gradient_p.multiple_results = True
 _one_at_a_time = threading.RLock()
 _notes: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("notes", default=None)
+_WIDEST_HEAD = 256
 _STAND_IN = (
     "cuDNN's attention does not compile without a GPU, so a stand-in with the same buffers took "
     'its place. In the programs it is named "cudnn_stand_in".'
@@ -73,32 +74,49 @@ def _attention(original: Any, thread: int, *args: Any, **kwargs: Any) -> Any:
             f"cuDNN's attention is given {query.dtype}.",
             "Cast its operands to bfloat16 or float16.",
         )
+    if query.shape[-1] > _WIDEST_HEAD or query.shape[-1] % 8:
+        raise refusal(
+            f"cuDNN's attention is given heads of width {query.shape[-1]}.",
+            f'Use a multiple of 8, up to {_WIDEST_HEAD}; or give implementation="xla".',
+        )
     others = ("bias", "mask", "query_seq_lengths", "key_value_seq_lengths")
     extras = [jnp.asarray(given[name]) for name in others if given.get(name) is not None]
-    result, sums = _fused(bool(given.get("is_causal")), query, key, value, *extras)
+    mask = _mask(bool(given.get("is_causal")), given.get("local_window_size"))
+    result, sums = _fused(mask, query, key, value, *extras)
     return (result, sums.astype(result.dtype)) if given.get("return_residual") else result
 
 
+def _mask(is_causal: bool, window: int | tuple[int, int] | None) -> dict[str, Any]:
+    """Returns the stand-in's parameters. cuDNN takes only a window that looks back."""
+    if window is None:
+        return {"is_causal": is_causal, "sliding_window_length": None}
+    before, after = (window, window) if isinstance(window, int) else window
+    if after and not is_causal:
+        raise refusal(
+            f"cuDNN's attention is given local_window_size={window}, which looks ahead.",
+            'Give is_causal=True, a window such as (1023, 0), or implementation="xla".',
+        )
+    return {"is_causal": True, "sliding_window_length": before + 1}
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(is_causal: bool, *operands: Any) -> Any:
-    return tuple(attention_p.bind(*operands, is_causal=is_causal))
+def _fused(mask: dict[str, Any], *operands: Any) -> Any:
+    return tuple(attention_p.bind(*operands, **mask))
 
 
-def _forward(is_causal: bool, *operands: Any) -> Any:
-    results = tuple(attention_p.bind(*operands, is_causal=is_causal))
+def _forward(mask: dict[str, Any], *operands: Any) -> Any:
+    results = tuple(attention_p.bind(*operands, **mask))
     return results, (operands, results)
 
 
-def _backward(is_causal: bool, kept: Any, cotangents: Any) -> Any:
+def _backward(mask: dict[str, Any], kept: Any, cotangents: Any) -> Any:
     operands, results = kept
     count = 3 + (len(operands) > 3 and jnp.issubdtype(operands[3].dtype, jnp.floating))  # a bias
-    gradients = gradient_p.bind(
-        *operands, *results, cotangents[0], is_causal=is_causal, count=count
-    )
+    gradients = gradient_p.bind(*operands, *results, cotangents[0], count=count, **mask)
     return *gradients, *[None] * (len(operands) - count)
 
 
-def _results(query: Any, *_: Any, is_causal: bool) -> list[Any]:
+def _results(query: Any, *_: Any, **mask: Any) -> list[Any]:
     """The mixed values, and for each query the logarithm of its softmax's sum."""
     return [query, jax.core.ShapedArray(query.shape[:-1], jnp.float32)]
 
@@ -132,7 +150,7 @@ def _lowered(context: mlir.LoweringRuleContext, *args: Any, **params: Any) -> An
 
 
 @jax.named_scope("cudnn_stand_in")
-def _kernel(*operands: Any, is_causal: bool) -> Any:
+def _kernel(*operands: Any, **mask: Any) -> Any:
     """Reads and writes the buffers that cuDNN would. The values mean nothing.
 
     The barriers keep XLA from fusing it with its neighbours, as it cannot fuse a library's kernel.
@@ -143,7 +161,7 @@ def _kernel(*operands: Any, is_causal: bool) -> Any:
 
 
 @jax.named_scope("cudnn_stand_in")
-def _gradient_kernel(*operands: Any, is_causal: bool, count: int) -> Any:
+def _gradient_kernel(*operands: Any, count: int, **mask: Any) -> Any:
     operands = jax.lax.optimization_barrier(operands)
     query, key, value, *bias = operands[:count]
     result, sums, cotangent = operands[-3:]
@@ -172,7 +190,7 @@ def _mixed(like: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
 
 _fused.defvjp(_forward, _backward)
 attention_p.def_abstract_eval(_results)
-gradient_p.def_abstract_eval(lambda *operands, is_causal, count: list(operands[:count]))
+gradient_p.def_abstract_eval(lambda *operands, count, **mask: list(operands[:count]))
 for _primitive in attention_p, gradient_p:
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batched, _primitive)
     mlir.register_lowering(_primitive, _lowered)

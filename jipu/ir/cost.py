@@ -144,7 +144,9 @@ def _fused_flops(eqn: JaxprEqn) -> int:
         is_causal = (
             "CAUSAL" in mask or eqn.params.get("is_causal") or eqn.params.get("use_causal_mask")
         )
-        return (10 if "bwd" in name else 4) * first.size * keys // (2 if is_causal else 1)
+        window = min(keys, eqn.params.get("sliding_window_length") or keys)
+        seen = window - window**2 / (2 * keys) if is_causal or window < keys else keys  # on average
+        return int((10 if "bwd" in name else 4) * first.size * seen)
     if name.startswith("scaled"):
         return 2 * result.size * first.shape[-1]
     return 2 * first.size * (result.shape[-1] if result.ndim > 1 else 1)  # `first` is the nonzeros

@@ -58,3 +58,4 @@ _PLAIN = _names(
 KNOWN = VIEWS | ELEMENTWISE | UPDATES | COPIES | REDUCTIONS | NEIGHBOURHOODS | CONTRACTIONS | _PLAIN
 KNOWN |= {name for name in FUSED_CONTRACTIONS if "attention" in name}
 KNOWN |= _names("all_gather all_gather_invariant psum psum_invariant pmax pmin reduce_scatter")
+KNOWN |= _names("all_to_all ppermute")

@@ -26,6 +26,7 @@ class FlatOp(NamedTuple):
     # in the body of a loop or branch, its own origin.
     site: int | Origin
     bodies: tuple[Flat, ...]  # of a loop or branch
+    axes: tuple[str, ...] = ()  # the mesh axes of a collective that XLA adds
 
 
 @dataclass(frozen=True, eq=False)

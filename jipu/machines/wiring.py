@@ -43,13 +43,6 @@ class Wiring:
         """Returns the first `count` devices along an axis."""
         return range(0, count * self.stride(name), self.stride(name))
 
-    def stride_of_shards(self, count: int, outermost: bool = False) -> int:
-        """That of `count` shards, when only their number tells which axis they lie along."""
-        strides = [stride for _, size, stride in self.inner if size == count]
-        if strides and outermost:
-            return max(strides)
-        return min(strides or [stride for *_, stride in self.inner], default=1)
-
 
 def wiring_of(options: Options) -> Wiring:
     """Without a mesh, an IPU's replicas are neighbours, as they are when the step runs."""

@@ -47,6 +47,8 @@ class Report(StepRecord):
         flops: Those of its matmuls, convolutions and attention in all replicas, without what is
             computed again. `utilization` is their share of the peak of all the devices.
         mesh: With `Options.mesh`, its axes and the devices of each IPU; otherwise None.
+        collectives: The modelled bytes of a step by kind, such as "all-gather", added up over one
+            device of each IPU. Each collective counts as the larger of its operand and result.
         timed_on: The chip whose rates give the modelled times: the target, or with none a preset
             for the kind of device that JAX runs on.
         programs: What XLA made, in the report of `cross_compile` or an `Executable`; else None.

@@ -43,6 +43,7 @@ class StepRecord:
     seconds: float = 0.0
     flops: int = 0
     mesh: MeshRecord | None = None
+    collectives: dict[str, int] = field(default_factory=dict, hash=False)
     timed_on: Target = MK2  # the default is for files of earlier releases
     working_copies: tuple[int, ...] = ()
     # They depend on the compiler and the devices, so they are not compared.

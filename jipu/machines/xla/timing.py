@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jipu.ir.cost import attention_width, flops_of
+from jipu.ir.cost import attention_width, flops_of, size_bytes
 from jipu.ir.primitives import CHEAP, CONTRACTIONS, ELEMENTWISE, REDUCTIONS, UPDATES
 from jipu.machines.flat import Flat, FlatOp
 from jipu.machines.ipu.kernels import normal_form
@@ -71,7 +72,7 @@ def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> 
             arithmetic = _arithmetic(written.get(id(node.eqn), node), flat, rates)
             others += max(arithmetic, _moving(group, flat, sizes, target))
     computing = sum(_operations(node, flat, sizes) for node in flat.nodes) / target.vector_flops
-    others += sum(_collective(node, flat, sizes, rates) for node in flat.nodes)
+    others += sum(_collective(n, flat, rates) for n in flat.nodes if n.name in COLLECTIVES)
     # A device computes while it waits for memory.
     seconds = max(loops, computing) + others + len(groups) * target.kernel_seconds
     return Duration(seconds, kernels + len(groups))
@@ -84,32 +85,32 @@ def _bodies_time(node: FlatOp, rates: Rates) -> Duration:
     return Duration(*(length * sum(column) for column in zip(*times, strict=True)))
 
 
-def _collective(node: FlatOp, flat: Flat, sizes: Sequence[int], rates: Rates) -> float:
-    """One that the user has written, or that XLA adds where a sum runs over shards."""
-    wiring = rates.wiring
-    if not wiring.inner:
-        return 0.0
-    if node.name in COLLECTIVES:
-        size = max(sum(sizes[value] for value in side) for side in (node.inputs, node.outputs))
-        if node.eqn.primitive.name != node.name:  # an operand that a matmul has to gather
-            count = sizes[node.outputs[0]] // max(1, sizes[node.inputs[0]])
-            stride = wiring.stride_of_shards(count, True)
-            return rates.collective_seconds("all-gather", size, range(0, count * stride, stride))
-        names = node.eqn.params.get("axes", node.eqn.params.get("axis_name"))
-        devices = wiring.along(names if isinstance(names, tuple) else (names,))
-        pairs = node.eqn.params.get("perm", ())
-        groups = [[devices[a], devices[b]] for a, b in pairs if a != b] or [devices]
-        return max(rates.collective_seconds(COLLECTIVES[node.name], size, g) for g in groups)
-    if node.name == "dot_general":
-        count = normal_form(node.eqn).k // max(1, _local_matmul(node, flat)[2])
-    elif node.name in REDUCTIONS and "axes" in node.eqn.params:
-        whole, own = node.eqn.invars[0].aval.shape, flat.avals[node.inputs[0]].shape
-        count = math.prod(whole[axis] // max(1, own[axis]) for axis in node.eqn.params["axes"])
-    else:
-        return 0.0
-    stride = wiring.stride_of_shards(count, outermost=node.name != "dot_general")
-    devices = list(range(0, max(1, count) * stride, stride))
-    return rates.collective_seconds("all-reduce", sizes[node.outputs[0]], devices)
+def collective_axes(node: FlatOp) -> tuple[str, ...]:
+    """Returns the mesh axes of a collective, whether the user wrote it or XLA adds it."""
+    names = node.axes or node.eqn.params.get("axes", node.eqn.params.get("axis_name"))
+    return names if isinstance(names, tuple) else (names,)
+
+
+def collective_bytes(flat: Flat) -> Counter[str]:
+    """Counts the bytes of one run of a device's program, by kind of collective."""
+    totals: Counter[str] = Counter()
+    for node in flat.nodes:
+        if node.name in COLLECTIVES:
+            totals[COLLECTIVES[node.name]] += _larger_side(node, flat)
+        for inner in map(collective_bytes, node.bodies):
+            totals.update({kind: n * node.eqn.params.get("length", 1) for kind, n in inner.items()})
+    return totals
+
+
+def _larger_side(node: FlatOp, flat: Flat) -> int:
+    return max(sum(size_bytes(flat.avals[v]) for v in side) for side in (node.inputs, node.outputs))
+
+
+def _collective(node: FlatOp, flat: Flat, rates: Rates) -> float:
+    size, devices = _larger_side(node, flat), rates.wiring.along(collective_axes(node))
+    hops = node.eqn.params["perm"] if node.name == "ppermute" and devices[1:] else ()
+    groups = [[devices[a], devices[b]] for a, b in hops if a != b] or [devices]
+    return max(rates.collective_seconds(COLLECTIVES[node.name], size, each) for each in groups)
 
 
 def _moving(group: Sequence[Fused], flat: Flat, sizes: Sequence[int], target: Target) -> float:
