@@ -268,8 +268,6 @@ class _Graph:
             wanted = node.eqn.params.get("sharding", node.eqn.params.get("dst_sharding")).spec
             is_closed = all(entry is not PartitionSpec.UNCONSTRAINED for entry in wanted)
             self.start(outputs[0], spec_of(wanted, self._sizes), is_closed)
-            if node.name == CONSTRAINTS[0] and inputs[0] not in self._pinned and is_closed:
-                self.start(inputs[0], spec_of(wanted, self._sizes), is_pinned=True)
         if (rule := self._rules.get(id(node.eqn))) is None:
             rule = self._rules[id(node.eqn)] = sharding_rule(node.eqn)
         values, count = (*outputs, *inputs), len(outputs)

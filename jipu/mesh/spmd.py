@@ -120,7 +120,8 @@ class _Partitioner:
             choices = [f for own in held if (f := own.get(name)) is not None]
             summed = [f for f in choices if rule.is_reduced(f)]
             if node.name not in CONTRACTIONS:
-                choices = summed or [f for f in [held[0].get(name)] if f is not None]
+                kept = [f for f in [held[0].get(name)] if f is not None]
+                choices = (kept or summed) if node.name == "gather" else (summed or kept)
             elif len(summed) > 1:  # both operands are split along the sum
                 choices = summed
             if choices:
