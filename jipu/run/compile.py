@@ -204,7 +204,9 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
         keep_unused=True,
     )
     with tracing_on(shardings[-1].mesh if unit.is_sharded else None):
-        return jitted.lower(*(unit.inputs[position] for position in input_order))
+        traced = jitted.trace(*(unit.inputs[position] for position in input_order))
+        with jax.default_device(unit.devices[0]):  # Pallas asks it for the kind of GPU
+            return traced.lower()
 
 
 def _summing(unit: Unit) -> Callable[..., Any]:

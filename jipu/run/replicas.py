@@ -41,6 +41,8 @@ def for_each_replica(
             return None, function(*(own.get(i, arg) for i, arg in enumerate(args)))
 
         own = {position: args[position] for position in varying}
+        if replicas == width:  # XLA takes seconds to fold a loop of one iteration that makes zeros
+            return [x[None] for x in one_replica(None, {i: x[0] for i, x in own.items()})[1]]
         return jax.lax.scan(one_replica, None, own, length=replicas // width)[1]
 
     def side_by_side(*args: jax.Array) -> Sequence[jax.Array]:
