@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test notebooks lint bench bench-gpu clean
+.PHONY: demo test test-gpu-code notebooks lint bench bench-gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
 # make demo TEXT=my_book.txt trains on a file of your own; add ENCODING=cp1252 if it is not UTF-8.
@@ -13,6 +13,12 @@ demo: $(VENV)/.has-examples
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# Compiles steps for GPUs, and needs none. XLA's GPU compiler takes 6 GB, and makes JAX complain
+# on a machine with no GPU, so it gets an environment of its own.
+test-gpu-code:
+	$(MAKE) $(VENV)-cuda/.has-test-gpu-code VENV=$(VENV)-cuda
+	JAX_PLATFORMS=cpu $(VENV)-cuda/bin/python -m pytest -q tests/gpu_code
 
 # Runs the notebooks and changes no file. make notebooks REFRESH=1 stores their new outputs;
 # USED_KERNEL=1 starts JAX with one device first, and runs every cell twice.
@@ -32,7 +38,7 @@ bench-gpu: $(VENV)/.has-examples
 	$(BIN)/python -m benchmarks.gpu
 
 clean:
-	rm -rf $(VENV) build dist .*_cache
+	rm -rf $(VENV) $(VENV)-cuda build dist .*_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,9 @@ ALL = STEPS | LARGER_STEPS
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", nargs="+", choices=ALL, default=list(ALL))
-    print("| Step | Devices | Programs | Compiled peak | Error of the model | Seconds | CPU seconds |")
+    print(
+        "| Step | Devices | Programs | Compiled peak | Error of the model | Seconds | CPU seconds |"
+    )
     print("|---" * 7 + "|")
     for name in parser.parse_args().steps:
         step, start, cpu_start = ALL[name](), time.perf_counter(), time.process_time()

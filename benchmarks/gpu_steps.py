@@ -139,13 +139,13 @@ def generation(tokens: int = 1024, rows: int = 32, words: int = 32_000) -> Step:
     return Step(jipu.pipeline(generate, micro_batches=MICRO_BATCHES), args, donated=())
 
 
-def llama(model: Llama3, /, recompute: str = "elementwise", **sizes: int) -> Step:
+def llama(model: Llama3, sizes: dict[str, int], **options: Any) -> Step:
     """Returns Llama's training step on a mesh of these sizes. The axis "model" splits tensors."""
     columns, rows = P(None, None, "model"), P(None, "model")
     layers = dict.fromkeys(("q", "k", "v", "gate", "up"), columns) | {"out": rows, "down": rows}
     layers |= {"norm1": P(), "norm2": P()}
     specs = {"embedding": P("model"), "layers": layers, "norm": P(), "head": rows}
-    options = {"mesh": mesh_of(**sizes), "auto_partition": sizes["stage"], "recompute": recompute}
+    options |= {"mesh": mesh_of(**sizes), "auto_partition": sizes["stage"]}
     shardings = (specs, None, None) if "model" in sizes else None
     return Step(model.step, model.arguments(), options, shardings)
 
@@ -167,13 +167,17 @@ STEPS: dict[str, Callable[[], Step]] = {
     "offloading": partial(mlp, offload_weights=True, offload_optimizer_state=True),
     "token loop": generation,
     "Pallas": partial(mlp, lambda h, w: _halve(_dense(h, w)), is_scanned=False),
-    "Llama, replicas and tensor": partial(llama, _SMALL_LLAMA, stage=2, replica=2, model=2),
+    "Llama, replicas and tensor": partial(
+        llama, _SMALL_LLAMA, {"stage": 2, "replica": 2, "model": 2}
+    ),
 }
 LARGER_STEPS: dict[str, Callable[[], Step]] = {
     "GPipe, no recomputation": partial(mlp, schedule="gpipe", recompute="none"),
     "zero bubble": partial(mlp, is_scanned=False, schedule="zero_bubble"),
     "transformer, unfused attention": lambda: Step(*memory_model.transformer(1024, 1024)),
-    "Llama, whole stages recomputed": partial(llama, _SMALL_LLAMA, "stage", stage=2),
-    "Llama-3-8B": partial(llama, LLAMA_8B, stage=4, model=2),
-    "Llama-3-70B": partial(llama, LLAMA_70B, stage=8, model=8),
+    "Llama, whole stages recomputed": partial(llama, _SMALL_LLAMA, {"stage": 2}, recompute="stage"),
+    "Llama-3-8B": partial(llama, LLAMA_8B, {"stage": 4, "model": 2}),
+    "Llama-3-70B": partial(
+        llama, LLAMA_70B, {"stage": 8, "replica": 2, "model": 4}, shard_optimizer_state=True
+    ),
 }

@@ -1,8 +1,9 @@
 """HostLoop one replica's program into the program of all replicas.
 
 Each array that differs by replica has a leading axis for them. A `shard_map` over that axis is
-right for every program. But XLA cannot partition a library's kernel, such as cuDNN's attention,
-over the remaining axes inside it. Such a program is vectorized with `vmap` instead.
+right for every program. But inside it, XLA cannot partition everything over the remaining axes:
+it rejects cuDNN's attention, and aborts on a scatter whose indices are split two ways. Such a
+program is vectorized with `vmap` instead.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.cost import attention_width
 from jipu.ir.ops import Origin, inner_code, nested_eqns
+from jipu.ir.primitives import KNOWN
 from jipu.options import REPLICA_AXIS
 from jipu.plan.types import Task
 
@@ -24,8 +26,10 @@ USE_A_DATA_AXIS = (
     'Call it inside a jax.shard_map over the stage\'s axes. Or replace the axis "replica" by an '
     'ordinary one, such as "data", and split the batch over it with in_shardings.'
 )
-# `vmap` changes these: it runs both branches, draws other numbers, or merges the replicas' calls.
-_CHANGED_BY_VMAP = ("cond", "rng_bit_generator", "rng_uniform", "pure_callback", "ffi_call")
+# The primitives whose results `vmap` is known to keep. It would run both branches of a `cond`,
+# and it draws other numbers from XLA's generator.
+_KEPT_BY_VMAP = KNOWN - {"rng_bit_generator", "ragged_dot_general", "debug_callback", "debug_print"}
+_KEPT_BY_VMAP |= {"all_to_all", "axis_index", "ppermute", "reshard", "sharding_constraint"}
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -46,7 +50,7 @@ def for_each_replica(
         return jax.lax.scan(one_replica, None, own, length=replicas // width)[1]
 
     def side_by_side(*args: jax.Array) -> Sequence[jax.Array]:
-        if mesh is not None and len(mesh.shape) > 1 and _must_be_vectorized(task):
+        if mesh is not None and _is_vectorized(task, mesh):
             axes = tuple(0 if i in varying else None for i in range(len(args)))
             return jax.vmap(function, axes, axis_size=replicas, spmd_axis_name=REPLICA_AXIS)(*args)
         split, whole = PartitionSpec(REPLICA_AXIS), PartitionSpec()
@@ -62,20 +66,24 @@ def for_each_replica(
     return in_turn if width == 1 else side_by_side
 
 
-def _must_be_vectorized(task: Task) -> bool:
-    """Returns whether XLA has to partition cuDNN's attention. Refuses if `vmap` cannot do."""
+def _is_vectorized(task: Task, mesh: Mesh) -> bool:
+    """Returns whether `task` needs `vmap` and allows it. Refuses attention that does not."""
+    inner_axes = sum(size > 1 for name, size in mesh.shape.items() if name != REPLICA_AXIS)
     regions = (part.region for part in task.parts or (task,) if part.region)
     outer = [op.operation.eqn for region in regions for op in region.ops]
-    if not (attentions := list(filter(attention_width, _left_to_xla(outer)))):
+    eqns = list(_left_to_xla(outer)) if len(mesh.shape) > 1 else []
+    attention = next(filter(attention_width, eqns), None)
+    scatters = inner_axes > 1 and any(eqn.primitive.name.startswith("scatter") for eqn in eqns)
+    if not (attention or scatters):
         return False
-    obstacles = (_obstacle(inner) for eqn in outer for inner in nested_eqns(eqn))
-    if obstacle := next(filter(None, obstacles), None):
+    obstacle = next(filter(None, (_obstacle(e) for eqn in outer for e in nested_eqns(eqn))), None)
+    if attention and obstacle:
         raise refusal(
             f"With replicas and other mesh axes, cuDNN's attention cannot have {obstacle}.",
             USE_A_DATA_AXIS,
-            Origin("", attentions[0].source_info.traceback).source,
+            Origin("", attention.source_info.traceback).source,
         )
-    return True
+    return not obstacle
 
 
 def _left_to_xla(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
@@ -93,5 +101,5 @@ def _obstacle(eqn: JaxprEqn) -> str | None:
         return "a bias or a mask"  # JAX's rule for `vmap` does not broadcast them
     if any(compat.is_key(aval) and "fry" not in str(aval.dtype) for aval in avals):
         return "random keys other than threefry in its stage"
-    has_effects = not inner_code(eqn) and any("Axis" not in type(e).__name__ for e in eqn.effects)
-    return f"{name} in its stage" if has_effects or name in _CHANGED_BY_VMAP else None
+    is_kept = name != "cond" if inner_code(eqn) else name in _KEPT_BY_VMAP
+    return None if is_kept else f"{name} in its stage"

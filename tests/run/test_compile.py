@@ -151,6 +151,17 @@ def test_a_custom_partitioning_within_a_replica_is_right_or_refused():
         gradients(doubling(reads_specs=True))
 
 
+def test_an_embedding_with_replicas_takes_tokens_that_are_split_two_ways():
+    def loss(table, tokens):
+        return jnp.sum(jnp.tanh(table[tokens]) ** 2)
+
+    gradient, mesh = jipu.grad(loss, micro_batches=4), mesh_of(stage=1, replica=2, data=2, model=2)
+    args = normal(0, 8, 8), np.arange(128).reshape(16, 8) % 7
+    step = jipu.jit(gradient, jipu.Options(mesh=mesh), in_shardings=(P(), P("data", "model")))
+
+    assert_close(step(*args), jax.jit(gradient)(*args))
+
+
 def test_a_report_does_not_list_the_devices_of_all_replicas():
     options = jipu.Options(replicas=1 << 16)
     step = jipu.jit(
