@@ -30,6 +30,7 @@ MOST_IPUS = 1 << 12  # in one replica
 MOST_STAGES = 1 << 20
 MOST_PARTS = 1 << 12  # of one scan
 MOST_REPLICAS = 1 << 16
+MOST_DEVICES = 1 << 18  # of a mesh
 MOST_UNROLLED_OPS = 1 << 16  # that one scan becomes
 
 
@@ -192,6 +193,7 @@ def _replicas_on(mesh: Any, replicas: int) -> int:
     )
     size = mesh.shape.get(REPLICA_AXIS, 1)
     check_count('The size of the axis "replica"', size, minimum=1, maximum=MOST_REPLICAS)
+    check_count(f"The size of the mesh {dict(mesh.shape)}", mesh.size, 1, maximum=MOST_DEVICES)
     if replicas != size and not isinstance(replicas, _Implied):
         raise refusal(
             f"replicas={replicas} contradicts the mesh {dict(mesh.shape)}.",

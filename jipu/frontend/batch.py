@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jipu import compat
 from jipu.errors import refusal
 from jipu.frontend.arguments import describe, is_array, leaf_spans, spread_prefix
-from jipu.mesh.grid import check_reduced, names_in, parts_in
+from jipu.mesh.grid import can_regroup, check_reduced, names_in, parts_in
 
 PASS_THE_MASK = "Pass its .filled(0), and its .mask as another argument."
 _PASS_WHOLE = "pass it whole with None in in_axes"
@@ -61,8 +61,7 @@ def cut_batch(
     for i, leaf in arrays.items():
         shape, axis = leaf.shape, along[i]
         parts = (*shape[:axis], micro_batches, shape[axis] // micro_batches, *shape[axis + 1 :])
-        split = _in_parts(leaf, parts, axis, names[i])
-        cut[i] = jnp.moveaxis(jnp.reshape(leaf, parts, out_sharding=split), axis, 0)
+        cut[i] = jnp.moveaxis(_in_parts(leaf, parts, axis, names[i]), axis, 0)
     return cut
 
 
@@ -75,18 +74,22 @@ def join_parts(stacked: jax.Array, axis: int) -> jax.Array:
     return jnp.reshape(parts, shape, out_sharding=PartitionSpec(*spec[1:]) if any(spec) else None)
 
 
-def _in_parts(leaf: Any, parts: tuple[int, ...], axis: int, name: str) -> PartitionSpec | None:
-    """If Explicit mesh axes split `leaf`, they split each micro-batch alike."""
+def _in_parts(leaf: Any, parts: tuple[int, ...], axis: int, name: str) -> jax.Array:
+    """Reshapes `leaf` to `parts`. If Explicit mesh axes split it, so too each micro-batch."""
     sharding = jax.typeof(leaf).sharding
     if not any(spec := check_reduced(sharding.spec)):
-        return None
+        return jnp.reshape(leaf, parts)
     if parts[axis + 1] % (shards := parts_in(names_in(spec[axis]), sharding.mesh.shape)):
         raise refusal(
             f"A micro-batch of {name} has {parts[axis + 1]} rows, which the {shards} devices of "
             f"the mesh axis {spec[axis]!r} cannot share.",
             "Use a larger batch, or fewer micro-batches.",
         )
-    return PartitionSpec(*spec[:axis], None, *spec[axis:])
+    split = PartitionSpec(*spec[:axis], None, *spec[axis:])
+    if can_regroup(parts[axis], shards):
+        return jnp.reshape(leaf, parts, out_sharding=split)
+    gathered = PartitionSpec(*spec[:axis], None, None, *spec[axis + 1 :])
+    return jax.sharding.reshard(jnp.reshape(leaf, parts, out_sharding=gathered), split)
 
 
 def axis_within(option: str, axis: int, rank: int, name: str, leaf: Any) -> int:

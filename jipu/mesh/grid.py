@@ -133,6 +133,14 @@ def parts_in(names: Sequence[str], sizes: Sizes) -> int:
     return math.prod(sizes[name] for name in names)
 
 
+def can_regroup(micro_batches: int, shards: int) -> bool:
+    """Returns whether XLA can turn shards of a batch into shards of each micro-batch directly.
+
+    It can if one count divides the other. Otherwise the batch's rows have to be gathered first.
+    """
+    return micro_batches % shards == 0 or shards % micro_batches == 0
+
+
 def shard_shape(shape: Sequence[int], spec: Spec, sizes: Sizes) -> tuple[int, ...]:
     pairs = zip(shape, padded(spec, len(shape)), strict=True)
     return tuple(-(-size // parts_in(names, sizes)) for size, names in pairs)

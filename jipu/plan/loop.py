@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
+from jax.extend.core import Var, mapped_aval, unmapped_aval
 
 from jipu.errors import refusal
 from jipu.ir.convert import emit, identity_op
@@ -131,7 +131,7 @@ def _share_out(
                 _deal, (operands[binder],), (shape,), origin=loop.origin, stage=stage
             )
             ops += dealing
-            operands[binder] = scattered[dealt] = Var(dealt.aval.update(shape=dealt.aval.shape[1:]))
+            operands[binder] = scattered[dealt] = Var(mapped_aval(replicas, 0, dealt.aval))
     return operands, scattered, ops
 
 
@@ -187,7 +187,7 @@ def _bind(
 def _last_value(total: Total, replicas: int) -> Var:
     aval = total.before.aval
     is_gathered = replicas > 1 and total.collect != "sum"
-    return Var(aval.update(shape=(replicas, *aval.shape)) if is_gathered else aval)
+    return Var(unmapped_aval(replicas, 0, aval) if is_gathered else aval)
 
 
 def _deal(shape: tuple[int, ...], batch: Any) -> Any:

@@ -15,7 +15,17 @@ from jax.extend.core import Var
 
 from jipu.ir.convert import emit
 from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, dependents, nested_eqns, rename
-from jipu.mesh.grid import Sizes, Spec, merged, padded, spec_of, trimmed
+from jipu.mesh.grid import (
+    Sizes,
+    Spec,
+    can_regroup,
+    merged,
+    padded,
+    partition_spec,
+    parts_in,
+    spec_of,
+    trimmed,
+)
 from jipu.mesh.propagate import spread_specs
 from jipu.passes.differentiate.partial_sums import Shares, in_shares
 from jipu.passes.differentiate.passes import Passes, Term
@@ -117,9 +127,10 @@ class Sharder:
         guesses = [spec] if len(spec) == len(shape) else [spec[1:], spec[:1][: len(shape)]]
         self.specs[binder] = merged(shape, self._sizes, *guesses)
         stage = next(op.stage for op in loop.ops if any(x is binder for x in op.inputs))
-        static = ((loop.micro_batches, *shape),)
+        spec = trimmed([(), *self.specs[binder]])
+        static = (loop.micro_batches, *shape), spec
         ops, (cut,) = emit(_reshaped, (batch,), static, origin=loop.origin, stage=stage)
-        self.specs[cut] = trimmed([(), *self.specs[binder]])
+        self.specs[cut] = spec
         return ops, cut
 
     def _defer_sums(
@@ -163,10 +174,21 @@ class Sharder:
         return Term(replace(term.result, output=own), value)
 
 
-def _reshaped(shape: tuple[int, ...], batch: Any) -> Any:
-    return (
+def _reshaped(shape: tuple[int, ...], spec: Spec, batch: Any) -> Any:
+    """Returns the batch as micro-batches, each of which is split by `spec`.
+
+    Left to itself, XLA would split them over the replicas first, and then warn that it has to
+    gather the whole batch.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    cut = (
         jax.lax.reshape(batch.reshape(-1), shape) if batch.shape == shape else batch.reshape(shape)
     )
+    if mesh.explicit_axes:  # the batch's type constrains it already
+        return cut
+    if not can_regroup(shape[0], parts_in(padded(spec, 2)[1], mesh.shape)):
+        cut = jax.lax.with_sharding_constraint(cut, partition_spec(((), (), *spec[2:])[: cut.ndim]))
+    return jax.lax.with_sharding_constraint(cut, partition_spec(spec))
 
 
 def _total(axes: Sequence[int | None], *parts: Any) -> Any:

@@ -8,6 +8,8 @@ from collections import Counter
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import P
+from jax.sharding import AbstractMesh, AxisType
 
 import jipu
 from benchmarks.gpu_steps import HIDDEN, LAYERS, MICRO_BATCHES, ROWS, STEPS, WIDTH
@@ -83,6 +85,19 @@ def test_the_update_holds_no_second_copy_of_the_weights(name):
     for memory in reports(name)[1].memory:
         held = memory.by_category["weights"] + memory.by_category["optimizer_state"]
         assert memory.curve[-1].bytes <= 1.6 * held
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("micro_batches", [4, 6])
+def test_xla_splits_a_batch_without_a_warning(kind, micro_batches, capfd):
+    mesh = AbstractMesh((1, 2, 4, 2), ("stage", "replica", "data", "model"), (kind,) * 4)
+    rows = jipu.pipeline(jnp.sum, micro_batches=micro_batches, in_axes=0, collect="sum")
+    options = jipu.Options(target=H100, mesh=mesh)
+    step = jipu.jit(lambda x: rows(jnp.sin(x)), options, in_shardings=(P("data"),))
+    report = step.cross_compile(jax.ShapeDtypeStruct((4 * micro_batches, 8), "float32"))
+
+    assert capfd.readouterr().err == ""
+    assert any("all-gather" in each.collectives for each in report.programs) == (micro_batches == 6)
 
 
 def test_the_pallas_kernel_is_compiled():

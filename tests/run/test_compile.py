@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.layout import Format, Layout, with_layout_constraint
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import jipu
 from tests.mesh.models import mesh_of
@@ -160,6 +160,22 @@ def test_an_embedding_with_replicas_takes_tokens_that_are_split_two_ways():
     step = jipu.jit(gradient, jipu.Options(mesh=mesh), in_shardings=(P(), P("data", "model")))
 
     assert_close(step(*args), jax.jit(gradient)(*args))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_batch_is_split_into_micro_batches_that_do_not_divide_its_shards(kind):
+    mesh = mesh_of(kind, stage=1, replica=2, data=4)
+    rows = jipu.pipeline(lambda w, x: jnp.tanh(x @ w), micro_batches=6)
+    w, x = normal(0, 8, 8), normal(1, 48, 8)
+    step = jipu.jit(rows, jipu.Options(mesh=mesh), in_shardings=(P(), P("data")))
+
+    assert_close(step(w, x), jnp.tanh(x @ w))
+
+
+@pytest.mark.parametrize("sizes", [(1, 10**9, 1), (1, 2048, 2048), (4096, 64, 2)])
+def test_a_mesh_of_absurd_size_is_refused(sizes):
+    with pytest.raises(jipu.Error, match="262,144 or less"):
+        jipu.Options(mesh=AbstractMesh(sizes, ("stage", "data", "model")))
 
 
 def test_a_report_does_not_list_the_devices_of_all_replicas():
