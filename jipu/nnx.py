@@ -20,7 +20,9 @@ from jipu.errors import refusal
 from jipu.frontend.arguments import argument_names, refuse_keywords
 from jipu.frontend.looping import MicroBatched
 from jipu.frontend.micro_batches import LEFT_OUT_OF_GRAD, as_argnums
+from jipu.frontend.module_scopes import Unscoped
 from jipu.options import Options
+from jipu.run.collectives import move
 from jipu.run.compile import CompilerOptions
 
 __all__ = ["jit", "value_and_grad"]
@@ -128,7 +130,7 @@ def _is_object(value: Any) -> bool:
     return isinstance(value, nnx.Variable) or nnx.graphlib.is_graph_node(value)
 
 
-class _Flat:
+class _Flat(Unscoped):
     """An NNX object as a pytree of bare arrays, which is the cheapest form to pass.
 
     Paths are only for messages and reports, so they are found when asked for.
@@ -198,7 +200,6 @@ class _Jitted(Adapter):
             objects = _objects((moving, keywords))
             before, held_before = _flattened(objects, None)
             result = function(*args, **kwargs)
-            _gather_metrics(objects)
             after, held = _flattened(objects, None)
             # If only the variables' values are new, a call need not build the objects again.
             if (
@@ -241,10 +242,13 @@ class _Jitted(Adapter):
                 return results
             objects, result = results
             if not objects or objects[0].graph is not None:
-                return _restored(results, self, is_inner=False)[1]
+                restored = _restored(results, self, is_inner=False)
+                _gather_metrics(each for _, each in nnx.iter_graph(_objects(restored)))
+                return restored[1]
         values = (value for flat in objects for value in flat.values)
         for variable, value in zip(_variables(held), values, strict=True):
             variable.set_raw_value(value)
+        _gather_metrics(held)
         return result
 
     def _shown(self, shardings: Any) -> Any:
@@ -300,19 +304,18 @@ def _objects(tree: Any) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_object) if _is_object(leaf)]
 
 
-def _gather_metrics(objects: list[Any]) -> None:
-    """Puts the metrics' totals and counts on one device, since `.compute()` runs outside the step.
-
-    A loop that never runs is one op with them all as its results, which nothing takes apart.
-    """
-    found = [x for _, x in nnx.iter_graph(objects) if isinstance(x, nnx.metrics.MetricState)]
-    if found:
-        values = [variable.get_raw_value() for variable in found]
-        values = jax.lax.while_loop(
-            lambda _: False, lambda values: jax.tree.map(jnp.zeros_like, values), values
-        )
-        for variable, value in zip(found, values, strict=True):
+def _gather_metrics(references: Iterable[Any]) -> None:
+    """Puts the metrics' totals and counts together, since `.compute()` runs outside the step."""
+    found = [each for each in references if isinstance(each, nnx.metrics.MetricState)]
+    values = [variable.get_raw_value() for variable in found]
+    if all(map(_is_concrete, values)) and len({x.sharding for x in values}) > 1:
+        first = min(values, key=jnp.ndim).sharding  # a scalar's suits an array of any shape
+        for variable, value in zip(found, move(values, [first] * len(values)), strict=True):
             variable.set_raw_value(value)
+
+
+def _is_concrete(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
 class _Gradient:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import itertools
 import numbers
 import re
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 
 from jax.sharding import AbstractMesh, Mesh
 
+from jipu import targets
 from jipu.errors import check_choice, check_count, refusal
 from jipu.targets import Target
 
@@ -21,7 +23,7 @@ V_SCHEDULES = ("zero_bubble_v", "dualpipe_v")  # these need two stages on each I
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
 PATTERNS = ("expand_cast", "slice_cast", "in_place")
 
-# The axes of a mesh that are jipu's. The model names neither.
+# The axes of a mesh that are jipu's. The model runs no collective over either.
 STAGE_AXIS, REPLICA_AXIS = "stage", "replica"
 
 # Planning takes time and memory in proportion to these counts, so a slip must be refused at once.
@@ -119,6 +121,16 @@ class Options:
     auto_partition: int | None = None
     mesh: Mesh | AbstractMesh | None = None
 
+    def __new__(cls, *args: Any, **keywords: Any) -> Options:
+        for name in sorted(keywords.keys() - cls.__dataclass_fields__.keys()):
+            near = difflib.get_close_matches(name, cls.__dataclass_fields__, n=1)
+            fix = f"Did you mean {near[0]}?" if near else "See help(jipu.Options)."
+            raise refusal(
+                f"jipu.Options has no field {name!r}.",
+                where_it_belongs(name, keywords[name]) or fix,
+            )
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "schedule", _checked_schedule(self.schedule))
         check_count("replicas", self.replicas, minimum=1, maximum=MOST_REPLICAS)
@@ -130,7 +142,11 @@ class Options:
         _check_recompute(self.recompute)
         object.__setattr__(self, "place", _checked_place(self.place))
         if not isinstance(self.target, Target | None):
-            raise refusal(f"target is {self.target!r}.", "Give a chip, such as jipu.targets.MK2.")
+            name = str(self.target).upper()
+            name = name if isinstance(getattr(targets, name, None), Target) else "MK2"
+            raise refusal(
+                f"target is {self.target!r}.", f"Give a chip, such as jipu.targets.{name}."
+            )
         object.__setattr__(self, "patterns", _checked_patterns(self.patterns))
         proportion = _checked_proportion(self.available_memory_proportion)
         object.__setattr__(self, "available_memory_proportion", proportion)
@@ -154,6 +170,18 @@ class Options:
             defaults["recompute"] = None  # even "elementwise" then says something
         given = (f"{name}={x!r}" for name, x in vars(self).items() if x != defaults[name])
         return f"Options({', '.join(given)})"
+
+
+def where_it_belongs(name: str, value: Any) -> str | None:
+    """Returns how to spell a keyword that was given to the wrong function, if jipu has it."""
+    given = f"{name}={value!r}" if isinstance(value, str | int) else f"{name}=..."
+    if name in Options.__dataclass_fields__:
+        return f"It is an option: write jipu.jit(f, jipu.Options({given}))."
+    if name in ("micro_batches", "reduce", "reduce_grads", "accumulate_dtype", "collect", "carry"):
+        return f"It changes the numbers, so it goes in the step: jipu.value_and_grad(f, {given})."
+    if name.startswith(("donate_arg", "static_arg")) or name in ("in_shardings", "out_shardings"):
+        return f"It is an argument of jit: write jipu.jit(f, options, {given})."
+    return None
 
 
 def recompute_for(options: Options, stage_id: int) -> Recompute:

@@ -28,6 +28,7 @@ from jipu.api.staged import (
     checked_compiler_options,
     decorator_or_call,
 )
+from jipu.cost.notes import division_notes, missing_marks
 from jipu.cost.placement import op_records
 from jipu.errors import Error, encodable, refusal
 from jipu.frontend.arguments import (
@@ -44,6 +45,7 @@ from jipu.ir.ops import Loop, walk
 from jipu.mesh.grid import Spec, tracing_on
 from jipu.options import Options
 from jipu.passes.partition.idle import idle_arguments
+from jipu.passes.partition.unmarked import following_arguments, is_unmarked
 from jipu.planner.planner import decide
 from jipu.report.exploration import Exploration
 from jipu.report.report import Report
@@ -94,7 +96,8 @@ def jit(  # type: ignore[misc]
         in_shardings: With a mesh, a pytree prefix of specs or shardings, which say how arguments
             are split within their stages. By default each keeps its own `NamedSharding`.
         out_shardings: A pytree prefix of shardings for the results. By default each stays on the
-            devices of the stage that made it, and so does one that is given a bare spec.
+            devices of the stage that made it, and so does one that is given a bare spec. With a
+            mesh, small results such as a loss come back on all of it.
         compiler_options: XLA's options for every program of the step, as in `jax.jit`.
     """
     refuse_keywords("jipu.jit", left_out, LEFT_OUT_OF_JIT)
@@ -119,6 +122,7 @@ class _Traced:
     donated: frozenset[int]
     out_shardings: Sequence[Any] | None
     idle: dict[int, int]  # see `idle_arguments`
+    followed: Sequence[int]  # in a step with no marks, the arguments whose IPUs place the ops
     plans: dict[Any, Planned]  # by the IPUs that those arguments are on, the specs and memory kinds
 
 
@@ -245,7 +249,11 @@ class Jitted(Staged):
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Planned, list[Any]]:
         traced, leaves, shardings = self._traced(args, kwargs)
         options, step = traced.options, traced.step
-        homes = tuple(_home_of(leaves[i], options) for i in traced.idle.values())
+        homes = tuple(
+            _home_of(leaves[i], options) for i in (*traced.idle.values(), *traced.followed)
+        )
+        if not any(map(any, homes)):  # what has not been put anywhere goes to the first IPU too
+            homes = ((),) * len(homes)
         specs = meshes.inner_specs(shardings, options.mesh) if options.mesh else ()
         hosted = meshes.in_host_memory(leaves)
         with self._lock:
@@ -308,7 +316,9 @@ class Jitted(Staged):
         with step.settings.applied():
             idle = idle_arguments(step)
         shardings = meshes.result_shardings(self._out_shardings, step, options)
-        return _Traced(step, options, signature, donated, shardings, idle, {})
+        is_free = options.auto_partition is None and is_unmarked(step.region)
+        followed = [i for i, var in enumerate(step.arguments) if is_free and var.aval.size > 1]
+        return _Traced(step, options, signature, donated, shardings, idle, followed, {})
 
     def _plan(
         self,
@@ -320,14 +330,19 @@ class Jitted(Staged):
         options, donated, shardings = traced.options, traced.donated, traced.out_shardings
         step = replace(_with_specs(traced, specs), hosted=hosted)
         result_ipus = _ipus_of(shardings or (), step, options)
-        staying = dict(zip(traced.idle, homes, strict=True))
+        staying = {at: ipus or (0,) for at, ipus in zip(traced.idle, homes, strict=False)}
+        pairs = zip(traced.followed, homes[len(staying) :], strict=True)
+        spread = {step.arguments[i]: ipus for i, ipus in pairs if ipus}
         with step.settings.applied(), tracing_on(options.mesh):
             try:
-                decision = decide(step, options, donated, staying | result_ipus)
+                region = following_arguments(step.region, spread)
+                decision = decide(
+                    replace(step, region=region), options, donated, staying | result_ipus
+                )
             except Error:
                 if not any(map(any, homes)):
                     raise
-                # The target or the options may not allow the IPUs that idle arguments are on.
+                # The target or the options may not allow the IPUs that the arguments are on.
                 decision = decide(step, options, donated, result_ipus)
         if _logger.isEnabledFor(logging.DEBUG):
             for op in op_records(decision.plan.ops):
@@ -341,7 +356,10 @@ class Jitted(Staged):
                 )
         name = _name_of(self._function)
         shardings = shardings and [x if isinstance(x, Sharding) else None for x in shardings]
-        settings = step.settings, hosted, self._compiler_options, step.local_divisions
+        shardings = meshes.with_small_results_everywhere(shardings, step, decision.plan, options)
+        notes = [*division_notes(step.local_divisions)]
+        notes += missing_marks(decision.plan) if traced.followed else ()
+        settings = step.settings, hosted, self._compiler_options, notes
         return Planned(name, decision, traced.signature, donated, shardings, *settings)
 
     def _donated_leaves(self, tree: Any, static: dict[Any, Any]) -> frozenset[int]:
@@ -393,6 +411,6 @@ def _ipus_of(shardings: Sequence[Any], step: Step, options: Options) -> dict[int
 
 
 def _home_of(leaf: Any, options: Options) -> tuple[int, ...]:
-    """The IPUs whose devices `leaf` has been put on; the first if there are none."""
+    """The IPUs whose devices `leaf` has been put on, if it has been."""
     sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
-    return meshes.ipus_holding(sharding, options) or (0,)
+    return meshes.ipus_holding(sharding, options)

@@ -16,6 +16,7 @@ from jipu.api.signature import LeafType
 from jipu.errors import refusal
 from jipu.frontend.arguments import leaf_names, spread_prefix
 from jipu.frontend.step import Step
+from jipu.ir.ops import Atom, Loop, dependents, variables, walk
 from jipu.mesh.grid import (
     Spec,
     check_reduced,
@@ -30,6 +31,9 @@ from jipu.mesh.grid import (
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 from jipu.passes.partition.prune import prune
 from jipu.passes.partition.roles import argument_roles
+from jipu.plan.types import Plan
+
+_SMALL_RESULT = 1024  # elements
 
 
 class FoundLater(functools.partial[Any]):
@@ -175,6 +179,34 @@ def result_shardings(out_shardings: Any, step: Step, options: Options) -> Sequen
     return shardings
 
 
+def with_small_results_everywhere(
+    shardings: Sequence[Any] | None, step: Step, plan: Plan, options: Options
+) -> Sequence[Any] | None:
+    """Returns `shardings`, with the user's whole mesh for each small result that has none.
+
+    Under `jax.set_mesh`, JAX refuses to compute with an array that is on a part of the mesh.
+    Weights, and what is like them or is updated with them, stay on their stages at any size.
+    """
+    if not isinstance(options.mesh, Mesh):
+        return shardings
+    weights = {buffer.aval.shape for buffer in plan.arguments if buffer.role == "weight"}
+    loops = (node for node in walk(step.region.ops) if isinstance(node, Loop))
+    gradients = [result.output for loop in loops for result in loop.results if result.is_gradient]
+    updates = dependents(step.region.ops, gradients)
+
+    def is_small(atom: Atom, slot: int) -> bool:
+        aval, buffer = atom.aval, plan.buffers[slot]
+        is_state = buffer.role == "state" and not updates.isdisjoint(variables([atom]))
+        is_placed = buffer.placement.spec or buffer.placement.memory != "device"
+        stays = aval.shape in weights or is_state or is_placed or aval.size > _SMALL_RESULT
+        return aval.dtype != jax.dtypes.float0 and not (aval.shape and stays)
+
+    everywhere = NamedSharding(options.mesh, PartitionSpec())
+    given = shardings or [None] * len(plan.results)
+    results = zip(given, step.region.outputs, plan.results, strict=True)
+    return [own or (everywhere if is_small(atom, slot) else None) for own, atom, slot in results]
+
+
 def _check_sharding(name: str, shape: tuple[int, ...], sharding: Any) -> None:
     if not isinstance(sharding, Sharding):
         raise refusal(
@@ -205,6 +237,7 @@ def result_specs(shardings: Sequence[Any], options: Options) -> Mapping[int, Spe
     return {position: spec_of(_partition_of(each), axes_of(each)) for position, each in given}
 
 
+@functools.lru_cache(maxsize=1024)
 def ipus_holding(sharding: Any, options: Options) -> tuple[int, ...]:
     """The IPUs over which `sharding` splits an array, or else its first. None if it names none."""
     mesh, partition = getattr(sharding, "mesh", None), _partition_of(sharding)

@@ -15,7 +15,6 @@ from jipu.api.fitting import compile_if_it_fits
 from jipu.api.signature import Signature
 from jipu.cost.advice import out_of_memory_message
 from jipu.cost.describe import describe
-from jipu.cost.notes import division_notes
 from jipu.errors import OutOfMemoryError, refusal
 from jipu.frontend.settings import Settings
 from jipu.mesh.grid import no_mesh_set, tracing_on
@@ -36,7 +35,7 @@ class Planned:
     settings: Settings
     hosted: frozenset[int]  # the arguments that were in host memory when it was planned
     compiler_options: CompilerOptions
-    local_divisions: Sequence[str]  # see `Step`
+    notes: Sequence[str]  # for the report, on what the plan does not show
 
     def takes(self, hosted: frozenset[int]) -> bool:
         """Returns whether this is also the plan for a call with those arguments in host memory."""
@@ -50,7 +49,7 @@ class Planned:
         timed = self.decision.trial.timed if self.decision.trial else None
         with self.settings.applied(), tracing_on(None):
             report = describe(plan, options, self.donated, self.name, jax.device_count(), timed)
-        notes = (*division_notes(self.local_divisions), *report.notes)
+        notes = (*self.notes, *report.notes)
         return replace(report, chosen=self.decision.chosen, notes=notes)
 
     @functools.cached_property

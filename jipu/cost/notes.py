@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jipu import compat
+from jipu.ir.cost import has_contraction
 from jipu.ir.ops import dependents, holds, variables
 from jipu.machines import modelled_rates
 from jipu.options import Options
@@ -36,6 +37,17 @@ def division_notes(lines: Sequence[str]) -> Iterator[str]:
             f"At {short_source(line)} the loss divides by a value of each micro-batch, and not of "
             "the whole batch: that value cannot be computed ahead of the loop, or the loss is not "
             'linear in the ratio. If the mean over micro-batches is meant, say reduce="mean".'
+        )
+
+
+def missing_marks(plan: Plan) -> Iterator[str]:
+    """Tells how to pipeline a step with no marks, if its loop has layers to cut between."""
+    loop = plan.main_loop()
+    heavy = [op for op in loop.ops if op.phase == "forward" and has_contraction(op)] if loop else []
+    if plan.ipus == 1 and (len(heavy) > 1 or any(holds(op, "scan") for op in heavy)):
+        yield (
+            "The model has no marks, so it is one stage. To pipeline it, put jipu.stages around "
+            "its scan or jipu.stage around its layers, or give Options(auto_partition=...)."
         )
 
 

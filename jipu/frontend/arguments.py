@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jipu.errors import refusal
+from jipu.options import where_it_belongs
 
 
 def is_array(leaf: Any) -> bool:
@@ -62,11 +63,26 @@ def leaf_spans(args: Sequence[Any]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
+def class_holding(tree: Any, leaves: Collection[int], start: int = 0) -> tuple[type, int] | None:
+    """Returns a custom pytree class in `tree` that holds one of the `leaves`, and that leaf."""
+    own = next((i for i in leaves if start <= i < start + tree.num_leaves), None)
+    if own is None or tree.node_data() is None:
+        return None
+    if not issubclass(kind := tree.node_data()[0], dict | list | tuple):
+        return kind, own
+    for child in tree.children():
+        if found := class_holding(child, leaves, start):
+            return found
+        start += child.num_leaves
+    return None
+
+
 def refuse_keywords(function: str, given: Mapping[str, Any], fixes: Mapping[str, str]) -> None:
     """Refuses keywords that `function` lacks. Those of JAX's in `fixes` pass if they are off."""
     for name, value in given.items():
         if name not in fixes:
-            raise refusal(f"{function} has no argument {name!r}.", f"See help({function}).")
+            fix = where_it_belongs(name, value) or f"See help({function})."
+            raise refusal(f"{function} has no argument {name!r}.", fix)
         if not (value is None or value is False or (type(value) is tuple and not value)):
             raise refusal(f"{function} does not take {name}.", fixes[name])
 

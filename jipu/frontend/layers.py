@@ -62,7 +62,7 @@ class Block:
         carries = (var for op in self.scans for var in op.outputs)
         activations = dependents(nodes, [*batch, *carries])
         constants, carried = compat.scan_layout(scan.params)
-        carry, stacks = map(variables, (scan.inputs[constants:][:carried], _stacks(scan)))
+        carry, stacks = map(variables, (scan.inputs[constants:][:carried], stacks_of(scan)))
         has_weights = any(x not in activations and _is_float(x) for x in stacks)
         is_chunked = activations.isdisjoint(carry) and not activations.isdisjoint(stacks)
         self.scans[scan] = has_weights and not (is_chunked and any(self.scans.values()))
@@ -131,7 +131,8 @@ def cut_blocks(nodes: Sequence[Node], blocks: Mapping[Op, Block], is_strict: boo
     return done
 
 
-def _stacks(scan: Op) -> Sequence[Atom]:
+def stacks_of(scan: Op) -> Sequence[Atom]:
+    """Returns the operands of which `scan` takes an entry in each iteration."""
     return scan.inputs[sum(compat.scan_layout(scan.params)) :]
 
 
@@ -141,7 +142,7 @@ def _is_float(var: Var) -> bool:
 
 
 def _likeness(backward: Op, forward: Op) -> tuple[int, bool]:
-    shared = set(variables(backward.inputs)) & {*variables(_stacks(forward)), *forward.outputs}
+    shared = set(variables(backward.inputs)) & {*variables(stacks_of(forward)), *forward.outputs}
     return len(shared), backward.origin.source == forward.origin.source
 
 

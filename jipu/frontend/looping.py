@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
-from jipu.errors import check_choice, check_count, refusal
+from jipu.errors import Error, check_choice, check_count, refusal
 from jipu.frontend.arguments import (
     argument_names,
+    class_holding,
     leaf_names,
     leaf_spans,
 )
@@ -214,11 +216,12 @@ class _Call:
     def _body(self, given: dict[int, Any]) -> list[Any]:
         """The objective if there is one, then the next state, then the results."""
         loop = self._loop
-        args = self._structure.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))
-        self._updates = Updates()
-        self._updates.watch(args, self._names)
-        with recording_rules(given[i] for i in self._params):
-            result = loop.function(*args, **self._kwargs)
+        with self._explaining_fixed_shapes():
+            args = self._structure.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))
+            self._updates = Updates()
+            self._updates.watch(args, self._names)
+            with recording_rules(given[i] for i in self._params):
+                result = loop.function(*args, **self._kwargs)
         self._updates.note(result)
         state: list[Any] = []
         if loop.carry is not None:
@@ -237,6 +240,29 @@ class _Call:
         ]
         objective = [self._reductions.objective(terms[0])] if self._params else []
         return [*objective, *state, *terms]
+
+    @contextlib.contextmanager
+    def _explaining_fixed_shapes(self) -> Iterator[None]:
+        """Explains an error that comes from a pytree class which records its leaves' shapes."""
+        try:
+            yield
+        except Exception as error:
+            holder = None if isinstance(error, Error) else class_holding(self._structure, self._cut)
+            if holder is None or not self._takes_whole_batch():
+                raise
+            raise refusal(
+                f"{self._names[holder[1]]} is split into micro-batches, but the function then "
+                f"fails: {error!s:.200}",
+                f"If its {holder[0].__name__} records the batch size, pass the bare arrays and "
+                f"build the {holder[0].__name__} inside the function, from their shapes.",
+            ) from error
+
+    def _takes_whole_batch(self) -> bool:
+        args = self._structure.unflatten(self._leaves)
+        with contextlib.suppress(Exception):
+            jax.eval_shape(lambda: (self._loop.function(*args, **self._kwargs), None)[1])
+            return True
+        return False
 
     def _describe(self, tree: Any, name: str) -> list[Any]:
         loop = self._loop

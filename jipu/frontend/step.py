@@ -17,7 +17,9 @@ from jipu.frontend.dtypes import needs_x64
 from jipu.frontend.flatten import flatten_jaxpr
 from jipu.frontend.flights import with_flights
 from jipu.frontend.loop_primitive import loop_p
+from jipu.frontend.module_scopes import module_paths, with_module_scopes
 from jipu.frontend.settings import ESTABLISHED_FORMS, Settings
+from jipu.frontend.shard_maps import with_stage_axis_unused
 from jipu.frontend.updates import Updates
 from jipu.ir.ops import Loop, Region, dependents, needed, nested_eqns, variables
 from jipu.mesh.grid import Spec
@@ -85,7 +87,9 @@ def trace(
     )
     settings = ESTABLISHED_FORMS.but(jax_enable_x64=True) if needs_x64(jaxpr) else ESTABLISHED_FORMS
     with settings.applied():
-        region, constants = flatten_jaxpr(jaxpr, options)
+        if any(paths := module_paths(in_tree, names)):
+            jaxpr = with_module_scopes(jaxpr, paths)
+        region, constants = flatten_jaxpr(with_stage_axis_unused(jaxpr), options)
     if any(isinstance(value, jax.core.Tracer) for value in constants.values()):
         raise refusal(
             "The function given to jipu.jit closes over a traced value.",

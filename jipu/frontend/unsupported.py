@@ -69,12 +69,13 @@ def _check_sharding(eqn: JaxprEqn, origin: Origin) -> None:
     specs = (sharding.spec,) if sharding else (*params["in_specs"], *params["out_specs"])
     for spec in specs:
         check_reduced(spec, origin)
-    named = {axis for spec in specs for entry in spec for axis in names_in(entry)}
-    for inner in nested_eqns(eqn):
+    named = {axis for spec in specs for entry in spec for axis in names_in(entry)} - {STAGE_AXIS}
+    for inner in (inner for inner in nested_eqns(eqn) if inner.primitive.name != "pvary"):
         named.update(names_in(inner.params.get("axis_name", inner.params.get("axes"))))
     for axis in sorted(named & {STAGE_AXIS, REPLICA_AXIS}):
+        use = "has a collective over" if axis == STAGE_AXIS else "names"
         raise refusal(
-            f"A {name} names the mesh axis {axis!r}, which is not the model's to use.",
+            f"A {name} {use} the mesh axis {axis!r}, which is not the model's to use.",
             'Name only the other axes. Marks place the stages, and an axis "data" splits a batch.',
             origin.source,
         )

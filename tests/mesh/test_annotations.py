@@ -108,7 +108,13 @@ def test_a_custom_rule_inside_a_shard_map():
 
 REFUSED = {
     "no stage axis": (mesh_of(data=2, model=2), models.mlp, {}, {}, '"stage"'),
-    "names stage": (CUBE, models.constrained("stage"), {}, {}, "stage"),
+    "names replica": (
+        mesh_of(stage=2, replica=2),
+        models.constrained("replica"),
+        {},
+        {},
+        "replica",
+    ),
     "replicas": (mesh_of(stage=2, replica=2), models.mlp, {"replicas": 4}, {}, "replicas"),
     "too few stages": (mesh_of(stage=1, data=2), models.mlp, {}, {}, "IPU 1"),
     "abstract": (AbstractMesh((2, 2), ("stage", "data")), models.mlp, {}, {}, "AbstractMesh"),
