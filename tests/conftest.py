@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from jipu.passes import pipeline
 from tests.frameworks.available import needs_nnx, nnx
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -17,6 +18,7 @@ jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # Tracing makes many small objects, and with the default threshold collecting them takes a tenth.
 gc.set_threshold(50_000)
+pipeline.VERIFY = True
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,7 +9,6 @@ from jipu.cost import placement
 from jipu.cost.kernels import kernel_records
 from jipu.cost.memory import MemoryModel
 from jipu.cost.notes import notes
-from jipu.cost.stacks import stack_notes
 from jipu.cost.time import TimeModel, step_flops
 from jipu.machines import modelled_rates
 from jipu.options import Options
@@ -53,7 +52,7 @@ def describe(
         flows=flows,
         stashes=tuple(stash for loop in loops for stash in placement.stash_records(loop)),
         schedules=tuple(replace(each, unit=rates.unit) for each in schedules),
-        notes=(*notes(plan, loops, options, device_count), *stack_notes(plan, rates.unit)),
+        notes=(*notes(plan, loops, options, device_count), *plan.notes),
         target=options.target,
         memory=tuple(replace(model.record(i), unit=rates.unit) for i in range(ipus // each)),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),

@@ -19,7 +19,6 @@ from jax.interpreters import partial_eval
 from jipu import compat
 from jipu.frontend.recording import forward_pass
 from jipu.frontend.rules import has_custom_rule
-from jipu.frontend.stacked_state import split_state
 from jipu.ir.convert import identity_op, struct, to_jaxpr, with_type
 from jipu.ir.ops import (
     Atom,
@@ -37,7 +36,7 @@ from jipu.ir.ops import (
 
 
 def with_state_ahead(region: Region) -> Region:
-    """`region`, whose loops carry only the state that depends on the batch, each part by stage."""
+    """`region`, whose loops carry only the state that depends on the batch."""
     nodes: list[Node] = []
     for node in region.ops:
         if isinstance(node, Scan):
@@ -45,7 +44,7 @@ def with_state_ahead(region: Region) -> Region:
         elif isinstance(node, Loop) and node.carries:
             with node.context():
                 ahead, loop = _hoist(_split_counters(node))
-                nodes += [*ahead, *split_state(loop)]
+                nodes += [*ahead, loop]
         else:
             nodes.append(node)
     return replace(region, ops=tuple(nodes))

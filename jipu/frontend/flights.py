@@ -18,44 +18,36 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Literal, Var
 
-from jipu.frontend.caches import with_caches_carried
 from jipu.frontend.loop_primitive import combine, starting_total
 from jipu.frontend.windows import Windows, find_windows
 from jipu.ir.convert import emit, with_type
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Node, Op, Region, Result, Scan, Stage, walk
 from jipu.ir.windows import Cut, take_ops
-from jipu.options import Options
 
 # One for each IPU keeps them all busy. Up to two hide the time that the host takes between trips.
 _IN_FLIGHT_AN_IPU = 2
 _ENTRIES = Cut(0, None)
 
 
-def with_flights(region: Region, options: Options) -> Region:
-    """`region` with no `Scan` in a `Loop`, and with the caches of its other loops carried."""
+def with_flights(region: Region) -> Region:
+    """Returns `region` with no `Scan` in a `Loop`."""
     nodes: list[Node] = []
     outdated: set[Op] = set()
-    may_carry = options.replicas == 1 and options.auto_partition is None
     for node in region.ops:
         if isinstance(node, Scan):
-            nodes.append(replace(node, body=with_flights(node.body, options)))
+            nodes.append(replace(node, body=with_flights(node.body)))
         elif isinstance(node, Loop) and any(isinstance(inner, Scan) for inner in node.ops):
             windows = find_windows(node, region)
             with node.context():
-                nodes += _as_scan(node, windows, options.schedule != "sequential")
+                nodes += _as_scan(node, windows)
             outdated.update(op for window in windows.given.values() for op in window.joining)
-        elif isinstance(node, Loop) and node.objective is None and may_carry:
-            with node.context():
-                new, joining = with_caches_carried(node, find_windows(node, region))
-            nodes += new
-            outdated |= joining
         elif node not in outdated:
             nodes.append(node)
     return replace(region, ops=tuple(nodes))
 
 
-def _as_scan(loop: Loop, windows: Windows, overlaps: bool) -> list[Node]:
+def _as_scan(loop: Loop, windows: Windows) -> list[Node]:
     """The ops that make the totals' first values, and the scan."""
     if min(_stages(loop)).id > 0:
         loop = replace(loop, ops=_with_first_stage(loop.ops))
@@ -89,7 +81,7 @@ def _as_scan(loop: Loop, windows: Windows, overlaps: bool) -> list[Node]:
         collecting, nexts = collecting + ops, [*nexts, *values]
     body = Region((*operands, *first), (*taking, *loop.ops, *collecting), tuple(nexts))
     inputs = (*operands.values(), *first.values())
-    in_flight = _in_flight(count, stages) if overlaps else 1
+    in_flight = _in_flight(count, stages)
     return [*before, Scan(inputs, tuple(outputs), body, count, loop.origin, in_flight=in_flight)]
 
 

@@ -260,7 +260,7 @@ _TABLE: dict[str, Callable[[JaxprEqn], Rule]] = {
         lambda eqn: _leading(eqn, len(_shape(eqn)) - 2),
     ),
     **_each(
-        "cumsum cumprod cummax cummin cumlogsumexp split top_k",
+        "cumsum cumprod cummax cummin cumlogsumexp split top_k jipu_stack jipu_unstack",
         lambda eqn: _aligned(eqn, [eqn.params["axis"]]),
     ),
     **_each("concatenate sort iota", lambda eqn: _aligned(eqn, [eqn.params["dimension"]])),

@@ -1,9 +1,7 @@
-"""Moves a slice of a value up through the ops that made it, towards the step's arguments."""
+"""Takes slices of arrays, and moves equal slices up through the ops that made the array."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -16,10 +14,7 @@ from jipu.ir.axes import granularity
 from jipu.ir.convert import emit
 from jipu.ir.nested import resized, rule_of
 from jipu.ir.ops import Atom, Op, Operation, Region, free_variables, holds
-from jipu.ir.primitives import ELEMENTWISE
 from jipu.ir.signature import CUSTOM_RULES
-
-_SAME_SHAPE = ELEMENTWISE | {"name", "stop_gradient"}
 
 
 class Slice(NamedTuple):
@@ -117,143 +112,3 @@ def _passing(op: Op, result: Var, axis: int, count: int) -> tuple[int | None, di
         return None, {}
     axes = {i: own.index(factor) for i, own in enumerate(rule.operands) if factor in own}
     return (factor, axes) if all(isinstance(op.inputs[i], Var) for i in axes) else (None, {})
-
-
-class _Rule(NamedTuple):
-    """How to make a slice of an op's result."""
-
-    operands: tuple[Slice | Atom, ...]
-    # The op's parameters for those operands; a window of the one operand; or None if it is that.
-    how: dict[str, Any] | list[tuple[int, int]] | None
-
-
-class Slicer:
-    """Knows elementwise ops, transposes, reshapes, broadcasts, slices, updates and joins."""
-
-    def __init__(
-        self, makers: Mapping[Var, Op], may_pass: Callable[[Slice, Slice], bool] = lambda *_: True
-    ) -> None:
-        """`may_pass` is asked of a slice, and each that it would be made from."""
-        self._makers = makers
-        self._may_pass = may_pass
-
-    def upstream(self, part: Slice) -> Iterator[Slice]:
-        """`part`, and all the slices that it can be made from."""
-        yield part
-        rule = self._rule(part)
-        for operand in rule.operands if rule else ():
-            if isinstance(operand, Slice):
-                yield from self.upstream(operand)
-
-    def make(
-        self, part: Slice, source: Callable[[Slice], Atom], ops: list[Op], **fields: Any
-    ) -> Atom:
-        """Appends to `ops` what makes `part`. `source` gives a slice that no rule can make."""
-        if (rule := self._rule(part)) is None:
-            return source(part)
-        inputs = tuple(
-            self.make(each, source, ops, **fields) if isinstance(each, Slice) else each
-            for each in rule.operands
-        )
-        maker, output = self._makers[part.whole], part.fresh()
-        if rule.how is None:
-            return inputs[0]
-        if isinstance(rule.how, list):
-            static = tuple(rule.how), output.aval.shape
-            taking, (value,) = emit(_take, inputs, static, origin=maker.origin, **fields)
-            ops += taking
-            return value
-        eqn = maker.operation.eqn.replace(invars=list(inputs), outvars=[output], params=rule.how)
-        ops.append(
-            replace(maker, operation=Operation(eqn), inputs=inputs, outputs=(output,), **fields)
-        )
-        return output
-
-    def _rule(self, part: Slice) -> _Rule | None:
-        op = self._makers.get(part.whole)
-        rule = None if op is None or op.effects else _rule_for(op, part)
-        sources = [each for each in rule.operands if isinstance(each, Slice)] if rule else []
-        passes = all(isinstance(s.whole, Var) and self._may_pass(part, s) for s in sources)
-        return rule if passes else None
-
-
-def _take(window: tuple[tuple[int, int], ...], shape: tuple[int, ...], value: Any) -> Any:
-    return jax.lax.slice(value, *zip(*window, strict=True)).reshape(shape)
-
-
-def _rule_for(op: Op, part: Slice) -> _Rule | None:
-    name, params, shape = op.primitive.name, dict(op.params), part.whole.aval.shape
-    axis, sliced = part.axis, part.fresh().aval.shape
-
-    def along(operand: Atom, own_axis: int | None) -> Slice | Atom:
-        """An operand that is broadcast along the axis is needed whole."""
-        if own_axis is None or operand.aval.shape[own_axis] != shape[axis]:
-            return operand
-        return part._replace(whole=operand, axis=own_axis)
-
-    if name in _SAME_SHAPE and op.inputs and all(x.aval.ndim in (0, len(shape)) for x in op.inputs):
-        return _Rule(tuple(along(x, axis if x.aval.ndim else None) for x in op.inputs), params)
-    if name == "transpose":
-        return _Rule((along(op.inputs[0], params["permutation"][axis]),), params)
-    if name == "broadcast_in_dim":
-        own = {to: i for i, to in enumerate(params["broadcast_dimensions"])}.get(axis)
-        return _Rule((along(op.inputs[0], own),), params | {"shape": sliced})
-    if name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
-        before, sizes = math.prod(shape[:axis]), op.inputs[0].aval.shape
-        same = (
-            i for i, n in enumerate(sizes) if (math.prod(sizes[:i]), n) == (before, shape[axis])
-        )
-        if (own := next(same, None)) is not None and shape[axis] > 1:
-            resized = {"new_sizes": sliced} if name == "reshape" else {}
-            return _Rule((along(op.inputs[0], own),), params | resized)
-    if name == "concatenate" and params["dimension"] == axis:
-        return _one_operand(op, part)
-    if name == "stack" and params["axis"] == axis and sliced[axis] == 1:
-        entry = op.inputs[part.start]
-        return _Rule((entry,), [(0, size) for size in entry.aval.shape])
-    if (axes := _untouched_axes(op, axis)) is not None:
-        resized = {"slice_sizes": sliced} if name == "dynamic_slice" else {}
-        operands = itertools.starmap(along, itertools.zip_longest(op.inputs, axes))
-        return _Rule(tuple(operands), params | resized)
-    if (window := _window(op, part.whole)) is not None:
-        return _within(op, window, part)
-    return None
-
-
-def _untouched_axes(op: Op, axis: int) -> list[int | None] | None:
-    """If `op` moves data only along other axes of its result: each array operand's own `axis`."""
-    name, params, size = op.primitive.name, op.params, op.outputs[0].aval.shape[axis : axis + 1]
-    axes: list[int | None] = []
-    if name == "concatenate":
-        axes = [axis] * len(op.inputs)
-    elif name == "dynamic_slice" or (name == "pad" and not any(params["padding_config"][axis])):
-        axes = [axis]
-    elif name == "dynamic_update_slice":
-        axes = [axis, axis]
-    elif name == "scatter":
-        numbers = params["dimension_numbers"]
-        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-        if axis not in (*dropped, *numbers.scatter_dims_to_operand_dims):
-            axes = [axis, None, numbers.update_window_dims[axis - sum(i < axis for i in dropped)]]
-    pairs = zip(op.inputs, axes, strict=False)
-    is_whole = all(own is None or (x.aval.shape[own],) == size for x, own in pairs)
-    return axes if axes and is_whole else None
-
-
-def _one_operand(concatenation: Op, part: Slice) -> _Rule | None:
-    start = 0
-    for operand in concatenation.inputs:
-        stop = start + operand.aval.shape[part.axis]
-        if (start, stop) == (part.start, part.stop):
-            return _Rule((operand,), None)
-        start = stop
-    return None
-
-
-def _within(op: Op, window: list[tuple[int, int]], part: Slice) -> _Rule:
-    whole = op.inputs[0]
-    axis = part.axis + (op.primitive.name == "unstack" and part.axis >= op.params["axis"])
-    source = Slice(whole, axis, window[axis][0] + part.start, window[axis][0] + part.stop)
-    window[axis] = 0, part.stop - part.start
-    is_all = source.fresh().aval.shape == part.fresh().aval.shape
-    return _Rule((source,), None if is_all else window)

@@ -18,18 +18,9 @@ from jipu.options import Options
 from jipu.passes.differentiate.passes import differentiate
 from jipu.passes.differentiate.scans import prepare_scans
 from jipu.passes.differentiate.vjp import Differentiator
-from jipu.passes.partition.checks import (
-    check_ipus,
-    check_on_mesh,
-    check_options,
-    check_strict,
-    unify_stages,
-)
-from jipu.passes.partition.outer import partition_outer
-from jipu.passes.partition.prune import prune
+from jipu.passes.partition.checks import check_ipus, check_on_mesh
 from jipu.passes.partition.roles import argument_roles
-from jipu.passes.partition.rolled import split_all_stacks
-from jipu.passes.rewrite.patterns import rewrite
+from jipu.passes.pipeline import partition
 from jipu.plan.addends import with_sums_in
 from jipu.plan.copies import Copier
 from jipu.plan.drafts import Programs
@@ -67,7 +58,8 @@ def build_plan(
     Unless the options decide, an IPU gets working copies if it `has_room`.
     """
     with tracing_on(options.mesh):
-        region, homes = _partitioned(step, options, result_ipus or {})
+        partitioned = partition(step, options, result_ipus or {})
+    region, homes = partitioned.region, partitioned.homes
     region = with_sums_in(sum_dtype, region, homes) if sum_dtype else region
     stages = [
         *homes.values(),
@@ -109,23 +101,8 @@ def build_plan(
         results=results,
         ops=tuple(builder.ops),
         grid=grid,
+        notes=partitioned.notes,
     )
-
-
-def _partitioned(
-    step: Step, options: Options, result_ipus: Mapping[int, tuple[int, ...]]
-) -> tuple[Region, dict[Var, Stage]]:
-    if options.strict_stages:
-        check_strict(step.region)
-    region = split_all_stacks(prune(replace(step.region, ops=unify_stages(step.region.ops))))
-    wanted = [
-        (region.outputs[position], Stage(ipus[0], ipus[0], group=ipus if len(ipus) > 1 else ()))
-        for position, ipus in result_ipus.items()
-        if isinstance(region.outputs[position], Var)
-    ]
-    region, homes = partition_outer(region, wanted)
-    check_options(region, options)
-    return rewrite(region, options.patterns), homes
 
 
 def _given_specs(step: Step, successors: Mapping[int, int]) -> dict[Var, Spec]:
@@ -263,4 +240,6 @@ class _Builder:
         finals = map(writer.declare, scan.outputs, map(places.__getitem__, carried))
         carries = map(Carry, map(operands.__getitem__, carried), befores, afters, finals)
         loop = Iterate(scan.length, {("F", 0): tuple(trip)}, tuple(carries))
-        writer.instructions.append(replace(loop, is_while=scan.is_while, in_flight=scan.in_flight))
+        most = 1 if self._options.schedule == "sequential" else scan.in_flight
+        in_flight = min(scan.in_flight, most)
+        writer.instructions.append(replace(loop, is_while=scan.is_while, in_flight=in_flight))

@@ -11,6 +11,7 @@ from jipu.frontend.step import Step
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import Loop, Op, variables
 from jipu.ir.primitives import ELEMENTWISE
+from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import inner_axes
 from jipu.options import Options
 from jipu.plan.feeding import dealt_arguments
@@ -56,6 +57,9 @@ def argument_labels(
             labels.setdefault(result, label)
     for var in (step.arguments[position] for position in step.hosted):
         labels[var] = replace(labels[var], memory="host")
+    for op in (op for op in step.region.ops if isinstance(op, Op) and is_stacking(op)):
+        (stack,), shards = sorted((op.inputs, op.outputs), key=len)
+        labels |= dict.fromkeys(variables(shards), labels[stack]) if stack in labels else {}
     return labels
 
 

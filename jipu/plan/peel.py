@@ -26,7 +26,7 @@ from jipu.ir.ops import (
     substitute,
     variables,
 )
-from jipu.ir.slicing import Slice, Slicer, slice_ops, slices_taken
+from jipu.ir.slicing import Slice, one_part, slice_ops, slices_taken
 
 
 def peel(
@@ -71,8 +71,9 @@ def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> li
     if scan.primitive is not primitives.scan_p or scan.effects or scan.params["length"] < 2:
         return []
     constants, carried = compat.scan_layout(scan.params)
-    slicer, xs = Slicer(makers), scan.inputs[constants + carried :]
-    if not any(p.whole in hosted for x in xs for p in slicer.upstream(Slice(x, 0, 0, 1))):
+    length, xs = scan.params["length"], scan.inputs[constants + carried :]
+    layer, stacks = one_part([(x, 0) for x in xs], length, makers)
+    if not any(stack in hosted for stack, _ in stacks):
         return []
     fields: dict[str, Any] = {
         "stage": scan.stage,
@@ -86,7 +87,9 @@ def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> li
         ops.extend(made)
         return value
 
-    def source(part: Slice) -> Atom:
+    def source(stack: Var, axis: int, trip: int) -> Atom:
+        size = stack.aval.shape[axis] // length
+        part = Slice(stack, axis, trip * size, (trip + 1) * size)
         cutting, value = slice_ops(part, origin=scan.origin, **fields)
         ops.extend(cutting)
         return value
@@ -96,12 +99,13 @@ def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> li
     check_unrollable(len(trips), len(body.ops), "its layers are offloaded", fix, scan.origin)
     carry, ys = scan.inputs[constants:][:carried], {}
     for trip in reversed(trips) if scan.params["reverse"] else trips:
-        parts = (slicer.make(Slice(x, 0, trip, trip + 1), source, ops, **fields) for x in xs)
+        sliced = [source(*each, trip) for each in stacks]
+        parts = _inlined(layer, [*sliced, *layer.inputs[len(stacks) :]], ops, fields)
         args = *scan.inputs[:constants], *carry, *(add(_entry, [part]) for part in parts)
         results = _inlined(body, args, ops, fields)
         carry, ys[trip] = results[:carried], results[carried:]
-    stacks = [add(_stacked, entries) for entries in zip(*map(ys.get, trips), strict=True)]  # type: ignore[call-overload]
-    pairs = zip((*carry, *stacks), scan.outputs, strict=True)
+    joined = [add(_stacked, entries) for entries in zip(*map(ys.get, trips), strict=True)]  # type: ignore[call-overload]
+    pairs = zip((*carry, *joined), scan.outputs, strict=True)
     return [*ops, *(identity_op(value, var, origin=scan.origin, **fields) for value, var in pairs)]
 
 

@@ -230,6 +230,7 @@ class Plan:
     results: tuple[int, ...]
     ops: tuple[Op, ...] = field(default=(), repr=False)  # for the report; a loaded plan has none
     grid: Grid | None = None  # if it is planned for a mesh
+    notes: tuple[str, ...] = ()  # what the passes tell the report
 
     @property
     def inner_axes(self) -> dict[str, int]:

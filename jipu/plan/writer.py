@@ -55,7 +55,6 @@ class Writer:
         self._specs = specs
         self._values = constants
         self._fixed_specs: dict[Var, Spec] = {}
-        self._shards: set[Var] = set()
         self._split_shapes = {
             var.aval.shape for var, x in labels.items() if x.over_replicas and x.role == "state"
         }
@@ -86,9 +85,8 @@ class Writer:
         return not others and not padded(spec, atoms[0].aval.ndim)[axes[0]]
 
     def has_split_state(self, weight: Atom) -> bool:
-        """Whether the replicas share out the update of `weight`. They do not that of a stack."""
-        is_shard = isinstance(weight, Var) and weight in self._shards
-        return not is_shard and weight.aval.shape in self._split_shapes
+        """Whether the replicas share out the update of `weight`."""
+        return weight.aval.shape in self._split_shapes
 
     def resting_place(self, atom: Atom, ipus: Ipus) -> Placement:
         return replace(self.working_place(atom, ipus), memory=self.label(atom).memory)
@@ -96,7 +94,7 @@ class Writer:
     def working_place(self, atom: Atom, ipus: Ipus, per_replica: bool = False) -> Placement:
         ipus = ipus if isinstance(ipus, tuple) else (ipus,)
         inner = self._specs.get(atom, ()) if isinstance(atom, Var) else ()
-        spec = self._resting.spec(atom.aval.shape, ipus, self.label(atom).over_replicas, inner)
+        spec = self._resting.spec(atom, ipus, self.label(atom).over_replicas, inner)
         spec = self._fixed_specs.get(atom, spec) if isinstance(atom, Var) else spec
         return Placement(ipus, spec, (REPLICA_AXIS,) * per_replica)
 
@@ -252,10 +250,7 @@ class Writer:
         for op, slot in zip(dealt, self._reshard(stacks, layered), strict=True):
             spec = self._shard_spec(op.outputs[0])
             label, memory = self.label(op.inputs[0]), self.buffers[slot].placement.memory
-            self.labels.update(
-                dict.fromkeys(op.outputs, Label(label.role, label.name, False, memory))
-            )
-            self._shards.update(op.outputs)
+            self.labels.update(dict.fromkeys(op.outputs, replace(label, memory=memory)))
             shards = map(
                 self.declare, op.outputs, (Placement((i,), spec, (), memory) for i in ipus)
             )
@@ -279,8 +274,8 @@ class Writer:
         self.slots.update(zip(outputs, self._reshard(stacks, specs), strict=True))
 
     def _shard_spec(self, shard: Atom) -> Spec:
-        """How one IPU's part of a stack is split within its stage."""
-        return within_stage(self.working_place(shard, 0).spec)
+        """How one IPU's part of a stack is split within its stage and over the replicas."""
+        return self.working_place(shard, 0).spec
 
     def _send(self, var: Var, slot: int, ipus: tuple[int, ...]) -> int:
         """To or from several IPUs, a value goes from one IPU to another, split only within it."""

@@ -14,11 +14,12 @@ from jipu.frontend.layers import cut_scan, scans_operands
 from jipu.frontend.marks import Mark
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import Loop, Op, Stage, dependents, variables
-from jipu.passes.partition.stacks import with_pieces
+from jipu.passes.split.rewrite import loop_in_pieces
 from jipu.report.choices import ScanRecord
 
 # A longer scan is cut only between runs of trips, so that planning stays quick.
 _MOST_PARTS = 128
+_ASSUMED = "assumed for an estimate"
 
 # For each scan, those that stand for its layers, in the order that they run.
 Layers = Mapping[Op, Sequence[Op]]
@@ -38,8 +39,18 @@ def layer_by_layer(loop: Loop) -> tuple[Loop, Layers]:
     layers = {
         scan: [op for op in ops if op.primitive is primitives.scan_p] for scan, ops in parts.items()
     }
-    loop = replace(loop, ops=tuple(new for op in loop.ops for new in parts.get(op, [op])))
-    return with_pieces(loop, [layer for own in layers.values() for layer in own]), layers
+    # With a stage for each layer, the stacks are split into their layers.
+    every = enumerate(layer for own in layers.values() for layer in own)
+    assumed = {layer: replace(layer, stage=Stage(n, n, _ASSUMED)) for n, layer in every}
+    ops = [assumed.get(new, new) for op in loop.ops for new in parts.get(op, [op])]
+    loop = loop_in_pieces(replace(loop, ops=tuple(ops)))
+    ops = [
+        replace(op, stage=None) if op.stage and op.stage.name == _ASSUMED else op for op in loop.ops
+    ]
+    by_origin = {op.origin: op for op in ops if op.primitive is primitives.scan_p}
+    return replace(loop, ops=tuple(ops)), {
+        scan: [by_origin[layer.origin] for layer in own] for scan, own in layers.items()
+    }
 
 
 def in_stages(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> list[Op]:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-from jax.extend import core
-from jax.extend.core import Var, primitives
+from jax.extend.core import Var
 
-from jipu.ir.convert import from_jaxpr, identity_op, struct, with_type
 from jipu.ir.ops import (
     FIRST_STAGE,
     Atom,
@@ -21,18 +18,13 @@ from jipu.ir.ops import (
     Region,
     Scan,
     Stage,
-    copy_op,
     free_variables,
-    holds,
-    substitute,
     variables,
 )
 from jipu.ir.primitives import UPDATES
+from jipu.passes.partition.branches import can_inline, inlined_branches
 from jipu.passes.partition.floating import copy_to_places, follow_consumers
 from jipu.passes.partition.loop import partition_loop
-
-# Run when it was not chosen, a `while` may never end, and a callback or a kernel may raise.
-_UNSAFE = ("while", "pure_callback", "ffi_call", "pallas_call")
 
 
 class _Pull(enum.IntEnum):
@@ -145,7 +137,7 @@ def _follow_operands(
         node = pending.pop()
         if isinstance(node, Op):
             if _is_tree_wide_cond(node, anchors):
-                pending += reversed(_both_branches(node))
+                pending += reversed(inlined_branches(node))
                 continue
             if (anchor := _choose(node, anchors)) is not None:
                 fixed[node] = anchor.stage
@@ -209,36 +201,6 @@ def _few(op: Op, stages: list[Stage]) -> list[Stage]:
 
 
 def _is_tree_wide_cond(op: Op, anchors: Mapping[Var, _Anchor]) -> bool:
-    """Whether `op` is a `cond` over arrays of several IPUs whose branches may both be run."""
-    if op.primitive is not primitives.cond_p or op.stage is not None or op.effects:
-        return False
+    """Returns whether `op` is a `cond` over the arrays of several IPUs."""
     ipus = {anchors[var].stage.ipus for var in variables(op.inputs[1:]) if var in anchors}
-    return len(ipus) > 1 and bool(_possible_branches(op)) and not holds(op, *_UNSAFE)
-
-
-def _possible_branches(cond: Op) -> Sequence[core.Jaxpr]:
-    """Those of `lax.platform_dependent` that are for other platforms may not even compile."""
-    branches, platforms = cond.params["branches"], cond.params.get("branches_platforms")
-    if platforms is None:
-        return branches
-    here = jax.export.default_export_platform()
-    pairs = zip(branches, platforms, strict=True)
-    return [branch for branch, names in pairs if names is None or here in names][:1]
-
-
-def _both_branches(cond: Op) -> list[Op]:
-    """Ops that run every branch and select each result, so that only the index has to travel."""
-
-    def select(index: Any, *operands: Any) -> list[Any]:
-        outcomes = [core.jaxpr_as_fun(branch)(*operands) for branch in _possible_branches(cond)]
-        return [
-            with_type(jax.lax.select_n(index, *cases) if len(cases) > 1 else cases[0], var.aval)
-            for var, cases in zip(cond.outputs, zip(*outcomes, strict=True), strict=True)
-        ]
-
-    with cond.operation.eqn.ctx.manager:
-        region = from_jaxpr(jax.make_jaxpr(select)(*(struct(atom.aval) for atom in cond.inputs)))
-    names = dict(zip(region.inputs, cond.inputs, strict=True))
-    ops = [copy_op(op, names, origin=cond.origin) for op in region.ops]
-    results = zip(substitute(region.outputs, names), cond.outputs, strict=True)
-    return [*ops, *(identity_op(value, var, origin=cond.origin) for value, var in results)]
+    return len(ipus) > 1 and can_inline(op)

@@ -27,19 +27,11 @@ from jipu.ir.ops import (
 def prune(region: Region) -> Region:
     live = set(variables(region.outputs))
     kept: list[Node] = []
-    reshaped = {
-        op.outputs[0]: op.inputs[0]
-        for op in region.ops
-        if isinstance(op, Op)
-        and op.primitive is reshape_p
-        and op.params["dimensions"] is None
-        and isinstance(op.inputs[0], Var)
-    }
     for node in reversed(region.ops):
         if live.isdisjoint(node.outputs) and not node.effects:
             continue
         if isinstance(node, Loop):
-            node, zeros = _prune_loop(_cut_in_place(node, reshaped), live)
+            node, zeros = _prune_loop(node, live)
             kept += reversed(zeros)
         elif isinstance(node, Scan):
             node = _prune_scan(_without_idle_carries(node, live))
@@ -48,12 +40,21 @@ def prune(region: Region) -> Region:
     return replace(region, ops=tuple(reversed(kept)))
 
 
-def _cut_in_place(loop: Loop, reshaped: dict[Var, Atom]) -> Loop:
-    """Hands the loop the batch itself, since reshaping it in a task would copy it."""
-    pairs = zip(loop.inputs, loop.binders, strict=True)
-    return replace(
-        loop, inputs=tuple(reshaped.get(x, x) if b in loop.sliced else x for x, b in pairs)
-    )
+def with_batches_in_place(region: Region) -> Region:
+    """Hands each micro-batch loop the batch itself, since reshaping it in a task would copy it."""
+    reshaped: dict[Var, Atom] = {}
+    nodes: list[Node] = []
+    for node in region.ops:
+        if isinstance(node, Scan):
+            node = replace(node, body=with_batches_in_place(node.body))
+        elif isinstance(node, Loop):
+            pairs = zip(node.inputs, node.binders, strict=True)
+            inputs = (reshaped.get(x, x) if b in node.sliced else x for x, b in pairs)
+            node = replace(node, inputs=tuple(inputs))
+        elif node.primitive is reshape_p and node.params["dimensions"] is None:
+            reshaped.update(zip(node.outputs, variables(node.inputs), strict=False))
+        nodes.append(node)
+    return prune(replace(region, ops=tuple(nodes)))
 
 
 def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:

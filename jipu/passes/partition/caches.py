@@ -14,17 +14,14 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
-from jipu.frontend.windows import Windows
+from jipu.frontend.windows import Windows, find_windows
 from jipu.ir.convert import emit
-from jipu.ir.forwarding import in_pieces, latest_stages, written_cuts
-from jipu.ir.ops import Atom, Loop, Node, Op, Result, Stage, dependents
-from jipu.ir.slicing import Slice
-from jipu.ir.stacks import collect, deal
+from jipu.ir.ops import Atom, Loop, Node, Op, Region, Result, Scan, Stage, dependents, variables
 from jipu.ir.windows import Cut, take_ops, written_through
 
 
 class _Part(NamedTuple):
-    """What one stage holds of a cache."""
+    """Names the cache that one stage updates."""
 
     stage: Stage
     old: Var  # a micro-batch's window, in the loop
@@ -33,50 +30,49 @@ class _Part(NamedTuple):
     last: Var
 
 
-def with_caches_carried(loop: Loop, windows: Windows) -> tuple[list[Node], set[Op]]:
-    """`loop` among new outer ops, and the outer ops that those outdate."""
-    index, outdated = Var(ShapedArray((), jnp.int32)), set[Op]()
-    before: list[Op] = []
-    after: list[Op] = []
-    for result, binder in () if any(op.transposed for op in loop.ops) else windows.replaced.items():
-        given, joined = windows.taken[binder], windows.given[result]
-        ops, parts, around = _parts(
-            loop, result.value, binder, given.whole, joined.whole, given.axis
-        )
-        if parts and all(_stays_in_its_stage(part, ops) for part in parts):
-            loop = _without(replace(loop, ops=tuple(ops)), binder, result)
-            for part in parts:
-                loop = _carrying(loop, part, given.cut(loop.micro_batches), index)
-            before, after = before + around[0], after + around[1]
-            outdated.update(joined.joining)
-    if not outdated:
-        return [loop], outdated
+def with_caches_carried(region: Region) -> Region:
+    """Returns `region` with the caches of its undifferentiated micro-batch loops carried."""
+    nodes: list[Node] = []
+    outdated: set[Op] = set()
+    for node in region.ops:
+        if isinstance(node, Scan):
+            nodes.append(replace(node, body=with_caches_carried(node.body)))
+        elif isinstance(node, Loop) and node.objective is None:
+            with node.context():
+                nodes += _with_caches(node, find_windows(node, region), outdated)
+        elif node not in outdated:
+            nodes.append(node)
+    return replace(region, ops=tuple(nodes))
+
+
+def _with_caches(loop: Loop, windows: Windows, outdated: set[Op]) -> list[Node]:
+    """Returns `loop` and what must precede it. The outer ops that it replaces become `outdated`."""
+    if any(op.transposed for op in loop.ops):
+        return [loop]
+    index, stages, given = Var(ShapedArray((), jnp.int32)), _latest_stages(loop.ops), loop
+    for result, binder in windows.replaced.items():
+        taken, joined = windows.taken[binder], windows.given[result]
+        if (stage := stages.get(result.value)) is not None:
+            part = _Part(stage, binder, result.value, taken.whole, joined.whole)
+            if _stays_in_its_stage(part, loop.ops):
+                cut = taken.cut(loop.micro_batches)
+                loop = _carrying(_without(loop, binder, result), part, cut, index)
+                outdated.update(joined.joining)
+    if loop is given:
+        return [loop]
     counting, numbers = emit(_numbers, (), (loop.micro_batches,), origin=loop.origin)
     inputs, binders = (*loop.inputs, *numbers), (*loop.binders, index)
-    loop = replace(loop, inputs=inputs, binders=binders, sliced=loop.sliced | {index})
-    return [*before, *counting, loop, *after], outdated
+    return [*counting, replace(loop, inputs=inputs, binders=binders, sliced=loop.sliced | {index})]
 
 
-def _parts(
-    loop: Loop, new: Atom, old: Var, first: Var, last: Var, axis: int
-) -> tuple[Sequence[Op], list[_Part], tuple[list[Op], list[Op]]]:
-    """The loop's ops for those parts, and the outer ops that go before and after it."""
-    if (cuts := written_cuts(new, loop.ops)) is None or cuts.axis == axis:
-        stage = latest_stages(loop.ops).get(new)
-        return loop.ops, [_Part(stage, old, new, first, last)] if stage else [], ([], [])
-    others = [atom for atom in loop.roots if atom is not new]
-    split = in_pieces(loop.ops, old, new, others, cuts, origin=loop.origin, phase="forward")
-    if split is None or len(others) + 1 < len(loop.roots):
-        return loop.ops, [], ([], [])
-    ops, olds, news = split
-    firsts, lasts = (
-        {start: Slice(first, cuts.axis, start, stop).fresh() for start, stop, _ in cuts.pieces}
-        for _ in range(2)
-    )
-    stages = (stage for *_, stage in cuts.pieces)
-    parts = list(map(_Part, stages, olds, news, firsts.values(), lasts.values()))
-    around = deal(first, cuts, firsts, loop.origin), collect(lasts, cuts, last, loop.origin)
-    return ops, parts, around
+def _latest_stages(ops: Sequence[Op]) -> dict[Var, Stage]:
+    """Returns for each value its op's mark, or else the latest stage among its sources."""
+    stages: dict[Var, Stage] = {}
+    for op in ops:
+        sources = (stages[var] for var in variables(op.inputs) if var in stages)
+        if stage := op.stage or max(sources, default=None):
+            stages.update(dict.fromkeys(op.outputs, stage))
+    return stages
 
 
 def _stays_in_its_stage(part: _Part, ops: Sequence[Op]) -> bool:

@@ -1,0 +1,51 @@
+"""Opens the control flow in outer code that reads cut arrays, so that it can be split too."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.frontend.layers import cut_scan
+from jipu.ir.ops import Node, Op, Region, Scan, variables
+from jipu.passes.partition.branches import can_inline, inlined_branches
+from jipu.passes.split.propagate import Propagation
+
+
+def propagated(
+    region: Region, constants: Mapping[Var, Any], successors: Sequence[tuple[Var, Var]]
+) -> tuple[Region, Propagation]:
+    """Returns `region` with such control flow opened, and the decisions for that."""
+    while True:
+        decided = Propagation(region, constants, successors)
+        if (opened := _opened(region, decided)) is region:
+            return region, decided
+        region = opened
+
+
+def _opened(region: Region, decided: Propagation) -> Region:
+    """Returns `region` itself if there is nothing to open."""
+    nodes: list[Node] = []
+    for node in region.ops:
+        if isinstance(node, Scan) and (body := _opened(node.body, decided)) is not node.body:
+            node = replace(node, body=body)
+        is_free = isinstance(node, Op) and node.stage is None and not node.effects
+        nodes += (_open(node, decided) if is_free else None) or [node]
+    return region if tuple(nodes) == region.ops else replace(region, ops=tuple(nodes))
+
+
+def _open(op: Op, decided: Propagation) -> list[Op] | None:
+    cut = [var for var in variables(op.inputs) if var in decided.cuts]
+    if cut and can_inline(op):
+        return inlined_branches(op)
+    if op.primitive is primitives.scan_p and op not in decided.plans:
+        # A scan over the layers of a stack visits their IPUs in turn.
+        stacks = variables(op.inputs[sum(compat.scan_layout(op.params)) :])
+        for cuts in (decided.cuts[var] for var in stacks if var in decided.cuts):
+            if cuts.axis == 0:
+                parts = [(stop - start, stage) for start, stop, stage in cuts.by_ipu().pieces]
+                return cut_scan(op, parts[:: -1 if op.params["reverse"] else 1])
+    return None
