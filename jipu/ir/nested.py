@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
@@ -93,10 +94,11 @@ def _bodies(eqn: JaxprEqn, differentiated: bool) -> list[_Body]:
         return [test, body(params["body_jaxpr"], operands[tests:], results, *carry)]
     if eqn.primitive in CUSTOM_RULES and not differentiated:
         return [body(params["call_jaxpr"], operands, results)]
-    if eqn.primitive in CUSTOM_RULES and (passes := _both_passes(eqn)) is not None:
+    if eqn.primitive in CUSTOM_RULES and (derivative := _derivative(eqn)) is not None:
         moving = [operands[i] for i in _moving(eqn)]
-        seeded = [results[i] for i in _floats(eqn.outvars)]
-        return [*_bodies(eqn, False), body(passes, [*operands, *seeded], [*results, *moving])]
+        floats = [results[i] for i in _floats(eqn.outvars)]
+        given, made = (moving, floats) if _is_jvp(eqn) else (floats, moving)
+        return [*_bodies(eqn, False), body(derivative, [*operands, *given], [*results, *made])]
     return []
 
 
@@ -196,45 +198,61 @@ def _moving(eqn: JaxprEqn) -> list[int]:
     return [i for i in _floats(eqn.invars) if i >= eqn.params["num_consts"]]
 
 
-def _both_passes(eqn: JaxprEqn) -> Jaxpr | None:
-    """Traces a custom derivative: from operands and cotangents, to results and gradients."""
+def _is_jvp(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is core.primitives.custom_jvp_call_p
+
+
+def _derivative(eqn: JaxprEqn) -> Jaxpr | None:
+    """Traces a custom derivative, from the operands and tangents to the results and theirs. A
+    `custom_vjp` takes the results' cotangents instead, and gives the operands'."""
     inputs, outputs = ([Var(x.aval) for x in atoms] for atoms in (eqn.invars, eqn.outvars))
     alone = compat.make_jaxpr(inputs, [eqn.replace(invars=inputs, outvars=outputs)], outputs)
-    moving, seeded = _moving(eqn), _floats(outputs)
+    moving, floats = _moving(eqn), _floats(outputs)
 
-    def both(args: list[Any], cotangents: list[Any]) -> Any:
-        def call(chosen: dict[int, Any]) -> Any:
-            results = core.jaxpr_as_fun(alone)(*(chosen.get(i, x) for i, x in enumerate(args)))
-            return [results[i] for i in seeded], results
+    def both(args: list[Any], given: list[Any]) -> Any:
+        def call(*chosen: Any) -> Any:
+            own = dict(zip(moving, chosen, strict=True))
+            results = core.jaxpr_as_fun(alone)(*(own.get(i, x) for i, x in enumerate(args)))
+            return [results[i] for i in floats], results
 
-        _, pull_back, results = jax.vjp(call, {i: args[i] for i in moving}, has_aux=True)
-        return results, pull_back(cotangents)
+        if _is_jvp(eqn):
+            _, tangents, results = jax.jvp(call, [args[i] for i in moving], given, has_aux=True)
+            return results, tangents
+        _, pull_back, results = jax.vjp(call, *(args[i] for i in moving), has_aux=True)
+        return results, pull_back(given)
 
-    types = [struct(var.aval) for var in inputs], [struct(outputs[i].aval) for i in seeded]
+    given = [inputs[i] for i in moving] if _is_jvp(eqn) else [outputs[i] for i in floats]
     try:
         with eqn.ctx.manager:
-            traced = jax.make_jaxpr(both)(*types)
+            traced = jax.make_jaxpr(both)(*([struct(x.aval) for x in xs] for xs in (inputs, given)))
     except Exception:  # A rule that cannot be traced leaves the op whole, where it may be unused.
         return None
     is_closed = not any(isinstance(value, jax.core.Tracer) for value in traced.consts)
     return traced if is_closed and not traced.effects else None
 
 
-def _with_rule(like: JaxprEqn, plain: Jaxpr, passes: Jaxpr) -> Callable[..., Any]:
-    """Returns `plain` as a function whose derivative is `passes`, as `_both_passes` lays it out."""
-    moving, seeded, count = _moving(like), _floats(like.outvars), len(like.outvars)
-    both: Callable[..., Any] = core.jaxpr_as_fun(passes)
+def _with_rule(like: JaxprEqn, plain: Jaxpr, derivative: Jaxpr) -> Callable[..., Any]:
+    """Returns `plain` as a function with this derivative, which `_derivative` has laid out."""
+    moving, floats, count = _moving(like), _floats(like.outvars), len(like.outvars)
+    both: Callable[..., Any] = core.jaxpr_as_fun(derivative)
+
+    def push_forward(args: Any, tangents: Any) -> Any:
+        made = both(*args, *(tangents[i] for i in moving))
+        own = dict(zip(floats, made[count:], strict=True))
+        zeros = (np.zeros(var.aval.shape, jax.dtypes.float0) for var in like.outvars)
+        return made[:count], [own.get(i, zero) for i, zero in enumerate(zeros)]
 
     def forward(*args: Any) -> Any:
-        zeros = (jnp.zeros_like(struct(like.outvars[i].aval)) for i in seeded)
+        zeros = (jnp.zeros_like(struct(like.outvars[i].aval)) for i in floats)
         return both(*args, *zeros)[:count], args
 
     def backward(args: Any, cotangents: Any) -> Any:
-        gradients = both(*args, *(cotangents[i] for i in seeded))[count:]
+        gradients = both(*args, *(cotangents[i] for i in floats))[count:]
         return tuple(map(dict(zip(moving, gradients, strict=True)).get, range(len(args))))
 
-    function = jax.custom_vjp(lambda *args: core.jaxpr_as_fun(plain)(*args))
-    function.defvjp(forward, backward)
+    kind = jax.custom_jvp if _is_jvp(like) else jax.custom_vjp
+    function: Any = kind(lambda *args: core.jaxpr_as_fun(plain)(*args))
+    function.defjvp(push_forward) if _is_jvp(like) else function.defvjp(forward, backward)
     return function
 
 

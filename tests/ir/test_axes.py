@@ -97,7 +97,7 @@ CASES = {
     "cond": (lambda x: lax.cond(True, jnp.sort, lambda x: x.cumsum(1), x), "0"),
     "while": (lambda x: lax.while_loop(lambda x: x[0].sum() > 9, jnp.sin, x), ""),
     "scan, outer product": (lambda x: lax.map(lambda r: (r[:, None] * r).sum(0), x), "02"),
-    "custom_jvp_call": (jax.nn.relu, "012"),
+    "custom_jvp_call": (jax.nn.softplus, "012"),
     "custom_vjp_call": (clipped_rows, "01"),
 }
 
