@@ -1,4 +1,4 @@
-"""The time model against measured steps: those of an H200, and this machine's.
+"""The time model against measured steps: published runs on A100s, an H200's, and this machine's.
 
 The H200's figures were measured under `jax.jit`, and the cost of a kernel's launch was fitted to
 them. This machine's steps run here, just after the probes of `jipu.targets.local()`.
@@ -7,12 +7,14 @@ them. This machine's steps run here, just after the probes of `jipu.targets.loca
 import argparse
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 import jipu
+from benchmarks import megatron
 from benchmarks.gpu import SIZES
 from benchmarks.transformer import NARROW, OPTIMIZER, UNEVEN, WIDE, Transformer
 from benchmarks.workers import machine
@@ -41,6 +43,19 @@ def show_h200() -> None:
         print(
             f"{size}: modelled {1e3 * report.seconds:.1f} ms, {report.seconds / seconds - 1:+.0%}; "
             f"{total / 1e9:.2f} GB, {total / peak - 1:+.0%}; {report.utilization:.0%} of the peak"
+        )
+
+
+def show_published(path: Path) -> None:
+    for run in megatron.runs(path).values():
+        report = run.report()
+        peak = max(memory.total for memory in report.memory) / 2**30
+        against = f", {peak / run.peak_gb - 1:+.0%} of {run.peak_gb}" if run.peak_gb else ""
+        print(
+            f"{run.name:30} {report.ipus:5} GPUs: published {run.seconds:5.2f} s, modelled "
+            f"{report.seconds:5.2f} s, {report.seconds / run.seconds - 1:+4.0%}; "
+            f"{'fits' if report.fits else 'does not fit'} at {peak:.1f} GiB{against}",
+            flush=True,
         )
 
 
@@ -85,16 +100,19 @@ def show_local(rounds: int) -> None:
         )
 
 
-PARTS = ("h200", "local")
+PARTS = ("published", "h200", "local")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--runs", type=Path, default=megatron.PUBLISHED, help="a JSON file")
     args = parser.parse_args(argv)
     jipu.configure(devices=2)
     print(machine())
+    if "published" in args.parts:
+        show_published(args.runs)
     if "h200" in args.parts:
         show_h200()
     if "local" in args.parts:
