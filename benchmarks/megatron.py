@@ -5,6 +5,7 @@ of the traffic. What Megatron fuses into a kernel that keeps only its input is a
 """
 
 import functools
+import itertools
 import json
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -52,7 +53,7 @@ class Run:
         options = jipu.Options(
             mesh=auto_mesh({"stage": self.pipeline, "replica": self.data, "model": self.tensor}),
             target=replace(getattr(jipu.targets, self.gpu), memory_fraction=1),
-            schedule=self.schedule,
+            schedule=self._interleaved() if self.interleave > 1 else self.schedule,
             recompute="none",
             working_copies=True,
         )
@@ -62,6 +63,20 @@ class Run:
         return jipu.jit(self._step, options, donate_argnums=(0, 1)).report(
             params, state, tokens, key
         )
+
+    def _interleaved(self) -> list[list[tuple[str, int, int]]]:
+        """Returns Megatron's interleaved 1F1B, whose warm-up is longer than jipu's."""
+        depth, rows = self.pipeline, []
+        count = self.global_batch // (self.micro_batch * self.data)
+        groups = [range(first, min(count, first + depth)) for first in range(0, count, depth)]
+        for rank in range(depth):
+            stages = range(rank, depth * self.interleave, depth)
+            forward = [("F", s, m) for group in groups for s in stages for m in group]
+            backward = [("B", s, m) for group in groups for s in stages[::-1] for m in group]
+            ahead = min(len(forward), 2 * (depth - rank - 1) + (self.interleave - 1) * depth)
+            steady = itertools.chain(*zip(forward[ahead:], backward, strict=False))
+            rows.append([*forward[:ahead], *steady, *backward[len(forward) - ahead :]])
+        return rows
 
     def _weights(self, mesh: Any) -> dict[str, Any]:
         def array(*shape: int, split: int | None = None) -> jax.ShapeDtypeStruct:

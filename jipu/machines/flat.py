@@ -63,7 +63,18 @@ def flat_form(region: Region) -> Flat:
         results = builder.add(op.operation.eqn, builder.read(op.inputs, names), site)
         names.update(zip(op.outputs, results, strict=True))
     outputs = builder.read(region.outputs, names)
-    return Flat(builder.avals, len(region.inputs), builder.nodes, outputs)
+    nodes = _live(builder.nodes, outputs) if outputs else builder.nodes
+    return Flat(builder.avals, len(region.inputs), nodes, outputs)
+
+
+def _live(nodes: Sequence[FlatOp], outputs: Sequence[int]) -> list[FlatOp]:
+    """Drops the nodes that XLA would: a call often makes results that nothing reads."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.eqn.effects or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
 
 
 def origin_of(site: int | Origin | None, region: Region | None) -> Origin | None:
@@ -110,4 +121,4 @@ def _flatten_body(closed: Any) -> Flat:
     inputs = closed.jaxpr.invars
     builder = _Builder(inputs)
     outputs = builder.inline(closed, range(len(inputs)), None)
-    return Flat(builder.avals, len(inputs), builder.nodes, outputs)
+    return Flat(builder.avals, len(inputs), _live(builder.nodes, outputs), outputs)

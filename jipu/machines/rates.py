@@ -79,7 +79,8 @@ class Rates:
             return self.seconds(work(ops).shared_by(self.wiring.shards))
         ops = tuple(ops)
         read = {var for op in ops for var in variables(op.inputs)}
-        made = (var for op in ops for var in op.outputs if var in kept or var not in read)
+        ends = {var for op in ops if read.isdisjoint(op.outputs) for var in op.outputs}
+        made = (var for op in ops for var in op.outputs if var in kept or var in ends)
         flat = flat_form(Region(tuple(free_variables(ops)), ops, tuple(made)))
         return program_time(flat, Interface(), 1, self).seconds / self.wiring.shards
 

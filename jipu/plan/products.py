@@ -80,10 +80,8 @@ def _is_local_product(op: Op, specs: Mapping[Var, Spec]) -> bool:
     if not isinstance(op.params["precision"], tuple | None):  # an algorithm names its own types
         return False
     summed = zip(op.inputs, op.params["dimension_numbers"][0], strict=True)
-    split = (
-        padded(specs.get(x, ()), x.aval.ndim)[i]
+    # If only one operand is split along the sum, XLA gathers it.
+    return not all(
+        isinstance(x, Var) and any(padded(specs.get(x, ()), x.aval.ndim)[i] for i in axes)
         for x, axes in summed
-        if isinstance(x, Var)
-        for i in axes
     )
-    return not any(split)

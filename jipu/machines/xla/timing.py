@@ -58,7 +58,7 @@ def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> 
     if target.kind == "cpu":
         groups = [[each] for each in fuse(flat, sizes)[0]]
     else:
-        groups = with_siblings(fuse_on_accelerator(flat, sizes)[0], flat, sizes)
+        groups = with_siblings(_with_addends(*fuse_on_accelerator(flat, sizes), sizes), flat, sizes)
     written = {id(node.eqn): node for node in flat.nodes if node.name == node.eqn.primitive.name}
     loops, others, kernels = 0.0, 0.0, 0
     for group in groups:
@@ -76,6 +76,24 @@ def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> 
     # A device computes while it waits for memory.
     seconds = max(loops, computing) + others + len(groups) * target.kernel_seconds
     return Duration(seconds, kernels + len(groups))
+
+
+def _with_addends(
+    kernels: list[Fused], outputs: Sequence[int], sizes: Sequence[int]
+) -> list[Fused]:
+    """Lets a matmul add its result to an array, as a library's does, if that is its only use."""
+    reads = Counter([*outputs, *(value for kernel in kernels for value in kernel.reads)])
+    matmuls = {
+        k.node.outputs[0]: at for at, k in enumerate(kernels) if k.node.name == "dot_general"
+    }
+    merged: dict[int, Fused] = dict(enumerate(kernels))
+    for at, (node, read) in enumerate(kernels):
+        if node.name in ("add", "add_any") and read == set(node.inputs):
+            own = (v for v in read if v in matmuls and reads[v] == 1)
+            for value in [v for v in own if sizes[v] == sizes[node.outputs[0]]][:1]:
+                matmul, operands = merged.pop(matmuls[value])
+                merged[at] = Fused(matmul._replace(outputs=node.outputs), operands | read - {value})
+    return list(merged.values())
 
 
 def _bodies_time(node: FlatOp, rates: Rates) -> Duration:
