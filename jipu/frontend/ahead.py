@@ -98,7 +98,8 @@ def _groups(loop: Loop) -> list[list[Var]]:
     Scalars that depend on no array go together, since each group costs a scan.
     """
     carries = loop.carries
-    seeds = {*loop.sliced, *(var for op in loop.ops if op.effects for var in op.outputs)}
+    stay = (op for op in loop.ops if op.effects or not isinstance(op, Op))
+    seeds = {*loop.sliced, *(var for op in stay for var in op.outputs)}
     while True:
         varying = dependents(loop.ops, seeds)
         late = {var for var, r in carries.items() if not varying.isdisjoint(variables([r.value]))}
@@ -152,7 +153,8 @@ def _split_counters(loop: Loop) -> Loop:
     batch = dependents(loop.ops, loop.sliced)
     ops: list[Op] = []
     for op in loop.ops:
-        if op in update and op.primitive is primitives.scan_p and not op.effects:
+        is_scan = isinstance(op, Op) and op.primitive is primitives.scan_p
+        if is_scan and op in update and not op.effects:
             outputs = list(op.outputs)
             for position, var in enumerate(op.outputs):
                 if var in read and var in batch and not _is_float(var):

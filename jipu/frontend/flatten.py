@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
 from jipu import compat
@@ -20,15 +17,14 @@ from jipu.frontend.constants import Embedder, snapshot, snapshot_literals
 from jipu.frontend.effects import all_effects, with_effects
 from jipu.frontend.layers import Block, cut_blocks, scans_operands
 from jipu.frontend.leafwise import split_by_leaf
-from jipu.frontend.loop_primitive import loop_p
+from jipu.frontend.loop_primitive import loop_p, one_micro_batch
 from jipu.frontend.loop_record import loop_record
 from jipu.frontend.marks import mark_p, read_scopes
 from jipu.frontend.nested import established_form, hidden_code
 from jipu.frontend.numbering import Numbering, check_marked
-from jipu.frontend.rolling import Obstacle, cannot_roll, flows_back, obstacle_of
 from jipu.frontend.rules import is_custom_rule, rule_traces
 from jipu.frontend.unsupported import cannot_split, check_supported, check_unrollable
-from jipu.ir.convert import called_jaxpr, is_library_call, struct
+from jipu.ir.convert import called_jaxpr, is_library_call, traced
 from jipu.ir.ops import (
     FIRST_STAGE,
     Atom,
@@ -71,13 +67,13 @@ class _Context:
     rules_have_effects: bool = False
     checkpoint: Checkpoint | None = None
     in_layer: bool = False  # of a scan that is cut
-    obstacle: Obstacle | None = None  # to keeping a loop across stages rolled
+    # Whether a scan across stages is unrolled, if a schedule can then take it in one pass.
+    prefers_schedule: bool = False
 
 
 class _Walker:
     def __init__(self, options: Options) -> None:
         self.numbering = Numbering(options.place, options.auto_stage)
-        self._options = options
         self._is_strict = options.strict_stages
         self.constants: dict[int, tuple[Var, Any]] = {}
         self._caller = running_line()
@@ -249,19 +245,17 @@ class _Walker:
             return self._inline(inner_code(eqn)[0], args, context, nodes)
         stages, size = _stages(inside), len(inside)
         is_while = eqn.primitive is primitives.while_p and len(stages) > 1
-        if is_while and context.obstacle:
-            raise cannot_roll(eqn, stages, context.obstacle, origin)
         if not is_while and eqn.primitive is not primitives.scan_p:
             return None
         if not is_while and context.in_loop and self._unrolls(eqn, context, origin):
             why = "it spans stages inside a micro-batch"
             fix = "Keep it inside one stage, or for stacked layers put jipu.stages around it."
             check_unrollable(eqn.params["length"], size, why, fix, origin)
-            return self._inline(_rewritten(scans.unrolled, eqn, args), args, context, nodes)
+            return self._inline(traced(scans.unrolled, eqn, args), args, context, nodes)
         form = whiles if is_while else scans
         before = self.numbering.position
-        state = self._inline(_rewritten(form.initial_state, eqn, args), args, context, nodes)
-        body = self.region(_rewritten(form.one_trip, eqn, (*args, *state)), context)
+        state = self._inline(traced(form.initial_state, eqn, args), args, context, nodes)
+        body = self.region(traced(form.one_trip, eqn, (*args, *state)), context)
         if not context.in_loop:
             self.numbering.position = before
         captured = _captured(body)
@@ -278,12 +272,10 @@ class _Walker:
         trips = [self.region(scan.params["jaxpr"], context) for _ in range(2)]
         self.numbering.position = before
         stages, later = (_stages([*walk(trip.ops)]) for trip in trips)
-        if stages != later or not context.obstacle:
+        if stages != later or not context.prefers_schedule:
             return stages != later
         constants, carried = compat.scan_layout(scan.params)
-        if flows_back(trips[0], trips[0].inputs[constants:][:carried]):
-            raise cannot_roll(scan, stages, context.obstacle, origin)
-        return True
+        return not scans.flows_back(trips[0], trips[0].inputs[constants:][:carried])
 
     def _loop(
         self, eqn: JaxprEqn, args: tuple[Atom, ...], context: _Context, origin: Origin
@@ -294,7 +286,7 @@ class _Walker:
             differentiating=bool(eqn.params["wrt"]),
             rules_have_effects=context.rules_have_effects or bool(eqn.params["rule_effects"]),
             checkpoint=None,
-            obstacle=obstacle_of(eqn.params, self._options, is_nested=context.in_loop),
+            prefers_schedule=bool(eqn.params["wrt"] or eqn.params["carried"]),
         )
         before = self.numbering.position
         body = self.region(eqn.params["body"], inside, eqn.params["sliced"])
@@ -305,7 +297,25 @@ class _Walker:
             if len(stages) > 1:
                 raise cannot_split(eqn, stages, origin)
             return Op(self._operation(eqn, context), args, outputs, origin, min(stages), "forward")
-        return loop_record(eqn, args, outputs, body, _captured(body), origin)
+        if not (eqn.params["wrt"] and any(isinstance(node, Scan) for node in body.ops)):
+            return loop_record(eqn, args, outputs, body, _captured(body), origin)
+        # A micro-batch comes back to the stages, so JAX differentiates it and no schedule applies.
+        inside = replace(inside, differentiating=False, prefers_schedule=False)
+        body = self.region(_differentiated(eqn, origin), inside, eqn.params["sliced"])
+        self.numbering.position = before
+        return loop_record(eqn, args, outputs, body, _captured(body), origin, has_gradients=True)
+
+
+def _differentiated(loop: JaxprEqn, origin: Origin) -> Jaxpr:
+    try:
+        with loop.params["settings"].applied(), loop.ctx.manager:
+            return one_micro_batch(loop.params)
+    except ValueError as error:
+        raise refusal(
+            f"JAX cannot differentiate this loop across stages: {error}",
+            "Write it as a lax.scan, or keep the gradient out of it with lax.stop_gradient.",
+            origin.source,
+        ) from error
 
 
 def _fresh(atoms: Sequence[Atom]) -> tuple[Var, ...]:
@@ -316,11 +326,6 @@ def _captured(region: Region) -> list[Var]:
     """The constants that `region` reads."""
     inputs = set(region.inputs)
     return [var for var in free_variables(region.ops, region.outputs) if var not in inputs]
-
-
-def _rewritten(function: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Atom]) -> Any:
-    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-        return jax.make_jaxpr(functools.partial(function, eqn))(*(struct(a.aval) for a in args))
 
 
 def _stages(nodes: Sequence[Node]) -> set[Stage]:

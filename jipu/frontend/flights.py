@@ -18,7 +18,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Literal, Var
 
-from jipu.frontend.loop_primitive import combine, starting_total
+from jipu.frontend.loop_primitive import combine, starting_total, weighted_sum
 from jipu.frontend.windows import Windows, find_windows
 from jipu.ir.convert import emit, with_type
 from jipu.ir.cost import has_contraction
@@ -70,8 +70,8 @@ def _as_scan(loop: Loop, windows: Windows) -> list[Node]:
     before, collecting, nexts, outputs = [], list[Op](), [index], [Var(counter.aval)]
     for result in loop.results:
         outputs.append(windows.given[result].whole if result in windows.given else result.output)
-        if result in windows.replaced:
-            total = wholes[windows.replaced[result]]
+        if result in windows.replaced or result.replaces:
+            total = result.replaces or wholes[windows.replaced[result]]
             first[total] = operands.pop(total)
         else:
             static = result.collect, (total := Var(outputs[-1].aval)).aval
@@ -81,7 +81,7 @@ def _as_scan(loop: Loop, windows: Windows) -> list[Node]:
         collecting, nexts = collecting + ops, [*nexts, *values]
     body = Region((*operands, *first), (*taking, *loop.ops, *collecting), tuple(nexts))
     inputs = (*operands.values(), *first.values())
-    in_flight = _in_flight(count, stages)
+    in_flight = 1 if loop.carries else _in_flight(count, stages)
     return [*before, Scan(inputs, tuple(outputs), body, count, loop.origin, in_flight=in_flight)]
 
 
@@ -108,7 +108,12 @@ def _collect(result: Result, windows: Windows, total: Var, index: Atom, loop: Lo
         return emit(
             Cut.put, args, (windows.given[result].cut(loop.micro_batches),), origin=loop.origin
         )
-    return emit(_collected, args, (result.collect,), origin=loop.origin)
+    return emit(
+        _collected,
+        args,
+        (result.collect, loop.micro_batches if result.is_mean else 0),
+        origin=loop.origin,
+    )
 
 
 def _in_flight(count: int, stages: set[Stage]) -> int:
@@ -121,7 +126,9 @@ def _next(index: Any) -> Any:
     return index + np.int32(1)
 
 
-def _collected(how: str, total: Any, index: Any, value: Any) -> Any:
+def _collected(how: str, mean_of: int, total: Any, index: Any, value: Any) -> Any:
+    if mean_of:
+        return weighted_sum(total, value, scale=1 / mean_of)
     if how == "stack":
         return _ENTRIES.put(total, index, value)
     return with_type(combine(how, total, value), jax.typeof(total))

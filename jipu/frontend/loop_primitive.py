@@ -114,25 +114,27 @@ def _as_scan(*operands: Any, settings: Settings, rule_effects: Any, **layout: An
         return _scan(*operands, **layout)
 
 
-def _scan(*operands: Any, **params: Any) -> list[Any]:
-    body, wrt, micro_batches = params["body"], params["wrt"], params["micro_batches"]
-    forward = core.jaxpr_as_fun(body)
-    results, means = all_results(params), running_means(params)
-    carried = {i: result for result, (i, _) in enumerate(params["carried"])}
+def one_micro_batch(params: Mapping[str, Any]) -> core.Jaxpr:
+    """Returns the code that makes one micro-batch's part of each output, gradients included."""
+    body, wrt = params["body"], params["wrt"]
 
     def differentiated(*args: Any) -> list[Any]:
         def objective(chosen: list[Any]) -> tuple[Any, list[Any]]:
             replaced = dict(zip(wrt, chosen, strict=True))
-            loss, *rest = forward(*(replaced.get(i, arg) for i, arg in enumerate(args)))
+            loss, *rest = core.jaxpr_as_fun(body)(*(replaced.get(i, x) for i, x in enumerate(args)))
             return loss, rest
 
         gradients, values = jax.grad(objective, has_aux=True)([args[i] for i in wrt])
         return [*values, *gradients]
 
-    run = forward
-    if wrt:
-        types = [struct(aval) for aval in body.in_avals]
-        run = core.jaxpr_as_fun(trace_derivative(differentiated, types, body.jaxpr.eqns))
+    types = [struct(aval) for aval in body.in_avals]
+    return trace_derivative(differentiated, types, body.jaxpr.eqns) if wrt else body
+
+
+def _scan(*operands: Any, **params: Any) -> list[Any]:
+    run, micro_batches = core.jaxpr_as_fun(one_micro_batch(params)), params["micro_batches"]
+    results, means = all_results(params), running_means(params)
+    carried = {i: result for result, (i, _) in enumerate(params["carried"])}
 
     def step(totals: dict[int, Any], trip: tuple[dict[int, Any], Any]) -> tuple[Any, Any]:
         entries, weights = trip

@@ -22,9 +22,13 @@ def loop_record(
     body: Region,
     captured: Sequence[Var],
     origin: Origin,
+    has_gradients: bool = False,
 ) -> Loop:
-    """`body` is the flattened body of `eqn`, and `captured` are the constants that it reads."""
-    wrt = eqn.params["wrt"]
+    """`body` is the flattened body of `eqn`, and `captured` are the constants that it reads.
+
+    If it `has_gradients` among its outputs, it is not differentiated again.
+    """
+    wrt = () if has_gradients else eqn.params["wrt"]
     values = body.outputs[1:] if wrt else body.outputs
     collected = zip(
         [*values, *(body.inputs[i] for i in wrt)], all_results(eqn.params), outputs, strict=True

@@ -14,7 +14,7 @@ from jipu import compat
 from jipu.errors import source_line
 from jipu.frontend.marks import mark_p
 from jipu.ir.convert import struct, with_type
-from jipu.ir.ops import Origin
+from jipu.ir.ops import Op, Origin, Region, Stage, variables
 
 
 def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -48,6 +48,25 @@ def one_trip(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
         jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in zip(ys, new, strict=True)
     ]
     return [trip + 1, *_typed_as(eqn.outvars, [*carry, *ys])]
+
+
+def flows_back(body: Region, carried: Sequence[core.Var]) -> bool:
+    """Returns whether a stage reads what a later one made in the iteration before.
+
+    The body's first outputs replace `carried`.
+    """
+    ops = [node for node in body.ops if isinstance(node, Op) and not node.transposed]
+    latest: dict[core.Var, Stage] = {}
+    for _ in range(2):
+        for op in ops:
+            sources = [latest[var] for var in variables(op.inputs) if var in latest]
+            if op.stage and sources and max(sources).id > op.stage.id:
+                return True
+            if stage := op.stage or max(sources, default=None):
+                latest.update(dict.fromkeys(op.outputs, stage))
+        pairs = zip(carried, body.outputs, strict=False)
+        latest = {var: latest[x] for var, x in pairs if isinstance(x, core.Var) and x in latest}
+    return False
 
 
 def name_stacks(eqns: Sequence[JaxprEqn], differentiated: bool) -> list[Any]:

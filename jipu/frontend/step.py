@@ -98,8 +98,7 @@ def trace(
     if changed:
         _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
     with settings.applied():
-        region = with_flights(region)
-    region = with_state_ahead(region)
+        region = with_flights(with_state_ahead(region))
     step = Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
     loops = (e for eqn in jaxpr.eqns for e in nested_eqns(eqn) if e.primitive is loop_p)
     return replace(step, local_divisions=sum((e.params["local_divisions"] for e in loops), ()))

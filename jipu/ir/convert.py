@@ -118,6 +118,12 @@ def emit(
     return ops, substitute(region.outputs, names)
 
 
+def traced(function: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Atom]) -> Jaxpr:
+    """Returns the jaxpr of `function(eqn, *args)`, as if it were written where `eqn` was."""
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        return jax.make_jaxpr(functools.partial(function, eqn))(*(struct(a.aval) for a in args))
+
+
 def identity_op(value: Atom, output: Var | None = None, **fields: Any) -> Op:
     """An op that passes `value` on, for where a value has to be some op's result."""
     (op,), _ = emit(_pass_on, (value,), **fields)

@@ -22,6 +22,8 @@ from jipu.ir.ops import Op, Operation
 from jipu.ir.primitives import COPIES, UPDATES
 from jipu.ir.static import Known, is_index, value_of
 
+_MOVING = COPIES | {"rev"}
+
 
 class Run(NamedTuple):
     """Names entries of one operand. If that lacks the axis, it is repeated so many times."""
@@ -61,12 +63,12 @@ class Write(NamedTuple):
 def moves_of(op: Op, known: Known) -> list[Move]:
     """Returns a `Move` for each axis along which `op` moves entries, and for each result."""
     name, params = op.primitive.name, op.params
-    shape = op.inputs[0].aval.shape if op.inputs and name in COPIES else ()
+    shape = op.inputs[0].aval.shape if op.inputs and name in _MOVING else ()
 
     def taking(axis: int, *entries: range) -> Move:
         return Move(axis, tuple(Run(0, each) for each in entries), axis)
 
-    if name not in COPIES or not all(x.aval.size for x in (*op.inputs, *op.outputs)):
+    if name not in _MOVING or not all(x.aval.size for x in (*op.inputs, *op.outputs)):
         return []
     if name in ("concatenate", "stack"):
         axis = params["axis" if name == "stack" else "dimension"]
@@ -121,7 +123,7 @@ def window_of(op: Op, axis: int, known: Known) -> range | None:
     if (where := _index_at(op.operation, axis)) is None or not is_index(op.inputs[where[0]]):
         return None
     starts = np.unique(value_of(op.inputs[where[0]], known)[where[1]])
-    windows = op.outputs[0] if op.primitive.name in COPIES else op.inputs[1 + (where[1] != ())]
+    windows = op.outputs[0] if op.primitive.name in _MOVING else op.inputs[1 + (where[1] != ())]
     size = 1 if (at := window_axis(op, axis)) is None else windows.aval.shape[at]
     room = op.inputs[0].aval.shape[axis] - size
     is_inside = len(starts) == 1 and room > 0 and 0 <= starts[0] <= room

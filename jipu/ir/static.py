@@ -77,7 +77,7 @@ def _result(op: Op, values: list[np.ndarray]) -> np.ndarray | None:
     if name in _ARITHMETIC and (name != "and" or aval.dtype == jnp.bool_):
         unknown = functools.reduce(np.logical_or, map(np.isnan, values))
         return np.where(unknown, np.nan, _ARITHMETIC[name](*values))
-    if name in ("convert_element_type", "reshape") and params.get("dimensions") is None:
+    if name in ("convert_element_type", "reshape", "name") and params.get("dimensions") is None:
         return values[0].reshape(aval.shape)
     if name in ("broadcast_in_dim", "iota"):
         axes = params["broadcast_dimensions"] if values else (params["dimension"],)

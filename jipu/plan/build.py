@@ -147,8 +147,9 @@ class _Builder:
             elif kind is Op:
                 self._follow(run)
             else:
+                made = {var for op in nodes if isinstance(op, Op) for var in op.outputs}
                 for scan in run:
-                    self._sharder.scan(scan)
+                    self._sharder.scan(scan, made)
             nodes += run
         last_read = {var: i for i, node in enumerate(nodes) for var in variables(node.inputs)}
         last_read |= dict.fromkeys(variables(region.outputs), len(nodes))
@@ -216,7 +217,10 @@ class _Builder:
             else:
                 drafts += outline(list(group), self._constants) if options.outlining else group
         hosted = (v for d in drafts for op in d.ops for v in op.outputs if writer.is_hosted(v))
-        writer.run_once(pack(drafts, {*keep, *hosted}) if may_pack(options.mesh) else drafts, keep)
+        split = (var for op in ops for var in op.outputs if self._sharder.spec(var))
+        writer.run_once(
+            pack(drafts, {*keep, *hosted, *split}) if may_pack(options.mesh) else drafts, keep
+        )
         self.ops += (op for op in ops if not is_stacking(op))
 
     def _write_scan(self, scan: Scan) -> None:
@@ -235,7 +239,10 @@ class _Builder:
         writer.slots |= operands
         befores = [writer.declare(binder, places[binder]) for binder in carried]
         with writer.trip(), writer.block() as trip:
+            outer = self._sharder
+            self._sharder = outer.inside(scan, self._options.replicas)
             self.write(body)
+            self._sharder = outer
             afters = list(map(writer.move, body.outputs, map(places.__getitem__, carried)))
         finals = map(writer.declare, scan.outputs, map(places.__getitem__, carried))
         carries = map(Carry, map(operands.__getitem__, carried), befores, afters, finals)

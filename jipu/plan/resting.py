@@ -14,7 +14,7 @@ class Resting:
     """Knows the axis along which each stack is sharded over its IPUs."""
 
     def __init__(self, region: Region, replicas: int, sizes: Sizes) -> None:
-        self._sizes = sizes
+        self._sizes = {**sizes, REPLICA_AXIS: replicas} if replicas > 1 else sizes
         self._replicas = replicas
         self._axes: dict[Var, int] = {}
         for op in walk(region.ops):

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Var
+from jax.extend.core import Var, primitives
 
 from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, dependents, nested_eqns, rename
+from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, dependents, nested_eqns, rename, walk
 from jipu.mesh.grid import (
     Sizes,
     Spec,
@@ -27,6 +27,7 @@ from jipu.mesh.grid import (
     trimmed,
 )
 from jipu.mesh.propagate import spread_specs
+from jipu.options import REPLICA_AXIS
 from jipu.passes.differentiate.partial_sums import Shares, in_shares
 from jipu.passes.differentiate.passes import Passes, Term
 from jipu.plan.loop import DraftedLoop
@@ -44,9 +45,42 @@ class Sharder:
         if self._sizes:
             spread_specs(ops, self.specs, self._sizes)
 
-    def scan(self, scan: Scan) -> None:
-        """What a scan of steps carries stays as it came in."""
-        body, given = scan.body, list(map(self.spec, scan.inputs))
+    def inside(self, scan: Scan, replicas: int) -> Sharder:
+        """Returns the sharder for the body of `scan`.
+
+        A micro-batch that holds token loops is split by rows: as the batch is, and over replicas.
+        """
+        if not scan.in_flight:
+            return self
+        sizes = {**({REPLICA_AXIS: replicas} if replicas > 1 else {}), **self._sizes}
+        windows = (op for op in scan.body.ops if isinstance(op, Op) and op.origin is scan.origin)
+        for op in (op for op in windows if op.primitive is primitives.dynamic_slice_p):
+            whole, shape = op.inputs[0], op.outputs[0].aval.shape
+            spec = padded(self.spec(whole), len(shape))
+            pairs = zip(spec, whole.aval.shape, shape, strict=True)
+            rows = [(*own, *[REPLICA_AXIS] * (replicas > 1 and n < size)) for own, size, n in pairs]
+            self.specs[op.outputs[0]] = merged(shape, sizes, rows, spec)
+        return Sharder(self.specs, self._homes, sizes)
+
+    def scan(self, scan: Scan, made: Collection[Var]) -> None:
+        """What a loop carries stays as it came in.
+
+        But an unsplit first value that ops have `made`, such as an empty cache, is split as the
+        body leaves it.
+        """
+        body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
+        if (
+            self._sizes
+            and not scan.in_flight
+            and not any(isinstance(n, Loop) for n in walk([scan]))
+        ):
+            trial = Sharder(dict(self.specs), self._homes, self._sizes)
+            trial.specs.update(zip(body.inputs, map(self.spec, scan.inputs), strict=True))
+            trial._follow(body.ops)
+            for first, last in zip(scan.inputs[fixed:], body.outputs, strict=True):
+                if isinstance(first, Var) and first in made and not self.spec(first):
+                    self.specs[first] = trial.spec(last)
+        given = list(map(self.spec, scan.inputs))
         self.specs.update(zip(body.inputs, given, strict=True))
         for inner, outer, spec in zip(
             body.outputs[::-1], scan.outputs[::-1], given[::-1], strict=False
@@ -54,6 +88,13 @@ class Sharder:
             self.specs.setdefault(outer, spec)
             if isinstance(inner, Var):
                 self.specs.setdefault(inner, spec)
+
+    def _follow(self, nodes: Sequence[Any]) -> None:
+        for kind, group in itertools.groupby(nodes, type):
+            if kind is Op:
+                self.outer(list(group))
+            for scan in group if kind is Scan else ():
+                self.scan(scan, {var for op in nodes if isinstance(op, Op) for var in op.outputs})
 
     def loop(
         self, loop: Loop, passes: Passes, fed: Collection[Var], copying: Collection[Stage]

@@ -27,6 +27,7 @@ from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, mar
 from jipu.planner.profile import profile_of
 from jipu.planner.propose import Proposal, balance, balanced, propose
 from jipu.planner.segments import find_segments
+from jipu.planner.token_loops import Stretch, with_stretches
 from jipu.planner.trials import Bench, Trial, best_schedule, plan_size
 from jipu.schedule.tables import stages_asked_for
 
@@ -68,6 +69,7 @@ class Partitioner:
         if options.strict_stages:
             check_strict(step.region)
         region = prune(replace(step.region, ops=unify_stages(step.region.ops)))
+        region = with_stretches(region)
         loops = [find_segments(node) for node in walk(region.ops) if isinstance(node, Loop)]
         if not loops:
             raise refusal(
@@ -251,7 +253,8 @@ def segment_stages(stages: Sequence[Stage], layout: Layout) -> list[Stage]:
 
 def _weight(loop: Loop, rates: Rates) -> tuple[bool, float]:
     """Training decides the cuts, since it needs the most memory; then the longest loop does."""
-    return loop.objective is not None, loop.micro_batches * rates.ops_seconds(loop.ops)
+    repeats = loop.repeats if isinstance(loop, Stretch) else 1
+    return loop.objective is not None, repeats * loop.micro_batches * rates.ops_seconds(loop.ops)
 
 
 def _state_for_each_weight(step: Step) -> float:

@@ -32,7 +32,7 @@ def layer_by_layer(loop: Loop) -> tuple[Loop, Layers]:
         # The profile tells ops apart by their origins.
         scan: [replace(op, origin=replace(op.origin)) for op in cut_scan(scan, _singly(scan))]
         for scan in loop.ops
-        if _is_over_layers(scan, batch)
+        if is_over_layers(scan, batch)
     }
     if not parts:
         return loop, {}
@@ -66,7 +66,8 @@ def scan_record(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> S
     return ScanRecord(scan.origin.source, f"jipu.{Mark(None, None, None, False, parts=parts)}")
 
 
-def _is_over_layers(op: Op, batch: set[Var]) -> bool:
+def is_over_layers(op: Op, batch: set[Var]) -> bool:
+    """Returns whether `op` is an unmarked scan that takes the batch through stacked weights."""
     if op.stage is not None or not scans_operands(op.operation.eqn) or op.params["length"] < 2:
         return False
     stacks = variables(op.inputs[sum(compat.scan_layout(op.params)) :])

@@ -24,6 +24,7 @@ from jipu.ir.ops import (
 )
 from jipu.planner.layers import in_stages
 from jipu.planner.segments import Segments
+from jipu.planner.token_loops import Stretch
 
 
 @dataclass(frozen=True)
@@ -142,12 +143,15 @@ def op_stages(segments: Segments, stages: Sequence[Stage]) -> dict[Op, Stage]:
 
 
 def with_loops(region: Region, loops: Mapping[Loop | None, Loop]) -> Region:
-    def swapped(node: Node) -> Node:
-        if isinstance(node, Scan):
-            return replace(node, body=with_loops(node.body, loops))
-        return loops.get(node, node) if isinstance(node, Loop) else node
+    """Returns `region` with these loops replaced. A stretch of a token loop becomes its ops."""
 
-    return replace(region, ops=tuple(map(swapped, region.ops)))
+    def swapped(node: Node) -> Sequence[Node]:
+        if isinstance(node, Scan):
+            return [replace(node, body=with_loops(node.body, loops))]
+        new = loops.get(node, node) if isinstance(node, Loop) else node
+        return new.ops if isinstance(new, Stretch) else [new]
+
+    return replace(region, ops=tuple(new for node in region.ops for new in swapped(node)))
 
 
 def _stages(marks: set[Stage], ipus: int, loop: Loop) -> tuple[Stage, ...]:

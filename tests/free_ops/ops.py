@@ -39,7 +39,7 @@ IN_PLACE = {
     "index": lambda w, k: jnp.stack([w[i].T for i in range(len(w))]),
     "split": lambda w, k: jnp.concatenate([w[:k], jnp.cos(w[k:])]),
     "first apart": lambda w, k: jnp.concatenate([2 * w[:1], w[1:]]) * column(w),
-    "groups": lambda w, k: jnp.tanh(w.reshape(2, -1, w.shape[2])).reshape(w.shape),
+    "rows": lambda w, k: jnp.tanh(w.reshape(-1, w.shape[2])).reshape(w.shape),
     "flat": lambda w, k: jnp.sin(w.ravel()).reshape(w.shape),
     "transpose": lambda w, k: jnp.moveaxis(jnp.moveaxis(w, 0, 2).cumsum(0), 2, 0) / 2,
     "inner roll": lambda w, k: jnp.roll(w, k, 1),
@@ -80,7 +80,9 @@ MOVING = {
     "repeat": lambda w, k: jnp.repeat(w[::2], 2, 0),
     "shift": lambda w, k: jnp.pad(w[:-1], [(1, 0), (0, 0), (0, 0)], constant_values=0.1),
 }
+# These mix the entries, or group them so that they cannot be told apart at every cut.
 MIXING = {
+    "halves": lambda w, k: jnp.tanh(w.reshape(2, -1, w.shape[2])).reshape(w.shape),
     "cumsum": lambda w, k: w.cumsum(0) / 2,
     "sort": lambda w, k: jnp.sort(w, 0),
     "max": lambda w, k: w - w.max(0) / 2 + w.min() / 4,

@@ -180,22 +180,67 @@ def test_a_saved_loop_gives_the_same_tokens(tmp_path):
     assert loaded.report.schedules == step.report.schedules
 
 
-@pytest.mark.parametrize(
-    ("function", "options", "reason"),
-    [
-        (jipu.grad(lambda w, x: repeated(w, x).sum(), micro_batches=2), {}, "is differentiated"),
-        (looped(repeated, 2), {"replicas": 2}, "there are 2 replicas"),
-        (looped(by_row, 2), {"replicas": 2}, "while_loop spans stage 0 and stage 1"),
-        (
-            lambda w, x: looped(lambda s, x: (s + 1, repeated(w, x)), 2, carry=0)(0, x),
-            {},
-            "hand on state with carry=",
-        ),
-    ],
-)
-def test_a_loop_that_cannot_stay_in_flight_is_refused(function, options, reason):
-    with pytest.raises(jipu.Error, match=f"(?s){reason}.*test_loops.py"):
-        jipu.jit(function, jipu.Options(**options))(W, X)
+@pytest.mark.parametrize("settings", [{}, {"accumulate_dtype": "bfloat16"}])
+def test_a_scan_across_stages_under_a_gradient(settings):
+    function = jipu.value_and_grad(lambda w, x: repeated(w, x).sum(), micro_batches=2, **settings)
+
+    _, report = check(function, W, X, tolerance=2e-2 if settings else 1e-5)
+
+    assert report.schedule.name == "round_robin"
+
+
+def test_a_gradient_through_the_tokens_of_stacked_layers_stays_on_their_stages():
+    def loss(params, token):
+        def one(state, position):
+            logits, cache = stacked()(params, *state, position)
+            return (logits.argmax(-1), cache), logits
+
+        return lax.scan(one, (token, empty_cache(len(token))), jnp.arange(3))[1].var()
+
+    gradients, _ = check(jipu.grad(loss, micro_batches=2), PARAMS, PROMPTS, tolerance=1e-3)
+
+    assert gradients["layers"].sharding.shard_shape((4, 8, 8)) == (2, 8, 8)
+
+
+def test_a_while_loop_that_jax_cannot_differentiate_is_refused():
+    with pytest.raises(jipu.Error, match=r"(?s)cannot differentiate.*test_loops.py"):
+        jipu.jit(jipu.grad(lambda w, x: by_row(w, x).sum(), micro_batches=2))(W, X)
+
+
+@pytest.mark.parametrize("needs_batch", [False, True])
+def test_micro_batches_with_token_loops_hand_on_state(needs_batch):
+    def generate(state, w, x):
+        y = repeated(w, x * state)
+        return state + (y.mean() if needs_batch else 1), y
+
+    check(looped(generate, 2, carry=0, in_axes=(None, None, 0)), jnp.float32(1), W, X)
+
+
+@pytest.mark.parametrize("axis", ["replica", "data"])
+def test_a_cache_is_split_like_the_rows_of_its_micro_batch(axis):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("stage", "data"))
+    generate, args = looped(until_end(stacked()), 2), (PARAMS, PROMPTS, KEY)
+    step = jipu.jit(generate, jipu.Options(mesh=mesh), in_shardings=(None, jax.P("data"), None))
+    step = step if axis == "data" else jipu.jit(generate, jipu.Options(replicas=2))
+
+    assert_close(step(*args), jax.jit(generate)(*args))
+
+    buffers = step._look_up(args, {})[0].decision.plan.buffers
+    caches = {b.placement.spec for b in buffers if b.aval.shape == (2, 2, LENGTH, 8)}
+    assert caches == {((), (axis,))}
+
+
+@pytest.mark.parametrize("step", [stacked(), listed], ids=["stacked", "listed"])
+def test_the_planner_cuts_a_token_loop(step):
+    def generate(params, token):
+        cache = empty_cache(len(token))
+        return greedy(step)(params, token, list(cache) if step is listed else cache)[0]
+
+    function = looped(jipu.remove_stages(generate), 2)
+
+    _, report = check(function, PARAMS, PROMPTS, auto_partition=2)
+
+    assert report.schedule.name == "round_robin" and report.ipus == 2
 
 
 def test_measuring_and_the_planner():

@@ -66,7 +66,7 @@ def check_options(region: Region, options: Options) -> None:
     nodes = list(walk(region.ops))
     ops = [node for node in nodes if isinstance(node, Op)]
     stages = {op.stage or FIRST_STAGE for op in ops} or {FIRST_STAGE}
-    _check_replicas([node for node in nodes if isinstance(node, Loop)], options)
+    _check_replicas(nodes, options)
     if isinstance(options.recompute, Mapping):
         ids = sorted({stage.id for stage in stages})
         for missing in sorted(set(options.recompute) - set(ids)):
@@ -75,10 +75,11 @@ def check_options(region: Region, options: Options) -> None:
                 f"The stages are {', '.join(map(str, ids))}.",
             )
     if options.replicas > 1:
-        for op in (op for op in ops if op.phase == "outer" and DRAWS in op.effects):
+        shared_out = {op for node in nodes if isinstance(node, Loop) for op in node.ops}
+        for op in (op for op in ops if op not in shared_out and DRAWS in op.effects):
             raise refusal(
-                "lax.rng_uniform is outside the micro-batch loop, where each replica would draw "
-                "other numbers for one value.",
+                "lax.rng_uniform is outside the micro-batch loop or in a token loop, where each "
+                "replica would draw other numbers for one value.",
                 "Use jax.random.uniform, with a key.",
                 op.origin.source,
             )
@@ -123,7 +124,9 @@ def check_ipus(ipus: int, options: Options) -> None:
         )
 
 
-def _check_replicas(loops: Sequence[Loop], options: Options) -> None:
+def _check_replicas(nodes: Sequence[Node], options: Options) -> None:
+    loops = [node for node in nodes if isinstance(node, Loop)]
+    generates = any(isinstance(node, Scan) and node.in_flight for node in nodes)
     for loop in loops:
         if loop.micro_batches % options.replicas:
             raise refusal(
@@ -132,7 +135,7 @@ def _check_replicas(loops: Sequence[Loop], options: Options) -> None:
                 f"Make micro_batches a multiple of {options.replicas}, or change replicas.",
                 loop.origin.source,
             )
-    if options.replicas > 1 and not loops and options.mesh is None:
+    if options.replicas > 1 and not loops and not generates and options.mesh is None:
         raise refusal(
             f"replicas={options.replicas}, but there is no micro-batch loop to share out.",
             f"{HOW_TO_LOOP} Or leave replicas at 1.",

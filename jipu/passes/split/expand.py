@@ -1,4 +1,4 @@
-"""Opens the control flow in outer code that reads cut arrays, so that it can be split too."""
+"""Opens the control flow that hides how arrays are read, so that they can be split through it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.frontend.layers import cut_scan
-from jipu.ir.ops import Node, Op, Region, Scan, variables
+from jipu.ir.ops import Loop, Node, Op, Region, Scan, variables
 from jipu.passes.partition.branches import can_inline, inlined_branches
 from jipu.passes.split.propagate import Propagation
 
@@ -28,16 +28,20 @@ def propagated(
 
 def _opened(region: Region, decided: Propagation) -> Region:
     """Returns `region` itself if there is nothing to open."""
-    nodes: list[Node] = []
+    nodes, narrowed = list[Node](), decided.survey.narrowed
     for node in region.ops:
         if isinstance(node, Scan) and (body := _opened(node.body, decided)) is not node.body:
             node = replace(node, body=body)
-        is_free = isinstance(node, Op) and node.stage is None and not node.effects
-        nodes += (_open(node, decided) if is_free else None) or [node]
+        elif isinstance(node, Loop) and not narrowed.keys().isdisjoint(node.ops):
+            ops = (new for op in node.ops for new in narrowed.get(op, [op]))
+            node = replace(node, ops=tuple(ops))
+        nodes += (_open(node, decided) if isinstance(node, Op) else None) or [node]
     return region if tuple(nodes) == region.ops else replace(region, ops=tuple(nodes))
 
 
 def _open(op: Op, decided: Propagation) -> list[Op] | None:
+    if decided.survey.narrowed or op.stage or op.effects:  # narrowing may change the cuts
+        return decided.survey.narrowed.get(op)
     cut = [var for var in variables(op.inputs) if var in decided.cuts]
     if cut and can_inline(op):
         return inlined_branches(op)

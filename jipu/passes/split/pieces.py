@@ -32,6 +32,7 @@ class Pieces:
         self.like: dict[str, Any] = {"origin": Origin()}  # the fields of new ops
         self.placed: set[Op] = set()  # the ops whose stage is that of a piece, and not a mark
         self.exchanges = False  # whether part of a stack changes IPU
+        self.rearranged: set[Var] = set()  # the arrays that are read otherwise than they are held
         self._taken: dict[Hashable, Atom] = {}
 
     def add(
@@ -57,6 +58,7 @@ class Pieces:
         """Returns `atom` as one array."""
         if isinstance(atom, Var) and atom in self.held and atom not in self.names:
             cuts, values, stage = self.held[atom]
+            self.rearranged.add(atom)
             self.names[atom] = self.joined(values, cuts.axis, atom, stage)
         return substitute([atom], self.names)[0]
 
@@ -78,6 +80,8 @@ class Pieces:
                     parts.append(self._sliced(value, axis, *ends, holder))
                     self.exchanges |= bool(stage and stage.ipu != holder.ipu and atom.aval.ndim > 1)
             self._taken[key] = self.joined(parts, cuts.axis, atom, stage)
+            if all(value is not self._taken[key] for value in values):
+                self.rearranged.add(atom)
         return self._taken[key]
 
     def entries(self, atom: Atom, axis: int, entries: range, stage: Stage | None) -> Iterator[Atom]:

@@ -149,7 +149,7 @@ class Propagation:
         """Yields the ways to split `op`, the best first. `cut` is its largest cut operand."""
         asked = wanted and self._following(op, scope, wanted, self.demands.cuts(wanted))
         is_view = op.primitive.name in VIEWS
-        yield asked if cut is None or is_view else None
+        yield asked if cut is None or (is_view and scope.is_top) else None
         if cut is None:
             return
         cuts = self.cuts[cut]

@@ -305,6 +305,9 @@ class _Block(Pieces):
             cuts = self._decided.cuts.get(output)
             nexts += inner.in_pieces(value, cuts) if cuts else [inner.whole(value)]
             outputs += self.receive(output, cuts) if cuts else [output]
+        carried = *body.inputs[len(body.inputs) - len(body.outputs) :], *variables(body.outputs)
+        if scan.in_flight and not inner.rearranged.isdisjoint(carried):
+            scan = replace(scan, in_flight=1)  # another micro-batch could write in the meantime
         body = Region(tuple(bound), tuple(inner.nodes), tuple(nexts))
         return replace(scan, inputs=tuple(bound.values()), outputs=tuple(outputs), body=body)
 

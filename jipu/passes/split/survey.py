@@ -17,6 +17,7 @@ from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, dependents, variable
 from jipu.ir.primitives import COPIES, UPDATES, VIEWS
 from jipu.ir.ranges import moves_of, writes_of
 from jipu.ir.static import evaluate, is_index
+from jipu.passes.split.indexed import narrowed
 
 # These do no arithmetic of the user's, so a mark on one does not bring a cut array together.
 _MOVEMENT = VIEWS | COPIES | UPDATES | {"convert_element_type", "select_n", "copy", "add_any"}
@@ -59,6 +60,7 @@ class Survey:
         self.activations: set[Var] = set()  # what the model computes, as opposed to its weights
         self.scanned: set[Var] = set()  # the operands that a scan takes an entry at a time
         known = {var: np.asarray(x, np.float64) for var, x in constants.items() if is_index(var)}
+        self.narrowed: dict[Op, list[Op]] = {}  # what should replace scans that index a stack
         self.moves = functools.cache(lambda op: moves_of(op, known))
         self.writes = functools.cache(lambda op: writes_of(op, known))
         self._rule = functools.cache(lambda operation, how: rule_of(operation.eqn, how))
@@ -69,6 +71,9 @@ class Survey:
             if not isinstance(step, Edge):
                 evaluate(step[0], known)
                 self._add(*step)
+                is_stage = step[0].stage and step[0].primitive is primitives.scan_p
+                if is_stage and (ops := narrowed(step[0], known)):
+                    self.narrowed[step[0]] = ops
             elif step.kind == "in" and step.target not in carried:
                 known.update(
                     (step.target, known[v]) for v in variables([step.source]) if v in known

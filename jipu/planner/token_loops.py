@@ -1,0 +1,120 @@
+"""Lets the planner cut a model that runs inside a loop over tokens.
+
+Such a loop becomes outer code, as it does when its body is marked. Each stretch of ops between its
+edges is then shown to the planner as a micro-batch loop, and put back once it has its stages.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.extend.core import Var, primitives
+
+from jipu.frontend import scans, whiles
+from jipu.frontend.flights import with_flights
+from jipu.ir.convert import emit, from_jaxpr, identity_op, traced
+from jipu.ir.cost import has_contraction, work
+from jipu.ir.ops import (
+    Loop,
+    Node,
+    Op,
+    Region,
+    Result,
+    Scan,
+    dependents,
+    free_variables,
+)
+from jipu.passes.partition.prune import prune
+from jipu.planner.layers import is_over_layers
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch(Loop):
+    """Stands for ops of a token loop. Its binders and results are the outer values themselves."""
+
+    repeats: int = 1  # how often a micro-batch runs them
+
+
+def with_stretches(region: Region) -> Region:
+    """Returns `region` with its token loops opened, and a `Stretch` for each run of their ops."""
+    return _stretched(prune(with_flights(_opened(region))), frozenset(), 0, 1)
+
+
+def _opened(region: Region) -> Region:
+    nodes = []
+    for node in region.ops:
+        if isinstance(node, Scan):
+            node = replace(node, body=_opened(node.body))
+        elif isinstance(node, Loop) and node.objective is None:
+            batch, total = dependents(node.ops, node.sliced), sum(map(_flops, node.ops))
+            # A loop that is only one of many layers, as in a deep RNN, stays one op.
+            loops = {op for op in node.ops if _is_loop(op, batch) and 2 * _flops(op) > total}
+            with node.context():
+                ops = [new for op in node.ops for new in (_as_scan(op) if op in loops else [op])]
+            node = replace(node, ops=tuple(ops))
+        nodes.append(node)
+    return replace(region, ops=tuple(nodes))
+
+
+def _is_loop(op: Op, batch: set[Var]) -> bool:
+    is_scan = op.primitive is primitives.scan_p and not is_over_layers(op, batch)
+    return op.stage is None and (is_scan or op.primitive is primitives.while_p)
+
+
+def _flops(op: Op) -> int:
+    return sum(work([op])[:2]) * (whiles.ASSUMED_TRIPS if op.primitive is primitives.while_p else 1)
+
+
+def _as_scan(op: Op) -> list[Any]:
+    eqn, is_while = op.operation.eqn, op.primitive is primitives.while_p
+    form = whiles if is_while else scans
+    fields: dict[str, Any] = {"origin": op.origin, "phase": op.phase}
+    before, state = emit(lambda *args: form.initial_state(eqn, *args), op.inputs, **fields)
+    body = from_jaxpr(traced(form.one_trip, eqn, (*op.inputs, *state)))
+    body = replace(body, ops=tuple(replace(each, phase=op.phase) for each in body.ops))
+    outputs = tuple(Var(atom.aval) for atom in body.outputs)
+    length = op.params.get("length", whiles.ASSUMED_TRIPS)
+    scan = Scan((*op.inputs, *state), outputs, body, length, op.origin, is_while)
+    results = zip(outputs[len(outputs) - len(op.outputs) :], op.outputs, strict=True)
+    return [*before, scan, *(identity_op(value, var, **fields) for value, var in results)]
+
+
+def _stretched(
+    region: Region, varying: Collection[Var], micro_batches: int, repeats: int
+) -> Region:
+    """`varying` are the inputs that are no weights. Outside generation `micro_batches` is 0."""
+    varying, nodes = dependents(region.ops, varying), list[Node]()
+    for kind, group in itertools.groupby(region.ops, type):
+        run: list[Any] = list(group)
+        if kind is Scan:
+            nodes += (_inside(scan, varying, micro_batches, repeats) for scan in run)
+        elif kind is Op and micro_batches and any(map(has_contraction, run)):
+            read = free_variables(region.ops[region.ops.index(run[-1]) + 1 :], region.outputs)
+            nodes.append(_stretch(run, varying, set(read), micro_batches, repeats))
+        else:
+            nodes += run
+    return replace(region, ops=tuple(nodes))
+
+
+def _inside(scan: Scan, varying: Collection[Var], micro_batches: int, repeats: int) -> Scan:
+    fixed = len(scan.inputs) - len(scan.outputs)
+    pairs = enumerate(zip(scan.inputs, scan.body.inputs, strict=True))
+    own = {b for at, (x, b) in pairs if at >= fixed or (isinstance(x, Var) and x in varying)}
+    if scan.in_flight:
+        return replace(scan, body=_stretched(scan.body, own, scan.length, repeats))
+    return replace(scan, body=_stretched(scan.body, own, micro_batches, repeats * scan.length))
+
+
+def _stretch(
+    ops: Sequence[Op], varying: Collection[Var], read: set[Var], micro_batches: int, repeats: int
+) -> Stretch:
+    inputs = tuple(free_variables(ops))
+    results = tuple(Result(var, "last", var) for op in ops for var in op.outputs if var in read)
+    sliced = frozenset(var for var in inputs if var in varying)
+    origin = ops[0].origin
+    return Stretch(
+        inputs, inputs, sliced, tuple(ops), None, results, micro_batches, origin, repeats=repeats
+    )
