@@ -14,12 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import Var, primitives
-from jax.interpreters import partial_eval
 
-from jipu import compat
 from jipu.frontend.recording import forward_pass
 from jipu.frontend.rules import has_custom_rule
-from jipu.ir.convert import identity_op, struct, to_jaxpr, with_type
+from jipu.ir.convert import identity_op, only_results, struct, to_jaxpr, with_type
 from jipu.ir.ops import (
     Atom,
     Loop,
@@ -158,25 +156,14 @@ def _split_counters(loop: Loop) -> Loop:
             outputs = list(op.outputs)
             for position, var in enumerate(op.outputs):
                 if var in read and var in batch and not _is_float(var):
-                    alone = _only(op, position)
-                    if batch.isdisjoint(variables(alone.inputs)):
-                        ops.append(alone)
+                    alone = only_results(op, [var])
+                    if batch.isdisjoint(free_variables(alone)):
+                        ops += alone
                         outputs[position] = Var(var.aval)
                         batch.remove(var)
             op = replace(op, outputs=tuple(outputs))
         ops.append(op)
     return replace(loop, ops=tuple(ops))
-
-
-def _only(op: Op, position: int) -> Op:
-    """An op that makes one result of `op`, from just the operands that this needs."""
-    inputs = [Var(atom.aval) for atom in op.inputs]
-    eqn = op.operation.eqn.replace(invars=inputs, outvars=list(op.outputs))
-    whole = compat.make_jaxpr(inputs, [eqn], [op.outputs[position]])
-    needed_part, used = partial_eval.dce_jaxpr(whole.jaxpr, [True])
-    operands = [atom for atom, is_used in zip(op.inputs, used, strict=True) if is_used]
-    alone = _as_op(core.jaxpr_as_fun(compat.closed(needed_part)), operands, op)
-    return replace(alone, outputs=(op.outputs[position],), phase=op.phase, stage=op.stage)
 
 
 def _is_float(atom: Atom) -> bool:

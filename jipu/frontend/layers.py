@@ -15,7 +15,18 @@ from jax.extend.core import JaxprEqn, Var, primitives
 from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.convert import emit, with_type
-from jipu.ir.ops import Atom, Node, Op, Operation, Origin, Stage, dependents, rename, variables
+from jipu.ir.ops import (
+    Atom,
+    Node,
+    Op,
+    Operation,
+    Origin,
+    Stage,
+    dependents,
+    like,
+    rename,
+    variables,
+)
 from jipu.ir.slicing import Slice, slice_ops
 
 # So many trips, and their stage if it is known.
@@ -159,7 +170,9 @@ def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
         start = scan.params["length"] - done - trips if scan.params["reverse"] else done
         entries: list[Atom] = []
         for whole in scan.inputs[constants + carried :]:
-            slicing, entry = slice_ops(Slice(whole, 0, start, start + trips), **_like(scan, stage))
+            slicing, entry = slice_ops(
+                Slice(whole, 0, start, start + trips), **like(scan, stage=stage)
+            )
             ops += slicing
             entries.append(entry)
         operation = _shortened(scan.operation, trips)
@@ -172,14 +185,9 @@ def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
         carry, stacks[start] = outputs[:carried], outputs[carried:]
     for number, output in enumerate(scan.outputs[carried:]):
         pieces = [stacks[start][number] for start in sorted(stacks)]
-        joining, (joined,) = emit(_join, pieces, (output.aval,), **_like(scan, stage))
+        joining, (joined,) = emit(_join, pieces, (output.aval,), **like(scan, stage=stage))
         ops += [rename(op, {joined: output}) for op in joining]
     return ops
-
-
-def _like(scan: Op, stage: Stage | None) -> dict[str, Any]:
-    names = "origin", "phase", "transposed", "checkpoint"
-    return {name: getattr(scan, name) for name in names} | {"stage": stage}
 
 
 @functools.lru_cache(maxsize=64)

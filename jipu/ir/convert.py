@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.interpreters import partial_eval
 
 from jipu import compat
 from jipu.errors import is_users_file
-from jipu.ir.ops import Atom, Op, Operation, Origin, Region, copy_op, substitute
+from jipu.ir.ops import Atom, Op, Operation, Origin, Region, copy_op, like, rename, substitute
 from jipu.ir.signature import CUSTOM_RULES
 
 _IDENTITY = "jipu.identity"
@@ -128,6 +129,42 @@ def identity_op(value: Atom, output: Var | None = None, **fields: Any) -> Op:
     """An op that passes `value` on, for where a value has to be some op's result."""
     (op,), _ = emit(_pass_on, (value,), **fields)
     return op if output is None else replace(op, outputs=(output,))
+
+
+def replacing(
+    op: Op, function: Callable[..., Any], *static: Hashable, args: Any = None
+) -> list[Op]:
+    """Returns ops that make the results of `op` as `function(*static, *operands)`."""
+    with op.operation.eqn.ctx.manager:
+        ops, values = emit(function, op.inputs if args is None else args, static, **like(op))
+    return defining(op.outputs, values, ops, **like(op))
+
+
+def only_results(op: Op, results: Sequence[Var]) -> list[Op]:
+    """Returns ops that make only these results of `op`, from just the operands that they need."""
+    inputs = [Var(atom.aval) for atom in op.inputs]
+    eqn = op.operation.eqn.replace(invars=inputs, outvars=list(op.outputs))
+    whole = compat.make_jaxpr(inputs, [eqn], results)
+    part, _ = partial_eval.dce_jaxpr(whole.jaxpr, [True] * len(results), instantiate=True)
+    region = from_jaxpr(compat.closed(part))
+    names = dict(zip(region.inputs, op.inputs, strict=True))
+    ops = [copy_op(each, names, **like(op)) for each in region.ops]
+    return defining(results, substitute(region.outputs, names), ops, **like(op))
+
+
+def defining(
+    outputs: Sequence[Var], values: Sequence[Atom], ops: Sequence[Op], **fields: Any
+) -> list[Op]:
+    """Returns `ops`, changed to make `outputs` where they made `values`."""
+    made = {var for op in ops for var in op.outputs}
+    names: dict[Var, Atom] = {}
+    copies = []
+    for output, value in zip(outputs, values, strict=True):
+        if isinstance(value, Var) and value in made and value not in names:
+            names[value] = output
+        else:
+            copies.append(identity_op(value, output, **fields))
+    return [rename(op, names) for op in (*ops, *copies)]
 
 
 def is_identity(op: Op) -> bool:

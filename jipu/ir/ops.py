@@ -234,6 +234,12 @@ def copy_op(op: Op, names: dict[Var, Atom], **fields: Any) -> Op:
     return replace(op, inputs=inputs, outputs=outputs, **fields)
 
 
+def like(op: Op, **changes: Any) -> dict[str, Any]:
+    """Returns the fields that the ops which replace `op` take from it."""
+    names = "origin", "stage", "phase", "transposed", "checkpoint"
+    return {name: getattr(op, name) for name in names} | changes
+
+
 def needed(nodes: Sequence[Any], roots: Iterable[Atom], effects: bool = True) -> list[Any]:
     """The `nodes` that `roots` depend on and, unless told otherwise, those with effects."""
     live = set(variables(roots))

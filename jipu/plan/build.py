@@ -16,6 +16,7 @@ from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import Spec, auto_mesh, grid_of, inner_axes, tracing_on, within_stage
 from jipu.options import Options
 from jipu.passes.differentiate.passes import differentiate
+from jipu.passes.differentiate.scanned_weights import reading_in_place, transposed_weights
 from jipu.passes.differentiate.scans import prepare_scans
 from jipu.passes.differentiate.vjp import Differentiator
 from jipu.passes.partition.checks import check_ipus, check_on_mesh
@@ -190,6 +191,8 @@ class _Builder:
             loop = prepare_scans(loop, options)
             passes = differentiate(loop, options, self._vjp)
         copying, loop, passes, restacking, stages = self._copier(loop, passes)
+        transposed = transposed_weights(passes.ops, [*loop.sliced, *loop.carries])
+        passes = passes.map_blocks(lambda ops: reading_in_place(ops, transposed)).without_dead_ops()
         before, loop, passes, after = sharder.loop(loop, passes, self._fed, stages)
         passes = widen_products(passes, sharder.specs)
         if self._hosting:

@@ -33,6 +33,7 @@ from jipu.ir.ops import (
 from jipu.options import Options, Recompute, recompute_for
 from jipu.passes.differentiate.pieces import Piece, cut_pieces
 from jipu.passes.differentiate.recompute import just_in_time, recompute_instead
+from jipu.passes.differentiate.scanned_weights import with_weights_apart
 from jipu.passes.differentiate.vjp import Differentiator, is_float
 from jipu.passes.rewrite.extended import is_extended, with_plain_arrays
 
@@ -110,8 +111,9 @@ def _differentiate(loop: Loop, options: Options, vjp: Differentiator) -> Passes:
     varying = dependents(everything, [*loop.sliced, *loop.carries, *drawn])
     stages = []
     for passes, not_kept in swept:
-        blocks = recompute_instead(passes.forward, passes.backward, varying, not_kept)
-        stages.append(StagePasses(passes.stage, passes.forward, tuple(map(tuple, blocks))))
+        ops = with_weights_apart(passes.forward, varying)
+        blocks = recompute_instead(ops, passes.backward, varying, not_kept)
+        stages.append(StagePasses(passes.stage, tuple(ops), tuple(map(tuple, blocks))))
     return Passes(tuple(stages), tuple(terms)).without_dead_ops()
 
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
-from jipu.ir.convert import as_function, from_jaxpr, identity_op, struct, with_type
-from jipu.ir.ops import Op, Region, copy_op, free_variables, nested_eqns, substitute
+from jipu.ir.convert import as_function, from_jaxpr, replacing, struct, with_type
+from jipu.ir.ops import Op, Region, free_variables, nested_eqns
 from jipu.ir.primitives import KNOWN
 
 # Each of these ends, in a time that its shapes fix, whatever the values.
@@ -38,14 +38,7 @@ def can_inline(op: Op) -> bool:
 
 def inlined_branches(cond: Op) -> list[Op]:
     """Returns ops that make the results of `cond`."""
-    eqn = cond.operation.eqn
-    with eqn.ctx.manager:
-        types = (struct(atom.aval) for atom in cond.inputs)
-        region = from_jaxpr(jax.make_jaxpr(lambda *args: _select(eqn, None, *args))(*types))
-    names = dict(zip(region.inputs, cond.inputs, strict=True))
-    ops = [copy_op(op, names, origin=cond.origin) for op in region.ops]
-    results = zip(substitute(region.outputs, names), cond.outputs, strict=True)
-    return [*ops, *(identity_op(value, var, origin=cond.origin) for value, var in results)]
+    return replacing(cond, lambda *args: _select(cond.operation.eqn, None, *args))
 
 
 def _select(cond: JaxprEqn, is_chosen: Any, index: Any, *operands: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jipu import compat
-from jipu.ir.convert import as_function, emit, from_jaxpr, identity_op, with_type
+from jipu.ir.convert import as_function, from_jaxpr, replacing, with_type
 from jipu.ir.lineage import updated_operands
 from jipu.ir.ops import Loop, Node, Op, Operation, Origin, Region, Scan, needed
 from jipu.ir.windows import Cut, take_ops, written_through
@@ -34,16 +34,7 @@ def _in_place(op: Node) -> list[Any]:
         return [op]
     if not (pairs := tuple(updated_operands(op).items())):
         return [op]
-    fields = {name: getattr(op, name) for name in ("origin", "stage", "phase", "transposed")}
-    with op.operation.eqn.ctx.manager:
-        ops, values = emit(_carrying, op.inputs, (op.operation, pairs), **fields)
-    names = dict(zip(values, op.outputs, strict=True))
-    if set(ops[-1].outputs) >= names.keys():
-        return [
-            *ops[:-1],
-            replace(ops[-1], outputs=tuple(names.get(v, v) for v in ops[-1].outputs)),
-        ]
-    return [*ops, *(identity_op(value, var, **fields) for value, var in names.items())]
+    return replacing(op, _carrying, op.operation, pairs)
 
 
 def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: Any) -> list[Any]:

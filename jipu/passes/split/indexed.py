@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from jipu import compat
-from jipu.ir.convert import as_function, called_jaxpr, emit, from_jaxpr, identity_op, with_type
+from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, replacing, with_type
 from jipu.ir.ops import Op, Operation, Region, free_variables, inner_code, readers
 from jipu.ir.primitives import UPDATES
 from jipu.ir.ranges import shifted, window_of
@@ -55,17 +55,7 @@ def narrowed(scan: Op, known: dict[Var, np.ndarray]) -> list[Op] | None:
         for position, binder in enumerate(body.inputs[: constants + carried])
         if binder.aval.ndim > 1 and (part := _touched(body, position, constants, iterations))
     ]
-    if not parts:
-        return None
-    fields = {
-        name: getattr(scan, name)
-        for name in ("origin", "stage", "phase", "transposed", "checkpoint")
-    }
-    with scan.operation.eqn.ctx.manager:
-        ops, values = emit(_on_parts, scan.inputs, (scan.operation, tuple(parts)), **fields)
-    fields["stage"] = None
-    pairs = zip(values, scan.outputs, strict=True)
-    return [*ops, *(identity_op(value, var, **fields) for value, var in pairs)]
+    return replacing(scan, _on_parts, scan.operation, tuple(parts)) if parts else None
 
 
 def _opened(eqn: JaxprEqn) -> Jaxpr | None:
@@ -77,7 +67,7 @@ def _iterations(scan: Op, body: Region, known: dict[Var, np.ndarray]) -> list[Kn
     constants, carried = compat.scan_layout(scan.params)
     ops = [op for op in body.ops if all(map(is_index, op.outputs))]
     values = {i: value_of(x, known) for i, x in enumerate(scan.inputs) if is_index(x)}
-    iterations = []
+    iterations: list[Known] = []
     for step in range(scan.params["length"])[:: -1 if scan.params["reverse"] else 1]:
         own = {body.inputs[i]: x if i < constants + carried else x[step] for i, x in values.items()}
         for op in ops:
@@ -149,11 +139,11 @@ def _run(
         return {i: narrow[x] for i, x in enumerate(atoms) if isinstance(x, Var) and x in narrow}
 
     for op in region.ops:
+        made: dict[int, _Part] = {}
         if not (own := among(op.inputs)):
             inputs = tuple(free_variables([op]))
-            results, made = as_function(Region(inputs, (op,), op.outputs))(*read(inputs)), {}
+            results = as_function(Region(inputs, (op,), op.outputs))(*read(inputs))
         elif op.primitive is primitives.remat_p:
-            made = {}
             results = _checkpointed(op, own, made)(*read(op.inputs))
         else:
             results = [shifted(op.operation, own[0].axis, own[0].start, *read(op.inputs))]

@@ -34,6 +34,7 @@ from jipu.ir.ops import (
     Result,
     Scan,
     Stage,
+    like,
     rewire,
     variables,
 )
@@ -64,8 +65,8 @@ def split_arrays(
         if cuts := decided.cuts.get(var):
             top.unstack(var, cuts)
     top.write(region.ops)
-    like = {new: decided.cuts[old] for old, new in successors if old in decided.cuts}
-    outputs = top.results(region, like)
+    alike = {new: decided.cuts[old] for old, new in successors if old in decided.cuts}
+    outputs = top.results(region, alike)
     if top.exchanges:
         top.notes["exchanges"] = (
             "Some stacked layers are kept on one stage and needed on another, as when they are not "
@@ -104,10 +105,8 @@ class _Block(Pieces):
                 self.like = {"origin": node.origin}
                 self.nodes.append(self._scan(node) if isinstance(node, Scan) else self._cut(node))
                 continue
-            self.like = {
-                name: getattr(node, name)
-                for name in ("origin", "phase", "transposed", "checkpoint")
-            }
+            self.like = like(node)
+            del self.like["stage"]
             match self._decided.plans.get(node):
                 case Split() as split:
                     self._split(node, split)
@@ -137,12 +136,12 @@ class _Block(Pieces):
             )
         self.held[var] = Held(cuts, shards, self._decided.demands.readers.get(var))
 
-    def results(self, region: Region, like: Mapping[Var, Cuts]) -> tuple[Atom, ...]:
+    def results(self, region: Region, alike: Mapping[Var, Cuts]) -> tuple[Atom, ...]:
         """Returns the step's results. One that is in pieces becomes a sharded array."""
         cuts: dict[Var, Cuts] = {}
         for var in filter(is_plain, set(variables(region.outputs)).difference(region.inputs)):
-            if var in like or var in self.held:
-                own = like.get(var) or self.held[var].cuts.sharded(
+            if var in alike or var in self.held:
+                own = alike.get(var) or self.held[var].cuts.sharded(
                     var.aval, self._decided.survey.stages
                 )
                 cuts[var] = own
@@ -283,8 +282,8 @@ class _Block(Pieces):
             if entries and run.has_axis:
                 yield from self.entries(atom, move.axis, entries, stage)
             elif entries:
-                like = (op.outputs if op.primitive.name == "stack" else op.inputs)[0].aval
-                static = move.axis, with_length(like, move.axis, len(entries)).shape
+                aval = (op.outputs if op.primitive.name == "stack" else op.inputs)[0].aval
+                static = move.axis, with_length(aval, move.axis, len(entries)).shape
                 yield self.add(_repeat, static, [self.whole(atom)], stage)
 
     def _bound(self, inner: _Block, binder: Var, operand: Atom) -> Iterator[tuple[Var, Atom]]:

@@ -42,9 +42,9 @@ def in_pairs(stack, x):
     return jnp.mean(in_stages(lax.scan)(pair, x, stack.reshape(4, 2, 4, 4))[0] ** 2)
 
 
-def in_checkpointed_blocks(stack, x):
+def in_checkpointed_blocks(stack, x, prepare=lambda ws: ws):
     def block(h, ws):
-        return lax.scan(jax.checkpoint(layer), h, ws)
+        return lax.scan(jax.checkpoint(layer), h, prepare(ws))
 
     return jnp.mean(in_stages(lax.scan)(block, x, stack.reshape(4, 2, 4, 4))[0] ** 2)
 
@@ -55,6 +55,7 @@ LOSSES = {
     "indexed by a counter": by_counter,
     "regrouped": in_pairs,
     "blocks": in_checkpointed_blocks,
+    "cast blocks": lambda stack, x: in_checkpointed_blocks(stack, x, jnp.sin),
     "merged adapters": lambda stack, x: through(stack + stack[:, :, :1] @ stack[:, :1], x),
     "a penalty": lambda stack, x: through(stack, x) + jnp.vdot(stack, stack),
 }
@@ -74,6 +75,19 @@ def test_weights_that_are_stacked_in_the_loss_live_with_their_layers():
     gradients, _ = check(step, list(STACK), X)
 
     assert [device_ids(each) for each in gradients] == [[i // 2] for i in range(8)]
+
+
+def test_layers_on_another_axis_are_not_copied():
+    def peak(loss, *shape):
+        step = jipu.jit(jipu.grad(loss, micro_batches=4), jipu.Options(working_copies=False))
+        report = step.report(*(jax.ShapeDtypeStruct(s, "float32") for s in (shape, (8, 128))))
+        return max(memory.total for memory in report.memory)
+
+    def moved(stack, x):
+        return through(jnp.moveaxis(stack, 1, 0), x)
+
+    assert shares(check(jipu.grad(moved, micro_batches=2), STACK.swapaxes(0, 1), X)[0]) == QUARTERS
+    assert peak(moved, 128, 32, 128) < 1.15 * peak(through, 32, 128, 128)
 
 
 def test_an_op_that_mixes_the_layers_is_noted():

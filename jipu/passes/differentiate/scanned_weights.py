@@ -1,0 +1,112 @@
+"""Keeps the weights of a differentiated scan from being copied for each micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core import Var, primitives
+
+from jipu import compat
+from jipu.ir.convert import identity_op, only_results, replacing, with_type
+from jipu.ir.ops import Op, Operation, dependents, like, variables
+
+
+def with_weights_apart(ops: Sequence[Op], varying: set[Var]) -> list[Op]:
+    """Gives a scan of their own to the `ys` that depend on weights alone.
+
+    JAX returns a block's weights as residuals if the block holds another scan. Once apart, they
+    are made again for the backward pass instead of being stashed. They also leave `varying`.
+    """
+    done = []
+    for op in ops:
+        is_scan = op.primitive is primitives.scan_p and not op.effects
+        fixed = _fixed_results(op, varying) if is_scan and varying.issuperset(op.outputs) else []
+        others = [var for var in op.outputs if var not in fixed]
+        apart = [new for var in fixed for new in _apart(op, var)]
+        if fixed and varying.isdisjoint(var for each in apart for var in variables(each.inputs)):
+            varying.difference_update(fixed)
+            rest = only_results(op, others)
+            varying.update(var for each in rest for var in each.outputs)
+            done += [*apart, *rest]
+        else:
+            done.append(op)
+    return done
+
+
+def _fixed_results(scan: Op, varying: Collection[Var]) -> list[Var]:
+    constants, carried = compat.scan_layout(scan.params)
+    body = scan.params["jaxpr"].jaxpr
+    pairs = zip(body.invars, scan.inputs, strict=True)
+    changing = {binder for binder, x in pairs if isinstance(x, Var) and x in varying}
+    changing.update(body.invars[constants:][:carried])
+    for eqn in body.eqns:
+        changing.update(() if changing.isdisjoint(variables(eqn.invars)) else eqn.outvars)
+    results = list(zip(body.outvars, scan.outputs, strict=True))[carried:]
+    return [
+        var for x, var in results if isinstance(x, Var) and x not in changing and x.aval.ndim > 1
+    ]
+
+
+def _apart(scan: Op, result: Var) -> list[Op]:
+    body = scan.params["jaxpr"].jaxpr
+    value = body.outvars[scan.outputs.index(result)]
+    for binder, operand in zip(body.invars, scan.inputs, strict=True):
+        if binder is value and operand.aval == result.aval:
+            return [identity_op(operand, result, **like(scan))]
+    return only_results(scan, [result])
+
+
+def reading_in_place(ops: Iterable[Op], transposed: Mapping[Var, Op]) -> list[Op]:
+    """Makes scans index the weights whose `transposed` copy they would run over.
+
+    That is how `nn.scan` and `nnx.scan` take layers that are stacked on another axis than 0.
+    """
+    done = []
+    for op in ops:
+        start = sum(compat.scan_layout(op.params)) if op.primitive is primitives.scan_p else None
+        stacks = list(enumerate(op.inputs))[start:] if start is not None else ()
+        own = {i: transposed[x] for i, x in stacks if isinstance(x, Var) and x in transposed}
+        if not own:
+            done.append(op)
+            continue
+        orders = tuple((i, tuple(each.params["permutation"])) for i, each in own.items())
+        args = [own[i].inputs[0] if i in own else x for i, x in enumerate(op.inputs)]
+        done += replacing(op, _indexing, op.operation, orders, args=args)
+    return done
+
+
+def transposed_weights(ops: Sequence[Op], varying: Iterable[Var]) -> dict[Var, Op]:
+    """Returns the ops that move another axis of a weight to the front, by their results."""
+    changing = dependents(ops, varying)
+    moving = (op for op in ops if op.primitive is primitives.transpose_p)
+    return {
+        op.outputs[0]: op
+        for op in moving
+        if op.outputs[0] not in changing and op.params["permutation"][0]
+    }
+
+
+def _indexing(scan: Operation, orders: Sequence[tuple[int, Sequence[int]]], *args: Any) -> Any:
+    params, (constants, carried) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
+    end = constants + carried
+    xs = {i: x for i, x in enumerate(args) if i >= end and i not in dict(orders)}
+
+    def iteration(carry: Any, own: Any) -> Any:
+        index, entries = own
+        for i, order in orders:
+            entry = jax.lax.dynamic_index_in_dim(
+                args[i], index, order[0], allow_negative_indices=False
+            )
+            entries[i] = entry.transpose(order).squeeze(0)
+        ordered = (entry for _, entry in sorted(entries.items()))
+        results = core.jaxpr_as_fun(params["jaxpr"])(*args[:constants], *carry, *ordered)
+        return results[:carried], results[carried:]
+
+    entries = jnp.arange(params["length"], dtype=jnp.int32), xs
+    settings = {name: params[name] for name in ("reverse", "unroll")}
+    carry, ys = jax.lax.scan(iteration, list(args[constants:end]), entries, **settings)
+    return [with_type(x, var.aval) for x, var in zip((*carry, *ys), scan.eqn.outvars, strict=True)]
