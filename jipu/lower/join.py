@@ -16,6 +16,8 @@ from jipu.machines.machine import Machine
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_readers
 
 _LOOP_CALLS_FOR_ONE = 8
+# So many ops outlast a call however small they are. Joining more would only take longer to compile.
+_OPS_FOR_A_CALL = 256
 
 
 def join_tasks(plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> Plan:
@@ -89,7 +91,10 @@ class _Joiner:
     def _cut(self, runs: list[Run]) -> list[list[Run]]:
         """As many calls as are free, since like layers in like calls are compiled only once."""
         bonus = self._beside_loops if runs[0].task.kind == "outer" else 0
-        most = 1 if _spans_ipus(runs) else self._free_calls(runs) + bonus
+        ops = sum(run.task.program.work.ops for run in runs if run.task.program.work)
+        # One call on either side of the layers, and among them enough to spare some compiling.
+        long = 2 + ops / _OPS_FOR_A_CALL if ops > 4 * _OPS_FOR_A_CALL else 0
+        most = 1 if _spans_ipus(runs) else max(long, self._free_calls(runs) + bonus)
         repeats = [list(like) for _, like in itertools.groupby(runs, lambda run: run.task.program)]
         calls, layers = [runs], 1
         while 2 * layers <= max(map(len, repeats)):
