@@ -24,7 +24,7 @@ def tidy(region: Region) -> Region:
     is_sharded = bool(inner_axes(jax.sharding.get_abstract_mesh()))
     for op in (rewire(op, names) for op in region.ops):
         source = made_by.get(op.inputs[0]) if op.inputs and isinstance(op.inputs[0], Var) else None
-        if _rounds_nothing(op):
+        if _rounds_nothing(op, source):
             names[op.outputs[0]] = op.inputs[0]
         elif source is not None and _undoes(op, source):
             names[op.outputs[0]] = source.inputs[0]
@@ -57,13 +57,18 @@ def _with_tidy_body(op: Op) -> Op:
     return replace(op, operation=Operation(eqn.replace(params=params)))
 
 
-def _rounds_nothing(op: Op) -> bool:
-    """`jax.checkpoint` rounds what it keeps to its own type."""
-    return (
-        op.primitive is primitives.reduce_precision_p
-        and op.params == {"exponent_bits": 8, "mantissa_bits": 23}
-        and op.outputs[0].aval.dtype == jnp.float32
+def _rounds_nothing(op: Op, source: Op | None) -> bool:
+    """Returns whether `op` is how `jax.checkpoint` rounds what it keeps to its own type.
+
+    That matters only where XLA computes in a wider type, which a matmul's stored result is not in.
+    """
+    if op.primitive is not primitives.reduce_precision_p:
+        return False
+    own = jnp.finfo(op.outputs[0].aval.dtype)
+    is_stored = own.bits >= 32 or (
+        source is not None and source.primitive is primitives.dot_general_p
     )
+    return is_stored and op.params == {"exponent_bits": own.nexp, "mantissa_bits": own.nmant}
 
 
 def _undoes(op: Op, source: Op) -> bool:
