@@ -4,7 +4,7 @@ The figures are compiled, not timed, and need `jipu[cuda]` but no GPU. The model
 with float32 weights, bfloat16 matmuls and AdamW. Its micro-batches are small, so that activations
 hardly count; but not under FSDP, where XLA would then send activations in place of weights.
 
-    JAX_PLATFORMS=cpu python -m benchmarks.gpu_code --widths 4096 8192
+    JAX_PLATFORMS=cpu python -m benchmarks.gpu_code --widths 1024 4096
 """
 
 import argparse
@@ -130,7 +130,7 @@ CASES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--widths", type=int, nargs="+", default=[4096])
+    parser.add_argument("--widths", type=int, nargs="+", default=[1024, 4096])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--no-jax", action="store_true", help="leave out jax.jit's figures")
     arguments = parser.parse_args()

@@ -33,6 +33,9 @@ with warnings.catch_warnings(action="ignore", category=TqdmWarning):
 CompilerOptions: TypeAlias = Mapping[str, str | bool | int | float]
 
 _SECONDS_BEFORE_BAR = 5
+# XLA merges matmuls that share an operand. That copies their weights side by side for every
+# micro-batch, and keeps a gradient's matmul from adding to its accumulator.
+_ON_GPUS = {"xla_gpu_dot_merger_threshold_mb": 0}
 _SAME = Program("exchange", lambda *values: values)
 _SUM = Program("sum_replicas", lambda *values: [x.sum(0, x.dtype) for x in values])
 _EXCHANGES = {
@@ -150,7 +153,8 @@ def compile_units(
     with bar, ThreadPoolExecutor(core_count(), "jipu-compile") as pool:
         futures = {}
         for unit in units:
-            futures[unit] = pool.submit(_to_stablehlo(unit).compile, dict(options or {}) or None)
+            own = {**(_ON_GPUS if unit.devices[0].platform == "gpu" else {}), **(options or {})}
+            futures[unit] = pool.submit(_to_stablehlo(unit).compile, own or None)
             futures[unit].add_done_callback(lambda _: bar.update())
     return {unit: _result(future, unit, options or {}) for unit, future in futures.items()}
 
