@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.contenders import Job
-from benchmarks.transformer import NARROW, WIDE, Transformer
+from benchmarks.transformer import NARROW, WIDE, Scanned, Transformer
 from benchmarks.workers import machine, started
 
 CASES = {"wide": WIDE, "narrow": NARROW}
+CASES |= {f"{name}-scanned": Scanned(**vars(model)) for name, model in CASES.items()}
 
 
 def measure(contender: str, model: Transformer, layers: int) -> tuple[float, float]:
@@ -38,7 +39,9 @@ def main(argv: list[str] | None = None) -> None:
         model = CASES[case]
         for contender in args.contenders:
             heading = row(
-                f"{contender}, width {model.width}", *(f"{n} layers" for n in args.layers), "ratio"
+                f"{contender}, {case}, width {model.width}",
+                *(f"{n} layers" for n in args.layers),
+                "ratio",
             )
             print(f"\n{heading}", flush=True)
             rounds = [

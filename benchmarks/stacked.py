@@ -5,7 +5,7 @@ Steps are timed in turn in one process, and first calls each in a fresh one.
 
 import argparse
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,21 +16,11 @@ from flax import nnx
 from jax import Array
 
 import jipu
-from benchmarks.transformer import NARROW, OPTIMIZER, WIDE, Params, Transformer
+from benchmarks.transformer import NARROW, OPTIMIZER, WIDE, Scanned, Transformer
 from benchmarks.workers import in_fresh_process, machine
 from examples import llama
 
 LLAMA_3_8B = llama.Config(128_256, 8192, 32, 4096, 14_336, 32, 8, 128)
-
-
-@dataclass(frozen=True)
-class Scanned(Transformer):
-    def init(self) -> Params:
-        return {"layers": jax.tree.map(lambda *each: np.stack(each), *super().init()["layers"])}
-
-    def forward(self, params: Params, x: Array) -> Array:
-        with jipu.stages(range(len(self.stages))):
-            return jax.lax.scan(lambda h, w: (self.layer(w, h), None), x, params["layers"])[0]
 
 
 class Training:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from benchmarks.contenders import Job
-from benchmarks.transformer import NARROW, UNEVEN, WIDE
+from benchmarks.transformer import NARROW, UNEVEN, WIDE, Scanned
 from benchmarks.workers import MODULES, Samples, in_fresh_process, machine, started
 
 CASES = {  # the model, and whether it trains
@@ -24,6 +24,8 @@ CASES = {  # the model, and whether it trains
     "uneven": (UNEVEN, True),
     "inference": (WIDE, False),
 }
+CASES |= {f"{w}-scanned": (Scanned(**vars(CASES[w][0])), True) for w in ("192", "288", "384", "40")}
+SCANNERS = ("jipu", "jit")  # the contenders that take stacked layers
 LABELS = {
     "jipu": "jipu",
     "jit": "jax.jit with a scan",
@@ -140,8 +142,11 @@ def main(argv: list[str] | None = None) -> None:
     wrong = []
     for case in args.cases:
         job = Job(*CASES[case], devices=args.devices)
+        able = [name for name in names if name in SCANNERS or not isinstance(job.model, Scanned)]
+        if not able:
+            continue
         print(f"\n{describe(case, job)}", flush=True)
-        measurements = measure(job, names, args.rounds)
+        measurements = measure(job, able, args.rounds)
         errors = differences(measurements)
         print(table(measurements, errors), flush=True)
         wrong += [f"{name} in {case}" for name, error in errors.items() if not error < TOLERANCE]

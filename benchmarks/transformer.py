@@ -132,6 +132,21 @@ class Transformer:
         return jipu.pipeline(self.forward, micro_batches=self.micro_batches)(params, x)
 
 
+@dataclass(frozen=True)
+class Scanned(Transformer):
+    """The same regression, as a scan over stacked layers in equal stages."""
+
+    def init(self) -> Params:
+        return {"layers": jax.tree.map(lambda *each: np.stack(each), *super().init()["layers"])}
+
+    def forward(self, params: Params, x: Array) -> Array:
+        with jipu.stages(range(len(self.stages))):
+            return self.scan(params, x)
+
+    def scan(self, params: Params, x: Array) -> Array:
+        return jax.lax.scan(lambda h, w: (self.layer(w, h), None), x, params["layers"])[0]
+
+
 def update(
     params: Params, opt_state: optax.OptState, grads: Params
 ) -> tuple[Params, optax.OptState]:

@@ -8,10 +8,12 @@ import optax
 from jax import Array
 
 from benchmarks.contenders import Contender, Job, predictor, trainer
-from benchmarks.transformer import Params, Transformer, update
+from benchmarks.transformer import Params, Scanned, Transformer, update
 
 
 def forward(model: Transformer, params: Params, x: Array) -> Array:
+    if isinstance(model, Scanned):
+        return model.scan(params, x)
     h = model.embed(params, x)
     for layer in params["layers"]:
         h = model.layer(layer, h)

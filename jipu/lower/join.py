@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,9 @@ from jipu.machines.machine import Machine
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_readers
 
 _LOOP_CALLS_FOR_ONE = 8
-# So many ops outlast a call however small they are. Joining more would only take longer to compile.
+# A program is slow to compile if it holds this many like layers and this many ops.
+_DEEP_LAYERS, _DEEP_OPS = 8, 1024
+# Its parts get calls of this many ops, which outlast the call however small they are.
 _OPS_FOR_A_CALL = 256
 
 
@@ -33,6 +36,7 @@ class _Joiner:
         self._machine = machine
         self._joins_loops = joins_loops
         self.composer = Composer(plan.buffers)
+        self._unrolls = any(loop.unrolls_scans for loop in plan.all_loops())
         # Beside long loops, the rest of a step can afford more calls than its work pays for.
         loops = [each for each in plan.walk() if isinstance(each, Iterate) and each.pipeline]
         free = sum(loop.trips * self._free_calls(_runs(loop)) for loop in loops)
@@ -76,6 +80,9 @@ class _Joiner:
         if len(places) != 1 or None in places:
             return False
         runs = _runs(loop)
+        # A scan that was unrolled for working copies must not take longer to compile for that.
+        if self._unrolls and _calls_for_depth(runs):
+            return False
         is_shared = _spans_ipus(runs)
         guarded = ("contractions",) if is_shared else ("contractions", "elementwise")
         if not self._machine.keeps_barriers and any(r.task.recomputes in guarded for r in runs):
@@ -91,10 +98,8 @@ class _Joiner:
     def _cut(self, runs: list[Run]) -> list[list[Run]]:
         """As many calls as are free, since like layers in like calls are compiled only once."""
         bonus = self._beside_loops if runs[0].task.kind == "outer" else 0
-        ops = sum(run.task.program.work.ops for run in runs if run.task.program.work)
-        # One call on either side of the layers, and among them enough to spare some compiling.
-        long = 2 + ops / _OPS_FOR_A_CALL if ops > 4 * _OPS_FOR_A_CALL else 0
-        most = 1 if _spans_ipus(runs) else max(long, self._free_calls(runs) + bonus)
+        most = max(_calls_for_depth(runs), self._free_calls(runs) + bonus)
+        most = 1 if _spans_ipus(runs) and not self._unrolls else most
         repeats = [list(like) for _, like in itertools.groupby(runs, lambda run: run.task.program)]
         calls, layers = [runs], 1
         while 2 * layers <= max(map(len, repeats)):
@@ -110,6 +115,14 @@ class _Joiner:
         rates = self._machine.rates
         amount = total_work(run.task.program.work for run in runs if run.task.program.work)
         return rates.free_calls(rates.seconds(amount), self._devices.groups)
+
+
+def _calls_for_depth(runs: Sequence[Run]) -> float:
+    """Returns how many calls `runs` get so that they compile quickly; 0 if they do as one."""
+    ops = sum(run.task.program.work.ops for run in runs if run.task.program.work)
+    layers = max(Counter(run.task.program for run in runs).values())
+    # One more goes on either side of the layers.
+    return 2 + ops / _OPS_FOR_A_CALL if layers >= _DEEP_LAYERS and ops >= _DEEP_OPS else 0
 
 
 def _in_runs_of(layers: int, repeats: Sequence[list[Run]]) -> list[list[Run]]:

@@ -190,7 +190,7 @@ class _Builder:
                 self._follow(cutting)
             loop = prepare_scans(loop, options)
             passes = differentiate(loop, options, self._vjp)
-        copying, loop, passes, restacking, stages = self._copier(loop, passes)
+        copying, loop, passes, restacking, stages, unrolls = self._copier(loop, passes)
         transposed = transposed_weights(passes.ops, [*loop.sliced, *loop.carries])
         passes = passes.map_blocks(lambda ops: reading_in_place(ops, transposed)).without_dead_ops()
         before, loop, passes, after = sharder.loop(loop, passes, self._fed, stages)
@@ -200,7 +200,8 @@ class _Builder:
         drafted = draft_loop(
             loop, passes, homes, options, self._constants, self._scheduler, self._fed
         )
-        drafted = replace(drafted, pipeline=replace(drafted.pipeline, working_copies=stages))
+        pipeline = replace(drafted.pipeline, working_copies=stages, unrolls_scans=unrolls)
+        drafted = replace(drafted, pipeline=pipeline)
         sharder.drafted(drafted)
         self.writer.labels.update(dict.fromkeys(drafted.scattered, Label("input", "", True)))
         if self._hosting:

@@ -47,6 +47,7 @@ class Copied(NamedTuple):
     passes: Passes
     after: list[Op]
     stages: frozenset[Stage]
+    unrolls_scans: bool
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Copier:
         if copying:
             loop = replace(loop, binders=tuple(operands), inputs=tuple(operands.values()))
             passes = replace(passes, stages=tuple(stages)).without_dead_ops()
-        return Copied(before, loop, passes, after, frozenset(copying))
+        return Copied(before, loop, passes, after, frozenset(copying), bool(unroller.stacks))
 
     def _is_worth_unrolling(
         self, loop: Loop, batch_axes: frozenset[str], scan: Op, stacks: Mapping[Var, Var]

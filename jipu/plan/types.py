@@ -209,6 +209,7 @@ class Pipeline:
     sliced: frozenset[Var] = frozenset()  # the variables that `ops` read a micro-batch from
     stashes: tuple[Stash, ...] = ()
     working_copies: frozenset[Stage] = frozenset()  # the stages that read such copies
+    unrolls_scans: bool = False  # whether any scan was unrolled for them
     # The bytes that are sent for a micro-batch, by (kind, from, to).
     flows: Mapping[tuple[str, int, int], int] = field(default_factory=dict)
 

@@ -44,7 +44,7 @@ COLLECTIVES = {
     "unrolled": ("", ""),
     "tensor": ("all-reduce", ""),
     "data": ("", "all-reduce"),
-    "FSDP": ("all-gather reduce-scatter", ""),
+    "FSDP": ("", "all-gather reduce-scatter"),
     "experts": ("all-to-all", ""),
     "replicas": ("", "all-reduce"),
     "sharded state": ("", "all-gather reduce-scatter"),

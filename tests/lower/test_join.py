@@ -37,7 +37,8 @@ def test_an_h100_gets_a_call_for_each_action_and_three_for_each_ipu(size, option
     lowered = lowered_for(*gpt_shapes(size), machine=H100, devices=4, **options)
 
     (loop,) = lowered.plan.all_loops()
-    assert lowered.count_programs() <= sum(map(len, loop.schedule.rows.values())) + 3 * 4
+    once = 3 * 4 + len(loop.working_copies)  # one more makes a stage's working copies
+    assert lowered.count_programs() <= sum(map(len, loop.schedule.rows.values())) + once
 
 
 def test_ipus_that_share_an_h100_make_one_call():

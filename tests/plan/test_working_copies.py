@@ -11,8 +11,10 @@ from jax.sharding import PartitionSpec as P
 
 import jipu
 from jipu import probes
+from jipu.ir.cost import work
+from jipu.machines.xla.machine import H100
 from jipu.plan.types import Run
-from tests.internals import plan_of
+from tests.internals import lowered_for, plan_of
 from tests.mesh import models
 from tests.mesh.test_programs import collectives
 from tests.oracle import assert_close, check, normal
@@ -221,3 +223,11 @@ def test_a_scan_idles_as_little_as_unrolled_layers(copies):
     assert idle(lambda *a: scanned(*a, stages=range(8), ipus=ipus), stack) < 1.15 * idle(
         unrolled, layers
     )
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_no_program_holds_all_the_layers_of_a_deep_scan(devices):
+    lowered = lowered_for(gradient_of(scanned), *shapes(256, 128), machine=H100, devices=devices)
+    passes = (task for task in lowered.interfaces if task.kind != "outer")
+
+    assert max(sum(work(part.region.ops).ops for part in t.parts or [t]) for t in passes) < 1024
