@@ -7,6 +7,7 @@ import collections
 import sys
 import traceback
 from dataclasses import dataclass
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -103,13 +104,20 @@ def compiled_for(case, step):
 
 
 def run(seed):
-    """Returns "refused", "equal" or "equal and cut". Anything else raises."""
+    """Returns "refused", "equal" or "equal and cut". Anything else raises.
+
+    Compiling takes most of the time, so without a mesh only every fourth seed gets several devices.
+    """
     case = draw(seed)
     step, layers = step_of(case), CUTS[case.cuts][0]
     args = *(normal(seed + i, layers, 4, 4) for i in range(3)), normal(seed + 3, 4, 4, 4)
+    is_spread = case.layout == "mesh" or seed % 4 == 0
+    devices = jax.devices()[: None if is_spread else 1 + (case.layout == "replicas")]
     compiled = compiled_for(case, step)
     try:
-        results = compiled(*args)
+        with mock.patch.object(jax, "devices", lambda *_: devices):
+            results, notes = compiled(*args), compiled.report(*args).notes
+            plan = compiled._look_up(args, {})[0].decision.plan
     except jipu.Error as error:
         if REFUSALS not in str(error):
             raise
@@ -117,11 +125,11 @@ def run(seed):
     assert_close(results, jax.jit(step)(*args), 2e-4)
     if not case.keeps_layers_apart:
         return "equal"
-    for array in results[:2]:
-        assert array.addressable_shards[0].data.size <= array.size / (
-            2 + 2 * (case.layout == "mesh")
-        )
-    notes = compiled.report(*args).notes
+    for slot in 0, 1, *plan.results[:2]:
+        assert plan.buffers[slot].placement.stage_axis is not None
+    for array in results[:2] if is_spread else ():
+        shards = 4 if case.layout == "mesh" else 2
+        assert array.addressable_shards[0].data.size <= array.size / shards
     assert not [note for note in notes if "all the layers" in note], notes
     return "equal and cut"
 
