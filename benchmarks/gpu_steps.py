@@ -141,13 +141,8 @@ def generation(tokens: int = 1024, rows: int = 32, words: int = 32_000) -> Step:
 
 def llama(model: Llama3, sizes: dict[str, int], **options: Any) -> Step:
     """Returns Llama's training step on a mesh of these sizes. The axis "model" splits tensors."""
-    columns, rows = P(None, None, "model"), P(None, "model")
-    layers = dict.fromkeys(("q", "k", "v", "gate", "up"), columns) | {"out": rows, "down": rows}
-    layers |= {"norm1": P(), "norm2": P()}
-    specs = {"embedding": P("model"), "layers": layers, "norm": P(), "head": rows}
-    options |= {"mesh": mesh_of(**sizes), "auto_partition": sizes["stage"]}
-    shardings = (specs, None, None) if "model" in sizes else None
-    return Step(model.step, model.arguments(), options, shardings)
+    options |= {"mesh": mesh_of(**sizes, data=1), "auto_partition": sizes["stage"]}
+    return Step(model.step, model.arguments(), options, model.specs() if "model" in sizes else None)
 
 
 _TENSOR = P(None, "model"), P("model"), P()

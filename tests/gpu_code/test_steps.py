@@ -100,6 +100,13 @@ def test_xla_splits_a_batch_without_a_warning(kind, micro_batches, capfd):
     assert any("all-gather" in each.collectives for each in report.programs) == (micro_batches == 6)
 
 
+@pytest.mark.parametrize("name", STEPS)
+def test_the_modelled_peak_is_within_five_percent_of_the_compilers(name):
+    modelled, compiled = ([memory.total for memory in each.memory] for each in reports(name))
+
+    assert modelled == pytest.approx(compiled, rel=0.05)
+
+
 def test_the_pallas_kernel_is_compiled():
     assert any("xla.gpu.triton" in program.hlo for program in reports("Pallas")[1].programs)
 

@@ -22,8 +22,8 @@ from jipu.machines.memory import (
     scratch_bytes,
     value_sizes,
 )
+from jipu.machines.xla.buffers import simplified, stored_kernels
 from jipu.machines.xla.fusion import Fused, by_depth, fuse
-from jipu.machines.xla.kernels import fuse_on_accelerator
 
 # When a value is first written and last read, as positions among the fused ops.
 _Span = tuple[int, int]
@@ -32,9 +32,10 @@ _Span = tuple[int, int]
 def peak_on_device(
     flat: Flat, interface: Interface, replicas: int, breadth_first: bool
 ) -> TaskPeak:
+    flat = flat if breadth_first else simplified(flat)
     sizes = value_sizes(flat, interface, replicas)
     output_sizes = [sizes[value] for value in flat.outputs]
-    fused, outputs = (fuse if breadth_first else fuse_on_accelerator)(flat, sizes)
+    fused, outputs = (fuse if breadth_first else stored_kernels)(flat, sizes)
     fused = by_depth(fused) if breadth_first else fused
     spans = _spans(fused, sizes)
     donors = dict(interface.reuse)
@@ -126,7 +127,7 @@ def _inside(fused: Fused, replicas: int, breadth_first: bool) -> tuple[Scratch, 
     node = fused.node
     profiles = [peak_on_device(body, Interface(), replicas, breadth_first) for body in node.bodies]
     blocks = max((profile.blocks for profile in profiles), key=scratch_bytes)
-    if node.name != "scan":
+    if node.name != "scan" or not breadth_first:  # an accelerator reads its slices in place
         return blocks
     body = node.bodies[0]
     inner = [*body.avals[: body.input_count], *(body.avals[value] for value in body.outputs)]
