@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 import jipu
-from benchmarks.llama3 import LLAMA_8B, LLAMA_70B
+from benchmarks.llama3 import LLAMA_8B, LLAMA_70B, LLAMA_405B
 from benchmarks.time_model import Training
 from benchmarks.transformer import Transformer
 from benchmarks.workers import machine
-from jipu.report.layouts import settings
+from jipu.report.layouts import Unranked, settings
 from jipu.schedule.actions import Chain
 from jipu.schedule.presets import one_f_one_b
 from jipu.schedule.simulate import Costs, simulate
@@ -25,6 +25,11 @@ LLAMAS = {
     "8b-unrolled": (replace(LLAMA_8B, is_scanned=False), 8),
     "70b-unrolled": (replace(LLAMA_70B, is_scanned=False), 64),
 }
+# For a search of the mesh: the devices, and the numbers of micro-batches to try.
+ON_MESHES = {
+    "70b-mesh": (LLAMA_70B, 64, (16, 32, 64)),
+    "405b-mesh": (LLAMA_405B, 1024, (32, 64, 128)),
+}
 SMALL = Transformer(layers=4, width=128, tokens=64, cuts=(), vocabulary=512)
 
 
@@ -33,6 +38,25 @@ def show_llama(name: str) -> None:
     step = jipu.jit(model.step, jipu.Options(target=jipu.targets.H100), donate_argnums=(0, 1))
     found = step.explore(*model.arguments(), ipus=devices)
     print(f"{name}: {time.perf_counter() - start:.1f} s\n{found}", flush=True)
+
+
+def show_meshes(name: str) -> None:
+    (model, devices, counts), start, used = (
+        ON_MESHES[name],
+        time.perf_counter(),
+        time.process_time(),
+    )
+    step = jipu.jit(
+        model.step,
+        jipu.Options(target=jipu.targets.H100),
+        donate_argnums=(0, 1),
+        static_argnames="micro_batches",
+        in_shardings=model.specs(),
+    )
+    search = {"mesh_axes": ("data", "model"), "vary": {"micro_batches": counts}}
+    found = step.explore(*model.arguments(), ipus=devices, **search)
+    wall, used = time.perf_counter() - start, time.process_time() - used
+    print(f"{name}: {wall:.1f} s, {used:.1f} s of CPU\n{found}", flush=True)
 
 
 def show_auto() -> None:
@@ -66,19 +90,20 @@ def show_measured(rounds: int, most: int) -> None:
     """Runs the first few layouts and the best of each other kind, in turn."""
     step = jipu.jit(jipu.remove_stages(SMALL.train_step), donate_argnums=(0, 1))
     found = step.explore(*Training.arguments(SMALL), ipus=2)
-    kinds = {settings(report.options)[:3]: report for report in reversed(found)}
+    kinds = {(r.replicas, r.schedule.name): r for r in reversed(found)}
     reports = [r for i, r in enumerate(found) if i < most or any(r is k for k in kinds.values())]
     runs = [Training(SMALL, report.options) for report in reports]
     seconds = np.median([[run.seconds() for run in runs] for _ in range(rounds)], axis=0)
     for report, measured in zip(reports, seconds, strict=True):
+        layout = " ".join(settings(Unranked.of(report), report).values())
         print(
-            f"{' '.join(settings(report.options)):40} modelled {1e3 * report.seconds:5.1f} ms, "
+            f"{layout:44} modelled {1e3 * report.seconds:5.1f} ms, "
             f"measured {1e3 * measured:5.1f} ms"
         )
     print(f"The first choice takes {seconds[0] / seconds.min():.2f} times as long as the fastest.")
 
 
-PARTS = (*LLAMAS, "schedules", "auto", "measured")
+PARTS = (*LLAMAS, *ON_MESHES, "schedules", "auto", "measured")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -92,6 +117,8 @@ def main(argv: list[str] | None = None) -> None:
     for part in args.parts:
         if part in LLAMAS:
             show_llama(part)
+        elif part in ON_MESHES:
+            show_meshes(part)
         elif part == "schedules":
             show_schedules()
         elif part == "auto":

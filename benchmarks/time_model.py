@@ -31,7 +31,7 @@ LOCAL_CASES: dict[str, tuple[Transformer, dict[str, Any]]] = {
 
 def predict_on_an_h200(size: str) -> jipu.Report:
     model = SIZES[size]
-    options = jipu.Options(target=jipu.targets.H200, recompute="none")
+    options = jipu.Options(target=jipu.targets.H200, recompute="none", working_copies=False)
     step = jipu.jit(jipu.remove_stages(model.pipelined_step), options, donate_argnums=(0, 1))
     return step.report(*jax.eval_shape(model.init), jax.eval_shape(model.batch))
 

@@ -18,7 +18,7 @@ from jipu.targets import Target
 
 Recompute: TypeAlias = str | Callable[..., Any]
 
-SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble", "auto")
+SCHEDULES = ("1f1b", "gpipe", "sequential", "zero_bubble", "interleaved", "auto")
 V_SCHEDULES = ("zero_bubble_v", "dualpipe_v")  # these need two stages on each IPU
 RECOMPUTE_MODES = ("none", "elementwise", "stage")
 PATTERNS = ("expand_cast", "slice_cast", "in_place")
@@ -61,6 +61,7 @@ class Options:
     Attributes:
         schedule: "1f1b", "gpipe", "sequential", "zero_bubble", or "auto" for the fastest in the
             model that fits the target. "1f1b" interleaves where an IPU holds several stages.
+            "interleaved" is 1F1B for which `auto_partition` makes two stages on each IPU.
             "zero_bubble_v" and "dualpipe_v" are for stages placed 0, 1, .., n-1, n-1, .., 0. Or a
             table with a row of actions for each IPU, as in `report.schedule.actions`; an action
             may also be written `("F", stage, micro_batch)` or "0F3", and a row "0F0 0F1 0B0 0B1".

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jipu.api.executable import Executable
+from jipu.api.explore import Subject, explore
 from jipu.api.jit import Jitted
+from jipu.api.meshes import with_current_mesh
 from jipu.api.staged import Lowered, ManyPrograms, Staged
 from jipu.errors import refusal
 from jipu.frontend.naming import reduce_by_name
@@ -54,10 +56,22 @@ class Adapter(Staged, abc.ABC):
         """What a call would do. Nothing compiles, and nothing is updated."""
         return self.lower(*args, **kwargs).report
 
-    def explore(self, *args: Any, ipus: int | None = None, **kwargs: Any) -> Exploration:
-        """Reports of the layouts of `ipus` devices that fit, fastest first."""
-        explore = functools.partial(self._jitted((args, kwargs)).explore, ipus=ipus)
-        return self._with_arrays(explore, (args, kwargs), restore=False)
+    def explore(
+        self,
+        *args: Any,
+        ipus: int | None = None,
+        mesh_axes: Any = (),
+        vary: Mapping[str, Sequence[Any]] = {},
+        **kwargs: Any,
+    ) -> Exploration:
+        """Returns reports of the layouts of `ipus` devices that fit, as `jipu.jit`'s does."""
+
+        def trace(mesh: Any, varied: Any) -> Subject:
+            arguments = args, {**kwargs, **varied}
+            subject = functools.partial(self._jitted(arguments)._subject, mesh)
+            return self._with_arrays(subject, arguments, restore=False)
+
+        return explore(trace, with_current_mesh(self.options), ipus, mesh_axes, vary)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
         """The report, with the measured timeline of a real call. Nothing is updated."""

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
@@ -17,7 +17,7 @@ from jipu import compat
 from jipu.api import meshes
 from jipu.api.cross import cross_compile
 from jipu.api.executable import Executable
-from jipu.api.explore import explore
+from jipu.api.explore import Subject, explore
 from jipu.api.planned import Planned
 from jipu.api.selection import Selection, select, split_static
 from jipu.api.signature import LeafType, Signature, leaf_types
@@ -169,12 +169,25 @@ class Jitted(Staged):
         """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s; nothing compiles."""
         return self._look_up(args, kwargs)[0].report
 
-    def explore(self, *args: Any, ipus: int | None = None, **kwargs: Any) -> Exploration:
-        """Reports of the layouts of `ipus` devices that fit, fastest first. Nothing compiles.
+    def explore(
+        self,
+        *args: Any,
+        ipus: int | None = None,
+        mesh_axes: Sequence[str] | Mapping[str, Sequence[int] | None] = (),
+        vary: Mapping[str, Sequence[Any]] = {},
+        **kwargs: Any,
+    ) -> Exploration:
+        """Returns reports of the layouts of `ipus` devices that fit, fastest first.
 
-        It varies the stages, replicas, cuts, schedule, recomputation and sharding of the state,
-        except where the options or marks set them. Each report's `.options` reproduce it. The
-        defaults are all the devices of the mesh or of JAX, and the target `targets.local()`.
+        It varies the stages, replicas, cuts, schedule, recomputation, working copies and sharding
+        of the state, except where the options or marks set them. Nothing compiles. Each report's
+        `.options` and `.arguments` reproduce it. The default target is `targets.local()`.
+
+        Args:
+            ipus: The number of devices. The default is all those of the mesh, or of JAX.
+            mesh_axes: The mesh axes that the model names, whose sizes are searched in place of the
+                replicas. Tensor axes stay within a host, unless a mapping gives sizes to try.
+            vary: Values to try for static keyword arguments of the step.
 
         >>> def loss(weights, x):
         ...     return jnp.sum(x @ weights[0] @ weights[1])
@@ -184,12 +197,26 @@ class Jitted(Staged):
         >>> best.auto_partition * best.replicas
         2
         """
-        traced, _, shardings = self._traced(args, kwargs)
-        options = traced.options
-        specs = meshes.inner_specs(shardings, options.mesh) if options.mesh else ()
+        for name in vary if isinstance(vary, Mapping) else ():
+            if name not in self._static.names:
+                raise refusal(
+                    f"vary names {name!r}, which is no static keyword of the step.",
+                    f"Give jipu.jit static_argnames=({name!r},).",
+                )
+
+        def trace(mesh: Any, varied: Mapping[str, Any]) -> Subject:
+            return self._subject(mesh, *args, **{**kwargs, **varied})
+
+        return explore(trace, meshes.with_current_mesh(self.options), ipus, mesh_axes, vary)
+
+    def _subject(self, mesh: Any, /, *args: Any, **kwargs: Any) -> Subject:
+        """Traces the step for `explore`, as it would be if `mesh` were that of the options."""
+        traced, leaves, shardings = self._traced(args, kwargs, mesh)
+        specs = meshes.inner_specs(shardings, mesh) if mesh else ()
         step = _with_specs(traced, meshes.with_state_like_weights(traced.step, specs))
+        step = replace(step, hosted=meshes.in_host_memory(leaves))
         staying = dict.fromkeys(traced.idle, (0,))
-        return explore(_name_of(self._function), step, options, traced.donated, staying, ipus)
+        return Subject(_name_of(self._function), step, traced.donated, staying)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
         """The report, with the measured timeline of a real call; see `Executable.measure`."""
@@ -269,7 +296,7 @@ class Jitted(Staged):
         return planned, leaves
 
     def _traced(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Any = None
     ) -> tuple[_Traced, list[Any], list[Any]]:
         """The trace for these arguments, their leaves, and with a mesh their shardings."""
         moving, keywords, static = split_static(self._static, args, kwargs)
@@ -281,6 +308,7 @@ class Jitted(Staged):
             return leaf_names(positional | dict(sorted(keywords.items())))
 
         types, options = leaf_types(leaves, names), meshes.with_current_mesh(self.options)
+        options = options if mesh is None else replace(options, mesh=mesh)
         shardings = meshes.argument_shardings(self._in_shardings, moving, leaves, options.mesh)
         explicit = meshes.explicit_specs(shardings, options.mesh)
         key = tree, types, static, options.mesh, explicit

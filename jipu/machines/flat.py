@@ -37,6 +37,8 @@ class Flat:
     input_count: int
     nodes: Sequence[FlatOp]
     outputs: tuple[int, ...]
+    # In one device's part of a program: for each value, the mesh axes that split each of its axes.
+    specs: Sequence[tuple[tuple[str, ...], ...]] = ()
 
     @functools.cached_property
     def makers(self) -> list[str]:

@@ -77,11 +77,7 @@ class Rates:
         """
         if self.target.kind == "ipu":
             return self.seconds(work(ops).shared_by(self.wiring.shards))
-        ops = tuple(ops)
-        read = {var for op in ops for var in variables(op.inputs)}
-        ends = {var for op in ops if read.isdisjoint(op.outputs) for var in op.outputs}
-        made = (var for op in ops for var in op.outputs if var in kept or var in ends)
-        flat = flat_form(Region(tuple(free_variables(ops)), ops, tuple(made)))
+        flat = flat_form(program_of(tuple(ops), kept))
         return program_time(flat, Interface(), 1, self).seconds / self.wiring.shards
 
     def free_calls(self, seconds: float, devices: int) -> float:
@@ -151,3 +147,11 @@ class Rates:
         chip = self.target
         peak = chip.network_bandwidth if between_hosts else chip.link_bandwidth
         return peak * chip.link_efficiency
+
+
+def program_of(ops: Sequence[Op], kept: Collection[Var] = ()) -> Region:
+    """Returns `ops` as a program, whose results are those that are `kept` or that end it."""
+    read = {var for op in ops for var in variables(op.inputs)}
+    ends = {var for op in ops if read.isdisjoint(op.outputs) for var in op.outputs}
+    made = (var for op in ops for var in op.outputs if var in kept or var in ends)
+    return Region(tuple(free_variables(ops)), tuple(ops), tuple(made))

@@ -8,6 +8,7 @@ memory read it. With `w` split along its rows over "model", and `y` along its ow
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ from jipu.ir.cost import attention_width, size_bytes
 from jipu.ir.ops import Origin
 from jipu.ir.primitives import CONTRACTIONS
 from jipu.machines.flat import Flat, FlatOp
-from jipu.mesh.grid import Sizes, Spec, padded, shard_shape, spec_of, trimmed
+from jipu.mesh.grid import Sizes, Spec, padded, parts_in, shard_shape, spec_of, trimmed
 from jipu.mesh.propagate import CONSTRAINTS, Specs, body_ends, propagate, sharding_rule
 
 # For each factor of an op's rule, the mesh axes over which the devices share it out.
@@ -30,21 +31,32 @@ _Split = dict[int, tuple[str, ...]]
 
 
 def on_one_device(
-    flat: Flat, inputs: Sequence[Spec], outputs: Sequence[Spec] | None, sizes: Sizes
+    flat: Flat, inputs: Sequence[Spec], outputs: Sequence[Spec], sizes: Sizes
 ) -> Flat:
-    """Returns one device's part of `flat`. With no `outputs`, their specs are left open."""
-    return partitioned(flat, inputs, outputs, sizes)[0]
+    """Returns one device's part of `flat`, whose inputs and outputs have these specs."""
+    pinned = dict(zip(flat.outputs, outputs, strict=True)) | dict(enumerate(inputs))
+    return _Partitioner(flat, propagate(flat, pinned, sizes), sizes).finish(outputs)
 
 
-def partitioned(
-    flat: Flat, inputs: Sequence[Spec], outputs: Sequence[Spec | None] | None, sizes: Sizes
-) -> tuple[Flat, list[Spec]]:
-    """Returns one device's part of `flat`, and the specs of its outputs, where None is open."""
-    pairs = list(zip(flat.outputs, outputs or [None] * len(flat.outputs), strict=True))
-    pinned = {value: spec for value, spec in pairs if spec is not None} | dict(enumerate(inputs))
-    specs = propagate(flat, pinned, sizes)
-    wanted = [specs.values[value] if spec is None else spec for value, spec in pairs]
-    return _Partitioner(flat, specs, sizes).finish(wanted), wanted
+def resized(part: Flat, old: Sizes, new: Sizes) -> Flat:
+    """Returns a device's `part` of a program for a mesh whose axes have other sizes.
+
+    The specs stay as they are, and an axis that does not divide is padded.
+    """
+
+    @functools.cache
+    def scaled(aval: ShapedArray, spec: Spec) -> ShapedArray:
+        pairs = zip(aval.shape, padded(spec, aval.ndim), strict=True)
+        whole = [size * parts_in(names, old) for size, names in pairs]
+        return ShapedArray(shard_shape(whole, spec, new), aval.dtype) if spec else aval
+
+    nodes = [
+        node._replace(bodies=tuple(resized(body, old, new) for body in node.bodies))
+        if node.bodies
+        else node
+        for node in part.nodes
+    ]
+    return replace(part, avals=list(map(scaled, part.avals, part.specs)), nodes=nodes)
 
 
 class _Shard(NamedTuple):
@@ -59,6 +71,7 @@ class _Partitioner:
     def __init__(self, flat: Flat, specs: Specs, sizes: Sizes) -> None:
         self._flat, self._specs, self._sizes = flat, specs, sizes
         self._avals = [self._aval(value, spec) for value, spec in enumerate(specs.values)]
+        self._held = list(specs.values)  # the specs of the new program's values
         self._nodes: list[FlatOp] = []
         self._reads = Counter(itertools.chain(flat.outputs, *(n.inputs for n in flat.nodes)))
         # Results that are not yet as their spec says. XLA adds two partial sums before it reduces
@@ -77,11 +90,12 @@ class _Partitioner:
                 self._unfinished[node.outputs[0]] = self._passed_on(node.inputs[0], node)
             elif not self._adds_partial_sums(node):
                 self._op(node)
+        flat = replace(flat, avals=self._avals, specs=self._held)
         if not flat.nodes:
-            return replace(flat, avals=self._avals)
+            return flat
         pairs = zip(flat.outputs, outputs, strict=True)
         results = [self._read(value, spec, flat.nodes[-1]) for value, spec in pairs]
-        return replace(flat, avals=self._avals, nodes=self._nodes, outputs=tuple(results))
+        return replace(flat, nodes=self._nodes, outputs=tuple(results))
 
     def _op(self, node: FlatOp) -> None:
         if not any(self._specs.values[value] for value in (*node.inputs, *node.outputs)):
@@ -209,6 +223,7 @@ class _Partitioner:
 
     def _new(self, value: int, spec: Spec) -> int:
         self._avals.append(self._aval(value, spec))
+        self._held.append(spec)
         return len(self._avals) - 1
 
     def _aval(self, value: int, spec: Spec) -> ShapedArray:

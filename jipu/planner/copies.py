@@ -29,21 +29,24 @@ def may_copy(options: Options) -> bool:
 
 def with_copies_that_fit(
     build: Callable[[Callable[[int], bool]], Plan], options: Options, donated: Collection[int]
-) -> Plan:
-    """Returns the plan with the most working copies that fit. `build` asks if an IPU has room."""
+) -> tuple[Plan, MemoryModel | None]:
+    """Returns the plan with the most working copies that fit, and its model if one was needed.
+
+    `build` asks whether an IPU has room.
+    """
     full: set[int] = set()
     while True:
         plan = build(lambda ipu: may_copy(options) and ipu not in full)
         copying = {stage.ipu for stage in plan.copying_stages}
         if not copying or options.working_copies:
-            return plan
+            return plan, None
         memory = MemoryModel(plan, options, donated)
         peaks = [memory.peak(ipu).total for ipu in range(plan.ipus)]
         limits = list(_limits(plan, options, memory))
         over = {ipu for ipu in copying for size, share in limits if peaks[ipu] > share * size}
         # Copies can change the schedule, and so the stashes of an IPU that has none.
         if not over and all(max(peaks) <= size for size, _ in limits):
-            return plan
+            return plan, memory
         full.update(over or copying)
 
 

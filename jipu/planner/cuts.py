@@ -24,7 +24,8 @@ from jipu.passes.partition.roles import argument_roles
 from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
 from jipu.planner.even import EvenCuts
 from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
-from jipu.planner.profile import profile_of
+from jipu.planner.profile import Profile, Profiler
+from jipu.planner.programs import sharding_of
 from jipu.planner.propose import Proposal, balance, balanced, propose
 from jipu.planner.segments import find_segments
 from jipu.planner.token_loops import Stretch, with_stretches
@@ -34,7 +35,7 @@ from jipu.schedule.tables import stages_asked_for
 # A cut inside a repeated layer costs compile time and code, so it has to gain this factor.
 SPLIT_LAYER_PENALTY = 1.2
 # Twice as many stages cost as much, so under "auto" a V has to gain this one.
-_WORTH_A_V = 1.03
+WORTH_A_V = 1.03
 # Once a plan fits, more are made only while their ops and actions stay within this in all.
 # It is a count and not a time, so that the choice does not depend on the machine.
 _EFFORT = 16_000
@@ -81,7 +82,9 @@ class Partitioner:
         rates = modelled_rates(options)
         self.main = max(loops, key=lambda segments: _weight(segments.loop, rates))
         self._others = {o: counterparts(region, self.main, o) for o in loops if o is not self.main}
-        self._profile = profile_of(self.main, options, bench.vjp)
+        self.sharding = sharding_of(self._step, self.main, options)
+        self._profiler = Profiler(self.main, self.sharding, bench.vjp)
+        self._profiles: dict[Any, Profile] = {}
         self._even = EvenCuts(self.main)
         self._care = _FOR_TILES if timed_on(options.target).kind == "ipu" else _FOR_ONE_MEMORY
         self.state = _state_for_each_weight(self._step) if options.target else 0.0
@@ -90,25 +93,27 @@ class Partitioner:
     def _take(self, options: Options) -> None:
         self._options = replace(options, auto_partition=None, strict_stages=False)
         self._sightings: dict[Any, list[Sighting]] = defaultdict(list)
+        if (axes := tuple(modelled_rates(options).wiring.inner)) not in self._profiles:
+            self._profiles[axes] = self._profiler(options)
+        self.profile = self._profiles[axes]
         parts = options.replicas if options.shard_optimizer_state else 1
         self._copies = 1 + (0 if options.offload_optimizer_state else self.state / parts)
 
     def under(self, options: Options) -> Partitioner:
-        """As a new one for `options` would be, if they have the same target and mesh."""
+        """Returns one for other `options`. On a mesh of other sizes, it can only `guess`."""
         other = copy.copy(self)
         other._take(options)
         return other
 
     def guess(self, ipus: int) -> Proposal:
-        """A balanced layout in the estimates, which costs no plan."""
+        """Returns a balanced layout and the estimate of its whole step, which costs no plan."""
         options = self._options
-        options = (
-            replace(options, schedule="zero_bubble") if options.schedule == "auto" else options
-        )
+        if options.schedule == "auto":
+            options = replace(options, schedule="zero_bubble")
         slots = self._slots(ipus, options.schedule)
         estimator = self._estimator(slots, options)
         best = self._proposals(estimator, slots, Doubt(), balanced)[0]
-        return best._replace(seconds=best.seconds + estimator.summing(best.layout))
+        return best._replace(seconds=estimator.whole_step(best.layout, best.seconds))
 
     def partition(self, ipus: int) -> Partition:
         """The fastest that fits, or else the one that comes closest."""
@@ -127,7 +132,7 @@ class Partitioner:
         best = min(found, key=self._rank)
         if (folded := self._as_a_v(ipus, best)) is None:
             return best
-        gains = _WORTH_A_V * self._rank(folded)[1] < self._rank(best)[1]
+        gains = WORTH_A_V * self._rank(folded)[1] < self._rank(best)[1]
         return folded if folded.trial.fits and (gains or not best.trial.fits) else best
 
     def _as_a_v(self, ipus: int, rival: Partition) -> Partition | None:
@@ -208,7 +213,7 @@ class Partitioner:
         count = max(1, loop.micro_batches // options.replicas)
         training, sightings = loop.objective is not None, self._sightings[options.schedule]
         facts = count, training, options, self._copies, sightings, loop.origin.source
-        return Estimator(self._profile, slots.stages, *facts)
+        return Estimator(self.profile, slots.stages, *facts, bool(options.working_copies))
 
     def _proposals(
         self, estimator: Estimator, slots: Slots, doubt: Doubt, how: Any = propose

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from jipu.schedule.actions import Chain, Schedule
 from jipu.schedule.auto import auto_schedule
 from jipu.schedule.simulate import Costs, run_rows
 from jipu.schedule.tables import schedule_for
+
+_WEIGHTS_SHARE = 0.4  # of a layer's backward pass, the part that makes its weights' gradients
 
 
 class Layout(NamedTuple):
@@ -47,6 +50,16 @@ class Sighting(NamedTuple):
     restacks: bool
 
 
+@functools.lru_cache(maxsize=64)
+def _schedule(
+    wanted: Any, chain: Chain, ids: tuple[int, ...], source: str
+) -> tuple[Schedule, dict[int, int], dict[int, int]]:
+    """Returns a schedule, and the most passes that each IPU holds after "F" and after "B"."""
+    made = schedule_for(wanted, chain, ids, lambda _: Costs({}), auto_schedule, source)
+    held = {ipu: made.most_held(ipu) for ipu in made.rows}
+    return made, held, {ipu: made.most_held(ipu, "B") for ipu in made.rows}
+
+
 @dataclass
 class Estimator:
     """Its methods take a stage's position, and arrays of the cuts at which it starts and stops."""
@@ -59,20 +72,18 @@ class Estimator:
     copies: float  # of each weight's bytes that are held: itself and its optimizer state
     sightings: list[Sighting]
     source: str  # the line of the loop
+    has_copies: bool = False  # whether the stages keep working copies
     schedule: Schedule = field(init=False)
     restacks: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         ipus = tuple(stage.ipu for stage in self.stages)
         chain, ids = Chain(ipus, self.micro_batches, self.training), [s.id for s in self.stages]
-        self.schedule = schedule_for(
-            self.options.schedule, chain, ids, lambda _: Costs({}), auto_schedule, self.source
-        )
+        wanted = self.options.schedule
+        self.schedule, held, late = _schedule(wanted, chain, tuple(ids), self.source)
         # A stage's IPU is taken to hold as much for each of its other stages.
         self._sharing = [ipus.count(ipu) for ipu in ipus]
-        held = {ipu: self.schedule.most_held(ipu) for ipu in self.schedule.rows}
         self._depths = [held[ipu] for ipu in ipus]
-        late = {ipu: self.schedule.most_held(ipu, "B") for ipu in self.schedule.rows}
         self._late = [late[ipu] for ipu in ipus]  # weight gradients that are put off
         self._turns_at_once = self.schedule.turns_at_once
         self._rates = modelled_rates(self.options)
@@ -127,18 +138,27 @@ class Estimator:
             copied += self.profile.stacked[0, -1] / len(self.schedule.rows)
         return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
 
-    def summing(self, layout: Layout) -> float:
-        """What replicas add to a step: they sum their gradients, and gather a sharded update."""
-        spans = np.array(layout.cuts[:-1]), np.array(layout.cuts[1:])
-        rounds = 2 + self.options.shard_optimizer_state
-        size = rounds * (self.profile.sums[spans] * self._sharing).max() / self._rates.wiring.shards
+    def whole_step(self, layout: Layout, loop_seconds: float) -> float:
+        """Adds what follows the loop: the sums over replicas and data axes, and the update."""
+        p, chip, spans = self.profile, self._rates.target, (layout.cuts[:-1], layout.cuts[1:])
+        rounds = 2 + self.options.shard_optimizer_state  # it also gathers a sharded update
+        sums = (p.unreduced if self.has_copies else p.sums)[spans]
         devices = self._rates.wiring.first(self.options.replicas, REPLICA_AXIS)
-        return self._rates.collective_seconds("all-gather", float(size), devices)
+        size = float(rounds * (p.sums[spans] * self._sharing).max())
+        moved = 2 * (self.copies * p.sums[spans] + sums + self.has_copies * p.copies[spans])
+        own = moved / chip.exchange_bandwidth + p.summing[spans]
+        # Gradients that have been added up in float32 are twice the size.
+        own += self.has_copies * (p.gathering[spans] + 2 * p.reducing[spans])
+        after = self._rates.collective_seconds("all-gather", size, devices)
+        hosts = Counter(self._rates.host_of_ipu(stage.ipu) for stage in self.stages)
+        calls = self.micro_batches * len(self.schedule.kinds) * max(hosts.values())
+        seconds = loop_seconds + after + float((own * self._sharing).max())
+        return max(seconds, calls * chip.call_seconds)
 
     def _copying(self, size: np.ndarray) -> np.ndarray:
         """Returns the time to send tied weights to the last IPU, and their gradients back."""
         ends = self.stages[0].ipu, max(stage.ipu for stage in self.stages)
-        size = size * (2 if self.training else 1) / self._rates.wiring.shards
+        size = size * (2 if self.training else 1)
         return self._rates.transfer_seconds(size, *ends) * (ends[0] != ends[1])
 
     def _costs(
@@ -146,17 +166,25 @@ class Estimator:
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Durations and delays, by kind of action."""
         p, span = self.profile, (start, stop)
-        durations = {"F": p.forward[span]}
+        # A pass without working copies gathers its weights and casts them, every time.
+        bandwidth, is_direct = self._rates.target.exchange_bandwidth, not self.has_copies
+        casting = np.minimum(p.forward[span] / 4, (p.copies + p.weights)[span] / bandwidth)
+        preparing = p.gathering[span] if is_direct else -casting * (p.copies[span] > 0)
+        durations = {"F": p.forward[span] + preparing}
         if not self.training:
             return self._with_messages(s, start, stop, durations)
         mode = recompute_for(self.options, self.stages[s].id)
-        whole = p.forward[span]
+        whole = durations["F"]
         again = whole if mode == "stage" else p.again[span] * (mode != "none")
         again = np.where(recomputes, whole, again)
         if s == len(self.stages) - 1 and self._turns_at_once:
             again = np.where(p.checkpoints[span] > 0, again, np.minimum(again, p.again[span]))
-        backward = p.backward[span] + again
-        late = (p.weight_gradients[span] if s else backward) * self.schedule.splits_backward
+        backward = p.backward[span] + again + preparing
+        backward = backward + is_direct * (p.reducing[span] + 2 * p.sums[span] / bandwidth)
+        late = p.weight_gradients[span] if s else backward
+        if self.has_copies and p.stacked[0, -1]:  # the layers are taken out of their scan
+            late = np.maximum(late, _WEIGHTS_SHARE * (p.backward[span] + preparing))
+        late = late * self.schedule.splits_backward
         durations |= {"B": backward - late, "W": late}
         return self._with_messages(s, start, stop, durations)
 
@@ -164,15 +192,15 @@ class Estimator:
         self, s: int, start: np.ndarray, stop: np.ndarray, durations: dict[str, np.ndarray]
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Adds what stage `s` trades with its neighbours, whose passes are named "other"."""
-        p, shards = self.profile, self._rates.wiring.shards
+        p = self.profile
         before, own, after = (
             self.stages[min(max(n, 0), len(self.stages) - 1)].ipu for n in (s - 1, s, s + 1)
         )
         messages = [
-            Message(p.received[start, stop] / shards, "other", "F", before, own),
-            Message(p.received[stop, -1] / shards, "F", "other", own, after),
-            Message(p.cotangents[stop] / shards, "other", "B", after, own),
-            Message(p.cotangents[start] / shards, "B", "other", own, before),
+            Message(p.received[start, stop], "other", "F", before, own),
+            Message(p.received[stop, -1], "F", "other", own, after),
+            Message(p.cotangents[stop], "other", "B", after, own),
+            Message(p.cotangents[start], "B", "other", own, before),
         ]
         held, delays = self._rates.with_messages(durations, messages[: 4 if self.training else 2])
         return {k: held[k] for k in durations}, {k: x for k, x in delays.items() if k != "other"}
@@ -183,7 +211,8 @@ class Estimator:
         p, span, target = self.profile, (start, stop), self.options.target
         if target is None:
             return np.zeros(np.broadcast(start, stop).shape)
-        held = self._sharing[s] * (self.copies * p.weights[span] + p.sums[span])
+        beside = p.copies[span] + p.unreduced[span] if self.has_copies else p.sums[span]
+        held = self._sharing[s] * (self.copies * p.weights[span] + beside)
         held = held * (not self.options.offload_weights)
         held += self.micro_batches * p.batch[span] + p.working[span]
         if self.restacks:
@@ -199,7 +228,7 @@ class Estimator:
             held += self._late[s] * split * (p.kept[span] + p.recomputed[span])
         elif self.training:
             held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
-        return held / (self._rates.wiring.shards * target.tiles * target.usable_bytes_per_tile)
+        return held / (target.tiles * target.usable_bytes_per_tile)
 
     def _share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: Doubt

@@ -1,198 +1,223 @@
-"""The search behind `explore`: estimates rule layouts out, and the best of the rest are planned."""
+"""The search behind `explore`.
+
+A layout is judged in up to three ways, each dearer than the last: by a closed form, by the
+planner's estimate, and by the report of a full plan. Only the promising ones go on to the next.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jipu.errors import Error, refusal
-from jipu.frontend.step import Step
-from jipu.options import DEFAULT_RECOMPUTE, MOST_IPUS, STAGE_AXIS, V_SCHEDULES, Options, is_given
-from jipu.planner.cuts import Partitioner
-from jipu.planner.planner import decide_cuts
-from jipu.planner.trials import Bench, Trial
-from jipu.report.choices import ChoiceRecord
+from jipu.errors import Error
+from jipu.options import DEFAULT_RECOMPUTE, V_SCHEDULES, Options, is_given
+from jipu.planner.copies import may_copy
+from jipu.planner.cuts import WORTH_A_V, Partitioner
+from jipu.planner.planner import Decision
 from jipu.run.compile import Bar
 
 # A layout is not planned if its estimate is this many times the limit, or the fastest that fits.
 _TOO_LARGE, _TOO_SLOW = 1.15, 2.0
 # One whose estimate is within this factor of the winner's may yet beat it.
-_CLOSE = 1.03
+_CLOSE = 1.05
 # Plans are made while their sizes stay within this in all, or twice this for layouts that may win.
-# That is for 8 devices, and more get more. It is a count and not a time, so that the answer does
-# not depend on the machine.
+# It is a count and not a time, so that the answer does not depend on the machine.
 _EFFORT = 20_000
+# Likewise, the most actions that estimates simulate once one fits, or four times this for those
+# that may win.
+_ESTIMATING = 40_000
 _FEW = 3  # with fewer layouts that fit, the search goes on as for a winner
 _SIZE_OF_A_STAGE = 150  # what each stage of a plan costs, however few its ops
 _SECONDS_BEFORE_BAR = 1
+_FOLDED = ("interleaved", *V_SCHEDULES)  # these put two stages on each IPU
+# The idle time of each schedule at best, as a share of 1F1B's.
+_BUBBLES = {"1f1b": 1, "gpipe": 1, "interleaved": 1 / 2, "zero_bubble": 1 / 3}
+
+
+class Shape(NamedTuple):
+    """A way to use the devices: `options` with a depth and replicas or a mesh, and keywords."""
+
+    options: Options
+    arguments: Mapping[str, Any]
+    partitioner: Partitioner  # for estimates: it may have been made for a mesh of other sizes
 
 
 class Guess(NamedTuple):
     """A layout, and what the estimates say of it."""
 
     options: Options
+    arguments: Mapping[str, Any]
     seconds: float
     share: float  # of the memory limit, on the fullest IPU
+
+    @property
+    def shape(self) -> Hashable:
+        return self.options.auto_partition, self.options.mesh, *self.arguments.values()
 
 
 class Outcome(NamedTuple):
     guess: Guess
-    trial: Trial
-    chosen: ChoiceRecord | None
+    decision: Decision
+    fits: bool
+    seconds: float
 
 
 class Search:
-    """`planned` has the layouts that were planned in full, and `left` the others."""
+    """`planned` has the layouts that were planned in full, and `left` the other estimates."""
 
-    def __init__(self, step: Step, options: Options, bench: Bench, devices: int) -> None:
-        self._step, self._bench = step, bench
-        self._partitioner = Partitioner(step, options, bench)
+    def __init__(
+        self, shapes: Sequence[Shape], plan: Callable[[Guess], tuple[Decision, list[int]]]
+    ) -> None:
+        """`plan` also returns the size of each plan that it has tried."""
+        self._decide, self._effort = plan, 0
         self.planned: list[Outcome] = []
-        self._effort, self._budget = 0, _EFFORT * math.cbrt(max(1, devices / 8))
-        layouts = list(_layouts(options, devices, self._partitioner))
         bar = Bar(
-            desc="estimating",
-            total=len(layouts),
-            delay=_SECONDS_BEFORE_BAR,
-            leave=False,
-            disable=None,
+            desc="estimating", total=100, delay=_SECONDS_BEFORE_BAR, leave=False, disable=None
         )
         with bar:
-            self.left = self._guesses(layouts, bar)
+            self.left = _guesses(shapes, bar)
             bar.set_description("planning", refresh=False)
             bar.total, bar.n = 100, 0
             while guess := self._next():
                 self._plan(guess)
-                bar.update(min(99, int(50 * self._effort / self._budget)) - bar.n)
-
-    def _guesses(self, layouts: Sequence[Options], bar: Bar) -> list[Guess]:
-        guesses, refusals = [], []
-        for options in layouts:
-            try:
-                found = self._partitioner.under(options).guess(options.auto_partition or 1)
-                guesses.append(Guess(options, found.seconds, found.share))
-            except Error as error:  # the marks, the model's depth or the target rule it out
-                refusals.append(error)
-            bar.update()
-        if not guesses:
-            raise refusals[0]
-        return guesses
+                bar.update(min(99, int(50 * self._effort / _EFFORT)) - bar.n)
 
     def _plan(self, guess: Guess) -> None:
-        options, bench, before = guess.options, self._bench, len(self._bench.sizes)
-        self.left.remove(guess)
+        self.left = [other for other in self.left if other is not guess]
         try:
-            decision = decide_cuts(self._partitioner.under(options), self._step, options, bench)
-            assert decision.trial is not None
-            self.planned.append(Outcome(guess, decision.trial, decision.chosen))
+            decision, sizes = self._decide(guess)
         except Error:  # as with replicas of a step that carries state
             if not (self.planned or self.left):
                 raise
-        fixed = _SIZE_OF_A_STAGE * (1 + (options.auto_partition or 1))
-        self._effort += sum(size + fixed for size in bench.sizes[before:])
+            return
+        assert decision.trial is not None
+        self.planned.append(Outcome(guess, decision, decision.trial.fits, decision.trial.seconds))
+        fixed = _SIZE_OF_A_STAGE * (1 + (guess.options.auto_partition or 1))
+        self._effort += sum(size + fixed for size in sizes)
 
     def _next(self) -> Guess | None:
-        """Whatever may be fastest; and after those, what differs most from the layouts so far."""
+        """Picks whatever may be fastest; and after those, what differs most from those so far."""
         hopeful = [guess for guess in self.left if guess.share <= _TOO_LARGE]
-        fitting = [each.guess for each in self.planned if each.trial.fits]
+        fitting = [each.guess for each in self.planned if each.fits]
         if not self.planned and not hopeful:  # to show how close it comes
             return min(self.left, key=lambda guess: guess.share, default=None)
-        if not fitting and self._effort < 2 * self._budget:
+        if not fitting and self._effort < 2 * _EFFORT:
             return min(hopeful, key=_promise, default=None)
         if not fitting:  # a last try, with the likeliest
             tried = min((each.guess.share for each in self.planned), default=math.inf)
             safer = (guess for guess in hopeful if guess.share < tried)
             return min(safer, key=lambda guess: guess.share, default=None)
-        winner = min(self.planned, key=lambda each: each.trial.rank).guess
-        hopeful = [guess for guess in hopeful if guess.seconds <= _TOO_SLOW * winner.seconds]
+        winner = min((each for each in self.planned if each.fits), key=lambda each: each.seconds)
+        # The estimates are scaled as the most pessimistic one had to be.
+        ratios = (each.guess.seconds / each.seconds for each in self.planned if each.seconds)
+        best = max(winner.guess.seconds, winner.seconds * max(ratios, default=1.0))
+        hopeful = [guess for guess in hopeful if guess.seconds <= _TOO_SLOW * best]
         rivals = [
             guess
             for guess in hopeful
-            if guess.seconds <= _CLOSE * winner.seconds
+            if guess.seconds <= _CLOSE * best
             and not any(_is_slower_kin(guess, other) for other in fitting)
         ]
-        if rivals and self._effort < 2 * self._budget:
+        if rivals and self._effort < 2 * _EFFORT:
             return min(rivals, key=_promise)
-        depths = Counter(each.guess.options.auto_partition for each in self.planned)
+        tried_shapes = Counter(each.guess.shape for each in self.planned)
 
-        def novelty(guess: Guess) -> tuple[Any, ...]:
+        def novelty(guess: Guess) -> tuple[bool, int, float]:
             is_beaten = guess.share > 1 or any(_beats(other, guess) for other in fitting)
-            return is_beaten, depths[guess.options.auto_partition], guess.seconds
+            return is_beaten, tried_shapes[guess.shape], guess.seconds
 
-        goes_on = self._effort < self._budget * (2 if len(fitting) < _FEW else 1)
+        goes_on = self._effort < _EFFORT * (2 if len(fitting) < _FEW else 1)
         return min(hopeful, key=novelty, default=None) if goes_on else None
 
 
+def _guesses(shapes: Sequence[Shape], bar: Bar) -> list[Guess]:
+    """Estimates layouts in the order of their closed forms, until the rest cannot be fastest."""
+    layouts = [each for shape in shapes for each in _bounded(shape)]
+    guesses, refusals = [], []
+    best, effort, bar.total = math.inf, 0, len(layouts)
+    for _, bound, size, shape in sorted(layouts, key=lambda each: each[:2]):
+        is_spent = effort > _ESTIMATING * (4 if bound < best else 1)
+        if best < math.inf and (is_spent or bound > _TOO_SLOW * best):
+            break
+        try:
+            found = shape.partitioner.under(shape.options).guess(shape.options.auto_partition or 1)
+            guesses.append(Guess(shape.options, shape.arguments, found.seconds, found.share))
+            best, effort = min(best, found.seconds) if found.share <= 1 else best, effort + size
+        except Error as error:  # the marks, the model's depth or the target rule it out
+            refusals.append(error)
+        bar.update()
+    if not guesses:
+        raise refusals[0]
+    return guesses
+
+
+def _bounded(shape: Shape) -> Iterator[tuple[bool, float, int, Shape]]:
+    """Yields for each layout if it is surely too large, about its least time, and its actions."""
+    partitioner, depth = shape.partitioner.under(shape.options), shape.options.auto_partition or 1
+    p, chip = partitioner.profile, shape.options.target
+    count = max(1, partitioner.main.loop.micro_batches // shape.options.replicas)
+    room = chip.tiles * chip.usable_bytes_per_tile if chip else math.inf
+    for options in _layouts(shape.options, partitioner):
+        forward, mode = p.forward[0, -1], options.recompute
+        again = forward if mode == "stage" else p.again[0, -1] * (mode == "elementwise")
+        work = forward + p.backward[0, -1] + again
+        if options.working_copies is False:
+            work += 2 * p.gathering[0, -1] + p.reducing[0, -1]
+        idle = count if options.schedule == "sequential" else _BUBBLES.get(options.schedule, 1 / 6)  # type: ignore[arg-type]
+        # Whatever the cuts, the first stage has its part of the weights and of one batch in flight.
+        resident = (p.weights[0, -1] * (1 + partitioner.state) + p.sums[0, -1]) / depth
+        if options.working_copies:
+            resident += (p.copies + p.unreduced - p.sums)[0, -1] / depth
+        is_lean = (
+            options.offload_weights
+            or options.offload_optimizer_state
+            or options.shard_optimizer_state
+        )
+        stashed = (mode == "none") * (p.kept + p.recomputed)[0, -1] * min(count, depth) / depth
+        is_large = not is_lean and resident + stashed * (idle <= 1) > _TOO_LARGE * room
+        seconds = work / depth * (count + idle * (depth - 1))
+        yield is_large, seconds, depth * (count + _SIZE_OF_A_STAGE), shape._replace(options=options)
+
+
 def _is_slower_kin(guess: Guess, planned: Guess) -> bool:
-    """Whether it differs from `planned` only in saving memory, which gains no time."""
-    shapes = {(each.options.auto_partition, each.options.schedule) for each in (guess, planned)}
-    return len(shapes) == 1 and guess.seconds >= planned.seconds
+    """Returns whether it differs from `planned` only in saving memory, which gains no time."""
+    is_alike = guess.shape == planned.shape and guess.options.schedule == planned.options.schedule
+    return is_alike and guess.seconds >= planned.seconds
 
 
 def _promise(guess: Guess) -> tuple[bool, float]:
-    return guess.share > 1, guess.seconds
+    """Ranks what to plan first. Twice as many stages take longer to plan, so they must gain."""
+    is_folded = guess.options.schedule in _FOLDED
+    return guess.share > 1, guess.seconds * (WORTH_A_V if is_folded else 1)
 
 
 def _beats(planned: Guess, other: Guess) -> bool:
-    """Whether, on as many IPUs, `other` seems neither faster nor smaller."""
-    is_alike = planned.options.auto_partition == other.options.auto_partition
-    return (
-        is_alike and other.seconds > 0.995 * planned.seconds and other.share > 0.97 * planned.share
-    )
+    """Returns whether, on the same devices, `other` seems neither faster nor smaller."""
+    is_no_better = other.seconds > 0.995 * planned.seconds and other.share > 0.97 * planned.share
+    return planned.shape == other.shape and is_no_better
 
 
-def _layouts(options: Options, devices: int, partitioner: Partitioner) -> Iterator[Options]:
-    """Every layout that agrees with what the user has set, the plainest first."""
-    loop = partitioner.main.loop
-    trains = loop.objective is not None
-    for depth, replicas in _shapes(options, devices, loop.micro_batches):
-        schedules: list[Any] = ["1f1b"]
-        if trains and depth > 1:
-            is_deep = 2 * depth <= partitioner.main.splits_layer.count(False) - 1  # in whole layers
-            schedules += ["zero_bubble", *V_SCHEDULES[: 2 * is_deep], "sequential"]
-        modes: list[Any] = [DEFAULT_RECOMPUTE, "none", "stage"][: 3 if trains else 1]
-        may_shard = partitioner.state > 0 and replicas > 1 and not options.offload_optimizer_state
-        for schedule, recompute, shards in itertools.product(
-            [options.schedule] if is_given(options.schedule) else schedules,
-            [options.recompute] if is_given(options.recompute) else modes,
-            dict.fromkeys(
-                [options.shard_optimizer_state, options.shard_optimizer_state or may_shard]
-            ),
-        ):
-            yield replace(
-                options,
-                auto_partition=depth,
-                replicas=options.replicas if options.mesh else replicas,
-                schedule=schedule,
-                recompute=recompute,
-                shard_optimizer_state=shards,
-            )
-
-
-def _shapes(options: Options, devices: int, micro_batches: int) -> list[tuple[int, int]]:
-    """The ways to make replicas of a pipeline out of `devices`: its IPUs, and their count."""
-    if (mesh := options.mesh) is not None:
-        if devices != mesh.size:
-            raise refusal(
-                f"ipus is {devices}, but the mesh {dict(mesh.shape)} has {mesh.size} devices.",
-                "Leave ipus out. A model is traced for its mesh, so explore each mesh in turn.",
-            )
-        return [(options.auto_partition or mesh.shape[STAGE_AXIS], options.replicas)]
-    shapes = [
-        (depth, devices // depth)
-        for depth in range(1, min(devices, MOST_IPUS) + 1)
-        if devices % depth == 0 and micro_batches % (devices // depth) == 0
-        if options.auto_partition in (None, depth)
-        if options.replicas == devices // depth or not is_given(options.replicas)
-    ]
-    if not shapes:
-        raise refusal(
-            f"No layout of {devices} devices suits {options} and {micro_batches} micro-batches.",
-            "The IPUs of a pipeline times its replicas must make that many, and the replicas must "
-            "share the micro-batches equally. Leave auto_partition and replicas unset.",
-        )
-    return shapes
+def _layouts(options: Options, partitioner: Partitioner) -> Iterator[Options]:
+    """Yields every layout of one shape that agrees with what the user has set, plainest first."""
+    trains, depth = partitioner.main.loop.objective is not None, options.auto_partition or 1
+    schedules: list[Any] = ["1f1b"]
+    if trains and depth > 1:
+        is_deep = 2 * depth <= partitioner.main.splits_layer.count(False) - 1  # in whole layers
+        schedules += ["zero_bubble", *_FOLDED * is_deep, "sequential"]
+    modes: list[Any] = [DEFAULT_RECOMPUTE, "none", "stage"][: 3 if trains else 1]
+    may_shard = partitioner.state > 0 and options.replicas > 1
+    may_shard &= not options.offload_optimizer_state
+    has_copies = may_copy(options) and partitioner.profile.copies[0, -1] > 0
+    for schedule, recompute, shards, copies in itertools.product(
+        [options.schedule] if is_given(options.schedule) else schedules,
+        [options.recompute] if is_given(options.recompute) else modes,
+        dict.fromkeys([options.shard_optimizer_state, options.shard_optimizer_state or may_shard]),
+        # With None, the planner would make several large plans to see which stages have room.
+        [True, False] if has_copies else [options.working_copies],
+    ):
+        changes = {"shard_optimizer_state": shards, "working_copies": copies}
+        yield replace(options, schedule=schedule, recompute=recompute, **changes)  # type: ignore[arg-type]

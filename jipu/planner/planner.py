@@ -41,7 +41,7 @@ def decide(
     is_auto = options.schedule == "auto"
     if options.auto_partition is None and not is_auto:
         plan_with = functools.partial(build_plan, step, result_ipus=result_ipus)
-        plan = with_copies_that_fit(
+        plan, _ = with_copies_that_fit(
             lambda room: plan_with(options, has_room=room), options, donated
         )
         return Decision(plan, options, plan_with)

@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from jax.extend.core import Var, primitives
 
-from jipu import machines
 from jipu.ir.convert import identity_op
-from jipu.ir.cost import size_bytes, total_bytes
-from jipu.ir.ops import FIRST_STAGE, Op, Region, Stage, free_variables, holds, needed
-from jipu.machines.flat import flat_form
-from jipu.machines.memory import Interface
+from jipu.ir.cost import work
+from jipu.ir.ops import FIRST_STAGE, Op, Stage, free_variables, holds, needed
+from jipu.mesh.grid import Spec
 from jipu.options import Options
 from jipu.passes.differentiate.passes import differentiate
 from jipu.passes.differentiate.pieces import is_checkpoint
 from jipu.passes.differentiate.scans import prepare_scans
 from jipu.passes.differentiate.vjp import Differentiator, is_float
+from jipu.planner.programs import Meter, Programs, Sharding
 from jipu.planner.segments import Segments
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """Tables in which `[i, j]` is for a stage from cut `i` to cut `j`, and for one micro-batch."""
+    """Tables in which `[i, j]` is for one micro-batch, on a device that runs cuts `i` to `j`."""
 
     # Seconds.
     forward: np.ndarray
     backward: np.ndarray  # without what is computed again
     weight_gradients: np.ndarray  # the part of `backward` that no earlier segment waits for
     again: np.ndarray  # what "elementwise" computes again
+    gathering: np.ndarray  # of the weights that a data axis splits, for one pass
+    reducing: np.ndarray  # of those weights' gradients
+    summing: np.ndarray  # of the other gradients over the data axes, which is done once a step
     # Bytes.
     received: np.ndarray
     cotangents: np.ndarray  # [j]: what comes back over cut `j`
     weights: np.ndarray  # a tied one counts in each stage that reads it
     stacked: np.ndarray  # those of the weights that are layers of a stack
     sums: np.ndarray  # their gradients
+    copies: np.ndarray  # working copies of the weights
+    unreduced: np.ndarray  # the gradients of those
     batch: np.ndarray  # the results of one micro-batch; with a target its inputs are fed
     kept: np.ndarray  # what "elementwise" stashes
     recomputed: np.ndarray  # what it makes again for the backward pass
@@ -47,93 +51,130 @@ class Profile:
     working: np.ndarray  # the most that one segment needs while it runs
 
 
-def profile_of(segments: Segments, options: Options, vjp: Differentiator) -> Profile:
-    profile = _profile(segments, options, vjp, Options())
-    if not segments.layers or segments.loop.objective is None:
+class Profiler:
+    """Differentiates a model once, and then gives its profile on any mesh with the same axes."""
+
+    def __init__(self, segments: Segments, sharding: Sharding, vjp: Differentiator) -> None:
+        # What a scan computes again is hidden inside it, and shows only against one that does not.
+        has_scans = segments.layers and segments.loop.objective is not None
+        modes = [Options(), Options(recompute="none")][: 2 if has_scans else 1]
+        self._passes = [_Passes(segments, sharding, mode, vjp) for mode in modes]
+
+    def __call__(self, options: Options) -> Profile:
+        profile, *others = (each.profile(options) for each in self._passes)
+        for plain in others:
+            profile = replace(
+                profile,
+                backward=plain.backward,
+                again=profile.again + (profile.backward - plain.backward).clip(0),
+                recomputed=profile.recomputed + (plain.kept - profile.kept).clip(0),
+                between_checkpoints=plain.between_checkpoints,
+            )
         return profile
-    # What a scan computes again is hidden inside it, and shows only against one that does not.
-    plain = _profile(segments, options, vjp, Options(recompute="none"))
-    return replace(
-        profile,
-        backward=plain.backward,
-        again=profile.again + (profile.backward - plain.backward).clip(0),
-        recomputed=profile.recomputed + (plain.kept - profile.kept).clip(0),
-        between_checkpoints=plain.between_checkpoints,
-    )
 
 
-def _profile(
-    segments: Segments, options: Options, vjp: Differentiator, in_scans: Options
-) -> Profile:
-    loop, count, rates = segments.loop, segments.count, machines.modelled_rates(options)
-    own = [[*segments.feeders(k), *segments[k]] for k in range(count)]
-    forward, backward = _passes(segments, own, in_scans, vjp)
-    made_forward = {var for ops in forward for op in ops for var in op.outputs}
-    made_again = {
-        v for ops in backward for op in ops if op.phase == "recompute" for v in op.outputs
-    }
-    gradients = [[op for op in ops if op.phase != "recompute"] for ops in backward]
-    awaited = {var for ops in gradients for var in free_variables(ops)}
+class _Passes:
+    """Each segment's programs and values, as in a stage that recomputes elementwise ops."""
 
-    def seconds(parts: Iterable[Iterable[Op]]) -> np.ndarray:
-        return _summed([rates.ops_seconds(ops) for ops in parts])
+    def __init__(
+        self, segments: Segments, sharding: Sharding, in_scans: Options, vjp: Differentiator
+    ) -> None:
+        self._segments, loop, count = segments, segments.loop, segments.count
+        own = [[*segments.feeders(k), *segments[k]] for k in range(count)]
+        forward, backward, pins = _differentiated(segments, own, sharding.specs, in_scans, vjp)
+        gradients = [[op for op in ops if op.phase != "recompute"] for ops in backward]
+        again = [[op for op in ops if op.phase == "recompute"] for ops in backward]
+        awaited = {var for ops in gradients for var in free_variables(ops)}
+        late = [_unless_needed(ops, awaited) for ops in gradients]
+        self._programs = programs = Programs(sharding, pins, map(list.__add__, forward, backward))
+        self._timed = [list(map(programs.add, each)) for each in (forward, gradients, late, again)]
 
-    def stashed(parts: Sequence[Sequence[Op]], made: set[Var]) -> list[int]:
-        first = {var: k for k in reversed(range(count)) for var in free_variables(parts[k])}
-        sizes = [0] * count
-        for var in made.intersection(first):
-            sizes[first[var]] += size_bytes(var.aval)
-        return sizes
+        made = {var for ops in forward for op in ops for var in op.outputs}
+        self._trained = {r.value: r.output for r in loop.results if r.is_gradient}
+        resident = set(loop.binders) | (made if self._trained else set())
+        runs = backward if self._trained else forward
+        self._runs = [programs.add(ops, resident) for ops in runs]
+        self._kept = _first_read(backward, made & _varying(segments, forward))
+        self._again = _first_read(gradients, {v for ops in again for op in ops for v in op.outputs})
+        self._saved = [_checkpoints(ops, segments) for ops in own]
+        self._makers = {var: k for k in range(count) for op in segments[k] for var in op.outputs}
+        self._readers = defaultdict(list)
+        for k, ops in enumerate(own):
+            for var in free_variables(ops):
+                self._readers[var].append(k)
+        amount = work(loop.ops)
+        self._computes_in_half = amount.half_flops > amount.full_flops
 
-    makers = {var: k for k in range(count) for op in segments[k] for var in op.outputs}
-    readers = defaultdict(list)
-    for k, ops in enumerate(own):
-        for var in free_variables(ops):
-            readers[var].append(k)
+    def profile(self, options: Options) -> Profile:
+        meter, trained = Meter(self._programs, options), self._trained
+        loop, count = self._segments.loop, self._segments.count
+        weights = set(loop.binders) - loop.sliced
+        stacked = set(loop.binders) - set((self._segments.written or loop).binders)
+        returned = [0] * count
+        for result in loop.results:
+            if result.collect == "stack" and isinstance(result.value, Var):
+                returned[self._makers.get(result.value, 0)] += meter.size(result.value)
+        kept, recomputed, saved = (
+            [sum(map(meter.size, own)) for own in values]
+            for values in (self._kept, self._again, self._saved)
+        )
+        times = [np.array(list(map(meter.seconds, programs))) for programs in self._timed]
 
-    def read(
-        values: Iterable[Var], size: Callable[[Var], int] = lambda v: size_bytes(v.aval)
-    ) -> np.ndarray:
-        return _read_from_before(count, ((size(v), makers.get(v, -1), readers[v]) for v in values))
+        def copy(var: Var) -> int:
+            return meter.size(var, 2 if self._computes_in_half else None, is_gathered=True)
 
-    returned = [0] * count
-    for result in loop.results:
-        if result.collect == "stack" and isinstance(result.value, Var):
-            returned[makers.get(result.value, 0)] += size_bytes(result.value.aval)
-    trained = {result.value: result.output for result in loop.results if result.is_gradient}
-    kept, recomputed = (
-        stashed(backward, made_forward & _varying(segments, forward)),
-        stashed(gradients, made_again),
-    )
-    saved = [_checkpoint_bytes(ops, segments) for ops in own]
-    runs = backward if trained else forward
-    resident = set(loop.binders) | (made_forward if trained else set())
-    return Profile(
-        forward=seconds(forward),
-        backward=seconds(gradients),
-        weight_gradients=seconds(_unless_needed(ops, awaited) for ops in gradients),
-        again=seconds([op for op in ops if op.phase == "recompute"] for ops in backward),
-        received=read(makers),
-        cotangents=read(filter(is_float, makers))[:, count],
-        weights=read(set(loop.binders) - loop.sliced),
-        stacked=read(set(loop.binders) - set((segments.written or loop).binders)),
-        sums=read(trained, lambda var: var.aval.size * trained[var].aval.dtype.itemsize),
-        batch=_summed(returned),
-        kept=_summed(kept),
-        recomputed=_summed(recomputed),
-        checkpoints=_summed(saved),
-        between_checkpoints=_longest_run(np.add(kept, recomputed), saved),
-        working=_longest_run(_working(runs, resident, options), [1] * count),
-    )
+        def gradient(var: Var, is_gathered: bool = False) -> int:
+            return meter.size(var, trained[var].aval.dtype.itemsize, is_gathered)
+
+        shared = [var for var in trained if gradient(var) == gradient(var, True)]
+        return Profile(
+            *(_summed(each[:, 0]) for each in times),
+            gathering=_summed(times[0][:, 1]),
+            reducing=_summed(times[1][:, 2]),
+            summing=self._read(shared, lambda var: meter.summing_seconds(gradient(var))),
+            received=self._read(self._makers, meter.size),
+            cotangents=self._read(filter(is_float, self._makers), meter.size)[:, count],
+            weights=self._read(weights, meter.size),
+            stacked=self._read(stacked, meter.size),
+            sums=self._read(trained, gradient),
+            copies=self._read(
+                weights, lambda v: copy(v) * (v in stacked or copy(v) != meter.size(v))
+            ),
+            unreduced=self._read(trained, lambda var: gradient(var, True)),
+            batch=_summed(returned),
+            kept=_summed(kept),
+            recomputed=_summed(recomputed),
+            checkpoints=_summed(saved),
+            between_checkpoints=_longest_run(np.add(kept, recomputed), saved),
+            working=_longest_run(list(map(meter.peak, self._runs)), [1] * count),
+        )
+
+    def _read(self, values: Iterable[Var], size: Callable[[Var], float]) -> np.ndarray:
+        """Adds up the `size` of those `values` that each stage reads and does not make."""
+        count = self._segments.count
+        steps = np.zeros((count + 2, count + 1))
+        for var in filter(self._readers.__contains__, values):
+            amount, readers = size(var), self._readers[var]
+            # It counts once: at its first reader in the stage.
+            for previous, reader in zip(
+                (self._makers.get(var, -1), *readers), readers, strict=False
+            ):
+                steps[previous + 1, reader + 1] += amount
+                steps[reader + 1, reader + 1] -= amount
+        return steps.cumsum(0).cumsum(1)[:-1]
 
 
-def _passes(
-    segments: Segments, own: Sequence[Sequence[Op]], in_scans: Options, vjp: Differentiator
-) -> tuple[list[list[Op]], list[list[Op]]]:
-    """Each segment's two passes, as they are in a stage that recomputes elementwise ops."""
+def _differentiated(
+    segments: Segments,
+    own: Sequence[Sequence[Op]],
+    specs: Mapping[Var, Spec],
+    in_scans: Options,
+    vjp: Differentiator,
+) -> tuple[list[list[Op]], list[list[Op]], dict[Var, Spec]]:
+    """Returns each segment's two passes, and for each gradient the spec of its weight."""
     loop = segments.loop
     if loop.objective is None:
-        return [list(ops) for ops in own], [[] for _ in own]
+        return [list(ops) for ops in own], [[] for _ in own], {}
     # The last stage recomputes less than the others, so it gets nothing but the loss.
     end = identity_op(loop.objective, origin=loop.origin, stage=Stage(1, 1), phase="forward")
     ops = (*(replace(op, stage=FIRST_STAGE) for op in loop.ops), end)
@@ -144,15 +185,25 @@ def _passes(
     backward: list[list[Op]] = [[] for _ in own]
     for op in passes.ops:
         (forward if op.phase == "forward" else backward)[segment_of.get(op.origin, -1)].append(op)
-    return forward, backward
+    terms = (t for t in passes.terms if t.result.is_gradient and isinstance(t.value, Var))
+    return forward, backward, {term.value: specs.get(term.result.value, ()) for term in terms}
 
 
-def _checkpoint_bytes(ops: Sequence[Op], segments: Segments) -> int:
-    """A scan whose layer is a `jax.checkpoint` keeps what each layer hands on."""
+def _first_read(parts: Sequence[Sequence[Op]], values: set[Var]) -> list[list[Var]]:
+    """Returns for each of `parts` the `values` that it is the first to read."""
+    first = {var: k for k in reversed(range(len(parts))) for var in free_variables(parts[k])}
+    found: list[list[Var]] = [[] for _ in parts]
+    for var in values.intersection(first):
+        found[first[var]].append(var)
+    return found
+
+
+def _checkpoints(ops: Sequence[Op], segments: Segments) -> list[Var]:
+    """Returns what "stage" keeps. A scan of `jax.checkpoint`s keeps what each layer hands on."""
     scans = (own for own in segments.layers.values() if holds(own[0], primitives.remat_p.name))
     layers = {layer for own in scans for layer in own}
     kept = (op for op in ops if op in layers or is_checkpoint(op.primitive, op.params))
-    return total_bytes(var for op in kept for var in op.outputs)
+    return [var for op in kept for var in op.outputs]
 
 
 def _varying(segments: Segments, forward: Sequence[Sequence[Op]]) -> set[Var]:
@@ -165,32 +216,13 @@ def _unless_needed(ops: Sequence[Op], awaited: set[Var]) -> list[Op]:
     return [op for op in ops if op not in urgent]
 
 
-def _working(runs: Sequence[Sequence[Op]], resident: set[Var], options: Options) -> list[int]:
-    """The memory model's peak for each run of ops, with the operands that come and go."""
-    if options.target is None:
-        return [0] * len(runs)
-    proportion = float(np.min(options.available_memory_proportion))
-    machine = machines.modelled(replace(options, available_memory_proportion=proportion))
-    known: dict[Any, int] = {}
-    sizes = []
-    for ops in runs:
-        inputs = free_variables(ops)
-        passing = frozenset(i for i, var in enumerate(inputs) if var not in resident)
-        region = Region(tuple(inputs), tuple(ops), ())
-        if (key := (region.key, passing)) not in known:
-            peak = machine.task_peak(flat_form(region), Interface(passing), 0, options.replicas)
-            known[key] = peak.extra
-        sizes.append(known[key] + total_bytes(inputs[i] for i in passing))
-    return sizes
-
-
-def _summed(values: Sequence[float]) -> np.ndarray:
+def _summed(values: Iterable[float]) -> np.ndarray:
     totals = np.cumsum([0.0, *values])
     return totals[None, :] - totals[:, None]
 
 
 def _longest_run(values: Any, ends: Sequence[int]) -> np.ndarray:
-    """The largest sum of `values` between two cuts, if a run stops after each of `ends`."""
+    """Finds the largest sum of `values` between two cuts, if a run stops at each of `ends`."""
     count = len(values)
     table, running = np.zeros((count + 1, count + 1)), np.zeros(count + 1)
     for k in range(count):
@@ -198,14 +230,3 @@ def _longest_run(values: Any, ends: Sequence[int]) -> np.ndarray:
         table[:, k + 1] = np.maximum(table[:, k], running)
         running *= not ends[k]
     return table
-
-
-def _read_from_before(count: int, values: Iterable[tuple[int, int, Sequence[int]]]) -> np.ndarray:
-    """The bytes that each stage reads and does not make. A value is a size, maker and readers."""
-    steps = np.zeros((count + 2, count + 1))
-    for size, maker, readers in values:
-        # It counts once: at its first reader in the stage.
-        for previous, reader in zip((maker, *readers), readers, strict=False):
-            steps[previous + 1, reader + 1] += size
-            steps[reader + 1, reader + 1] -= size
-    return steps.cumsum(0).cumsum(1)[:-1]

@@ -76,11 +76,14 @@ class Bench:
         schedules = {loop.schedule.chain: loop.schedule for loop in trial.plan.all_loops()}
         build = functools.partial(build_plan, step, options, self.result_ipus, vjp=self.vjp)
         build = functools.partial(build, scheduler=lambda chain, _: schedules[chain])
-        plan = with_copies_that_fit(lambda room: build(has_room=room), options, self.donated)
-        return self._judged(step, options, plan) if plan.copying_stages else trial
+        plan, memory = with_copies_that_fit(lambda x: build(has_room=x), options, self.donated)
+        self.sizes.append(plan_size(plan))
+        return self._judged(step, options, plan, memory) if plan.copying_stages else trial
 
-    def _judged(self, step: Step, options: Options, plan: Plan) -> Trial:
-        memory = MemoryModel(plan, options, self.donated)
+    def _judged(
+        self, step: Step, options: Options, plan: Plan, memory: MemoryModel | None = None
+    ) -> Trial:
+        memory = memory or MemoryModel(plan, options, self.donated)
         limit = options.target.usable_bytes_per_tile if options.target else math.inf
         shares = tuple(memory.peak(ipu).max_tile / limit for ipu in range(plan.ipus))
         return Trial(step, options, plan, shares, TimeModel(plan, options, self.donated, memory))

@@ -23,7 +23,8 @@ class Exploration(Sequence[Report]):
 
     Attributes:
         reports: Those of the layouts that were planned and fit, fastest first.
-        others: The rest, each with `options`, `seconds`, `share` of the limit and `is_planned`.
+        others: The rest, each with `options`, `arguments`, `seconds`, `share` of the limit and
+            `is_planned`.
         closest: The first report; or if there is none, that of the layout that is nearest to
             fitting.
     """
@@ -48,8 +49,9 @@ class Exploration(Sequence[Report]):
     def __repr__(self) -> str:
         lines = [
             f"{printable(self.closest.name)}: {layouts.headline(self.closest)}",
-            table(layouts.HEADER, layouts.rows(self.reports)) if self.reports else "",
+            table(layouts.header(self.closest), layouts.rows(self.reports)) if self.reports else "",
             layouts.footnote(self.others),
+            f"To use the first:\n{layouts.to_paste(self.closest)}" if self.reports else "",
         ]
         return "\n".join(filter(None, lines))
 

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from jipu.options import Options
+from jipu.options import Options, is_given
 from jipu.report.printable import printable
 from jipu.report.step import StepRecord
 from jipu.report.text import (
     counted,
+    device_noun,
     format_bytes,
     format_seconds,
     format_share,
     fullest,
+    larger_fraction,
     modelled_chip,
+    utilization_noun,
 )
 
-HEADER = (
-    *("", "IPUs", "replicas", "schedule", "recompute", "state"),
-    *("step", "utilization", "bubble", "peak", "of limit"),
+_SEARCHED = (
+    *("auto_partition", "replicas", "schedule", "recompute"),
+    *("shard_optimizer_state", "working_copies"),
 )
+FIGURES = 5  # how many columns at the end of the table hold a report's figures
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,12 @@ class Unranked:
     seconds: float
     share: float  # of the memory limit, on the fullest IPU
     is_planned: bool  # if not, those two figures are only estimates
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @staticmethod
+    def of(report: StepRecord) -> Unranked:
+        options = report.options or Options()
+        return Unranked(options, report.seconds, share_of(report), True, report.arguments)
 
 
 def share_of(report: StepRecord) -> float:
@@ -38,17 +49,51 @@ def share_of(report: StepRecord) -> float:
     return worst.max_tile / (worst.bytes_per_tile or worst.max_tile or 1)
 
 
-def settings(options: Options, recomputed: Sequence[int] = ()) -> tuple[str, ...]:
-    """The first columns of the table."""
-    mode = options.recompute
+def settings(layout: Unranked, report: StepRecord | None = None) -> dict[str, str]:
+    """Returns the columns of the table that say what a layout is."""
+    options, mode = layout.options, layout.options.recompute
     words = mode if isinstance(mode, str) else "by stage" if isinstance(mode, Mapping) else "policy"
+    recomputed = report.chosen.recomputed if report and report.chosen else ()
     state = "sharded" if options.shard_optimizer_state else "whole"
-    return (
-        str(options.auto_partition),
-        str(options.replicas),
-        options.schedule if isinstance(options.schedule, str) else "table",
-        f"{words}, stage in {len(recomputed)}" if recomputed else words,
-        "offloaded" if options.offload_optimizer_state else state,
+    depth = "IPUs" if options.target is None or options.target.unit() == "IPU" else "stages"
+    shape = {depth: options.auto_partition, "replicas": options.replicas}
+    copies = bool(report.working_copies) if report else options.working_copies
+    columns = {
+        **(options.mesh.shape if options.mesh else shape),
+        **{f"{name}=": repr(value) for name, value in layout.arguments.items()},
+        "schedule": options.schedule if isinstance(options.schedule, str) else "table",
+        "recompute": f"{words}, stage in {len(recomputed)}" if recomputed else words,
+        "state": "offloaded" if options.offload_optimizer_state else state,
+        "copies": {True: "yes", False: "no", None: "if they fit"}[copies],
+    }
+    return {printable(str(name)): printable(str(value)) for name, value in columns.items()}
+
+
+def header(report: StepRecord) -> tuple[str, ...]:
+    figures = "step", utilization_noun(report), "bubble", "peak", "of limit"
+    return "", *(name.rstrip("=") for name in settings(Unranked.of(report))), *figures
+
+
+def to_paste(best: StepRecord) -> str:
+    """Returns code that makes the mesh and the options of a layout."""
+    options, lines = best.options or Options(), []
+    if (mesh := options.mesh) is not None:
+        types = ", ".join(f"AxisType.{kind.name}" for kind in mesh.axis_types) + ","
+        lines += [
+            "from jax.sharding import AxisType",
+            f"mesh = jax.make_mesh({mesh.axis_sizes}, {mesh.axis_names}, ({types}))",
+        ]
+    chosen = {name: getattr(options, name) for name in _SEARCHED}
+    words = [
+        f"{name}={value!r}"
+        for name, value in chosen.items()
+        if is_given(value) and value is not getattr(Options, name) and isinstance(value, str | int)
+    ]
+    words = ["options", *["mesh=mesh"] * (mesh is not None), *words]
+    keywords = ", ".join(f"{name}={value!r}" for name, value in best.arguments.items())
+    lines.append(f"options = dataclasses.replace({', '.join(words)})")
+    return "\n".join(
+        map(printable, [*lines, *[f"# Call the step with {keywords}."] * bool(keywords)])
     )
 
 
@@ -56,9 +101,7 @@ def rows(reports: Sequence[StepRecord]) -> list[tuple[str, ...]]:
     return [
         (
             str(rank),
-            *settings(
-                report.options or Options(), report.chosen.recomputed if report.chosen else ()
-            ),
+            *settings(Unranked.of(report), report).values(),
             f"{report.seconds:.2f} s" if report.seconds >= 1 else format_seconds(report.seconds),
             f"{report.utilization:.0%}",
             f"{report.schedule.bubble:.0%}",
@@ -70,12 +113,12 @@ def rows(reports: Sequence[StepRecord]) -> list[tuple[str, ...]]:
 
 
 def headline(best: StepRecord) -> str:
-    devices = f"{counted(best.ipus, 'device')}, modelled on {printable(modelled_chip(best))}"
+    noun = "device" if best.unit == "IPU" else device_noun(best)
+    devices = f"{counted(best.ipus, noun)}, modelled on {printable(modelled_chip(best))}"
     if best.fits:
         return f"Layouts of {devices}, fastest first."
-    return (
-        f"No layout fits {devices}. The closest needs {format_share(share_of(best))} of the limit."
-    )
+    needs = f"The closest needs {format_share(share_of(best))} of the limit."
+    return f"No layout fits {devices}. {needs} {larger_fraction(best)}".rstrip()
 
 
 def footnote(others: Sequence[Unranked]) -> str:

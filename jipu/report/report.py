@@ -53,6 +53,7 @@ class Report(StepRecord):
             for the kind of device that JAX runs on.
         programs: What XLA made, in the report of `cross_compile` or an `Executable`; else None.
         options: In a report from `explore`, the `Options` that give this layout; otherwise None.
+        arguments: There, the values of the keywords that `vary` names.
     """
 
     def compare(self, other: Report, labels: tuple[str, str] = ("before", "after")) -> Comparison:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from jipu.options import Options
 from jipu.report.choices import ChoiceRecord
@@ -50,6 +51,9 @@ class StepRecord:
     programs: tuple[ProgramRecord, ...] | None = field(default=None, compare=False)
     # Options may hold functions and devices, so they are neither saved nor compared.
     options: Options | None = field(default=None, compare=False, metadata={"saved": False})
+    arguments: dict[str, Any] = field(
+        default_factory=dict, compare=False, metadata={"saved": False}
+    )
 
     @property
     def unit(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from jipu.errors import Error, refusal
 from jipu.schedule.actions import Action, Chain, Schedule
 from jipu.schedule.auto import CostsFor, Scheduler
-from jipu.schedule.presets import presets_for
+from jipu.schedule.presets import one_f_one_b, presets_for
 from jipu.schedule.simulate import find_fault, run_rows
 from jipu.schedule.v_shapes import V_PRESETS, v_shape
 
@@ -34,6 +34,8 @@ def schedule_for(
         return _from_table(wanted, chain, ids, costs, source)
     if wanted == "auto":
         return scheduler(chain, costs)
+    if wanted == "interleaved":
+        return replace(one_f_one_b(chain), name=wanted)
     if (preset := presets_for(chain).get(wanted)) is None:
         raise refusal(
             f"The schedule {wanted!r} needs two stages on each IPU, placed 0, 1, .., n-1, n-1, .., "
@@ -47,6 +49,8 @@ def schedule_for(
 
 def stages_asked_for(wanted: str | Sequence[Sequence[Any]], ipus: int) -> dict[int, int]:
     """The IPU of each stage id, if the schedule itself says where the stages are."""
+    if wanted == "interleaved":
+        return {stage: stage % ipus for stage in range(2 * ipus)}
     if isinstance(wanted, str):
         return dict(enumerate(v_shape(ipus))) if wanted in V_PRESETS else {}
     return {stage: ipu for ipu, row in enumerate(wanted) for _, stage, _ in row}

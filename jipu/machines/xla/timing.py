@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> 
             arithmetic = _arithmetic(written.get(id(node.eqn), node), flat, rates)
             others += max(arithmetic, _moving(group, flat, sizes, target))
     computing = sum(_operations(node, flat, sizes) for node in flat.nodes) / target.vector_flops
-    others += sum(_collective(n, flat, rates) for n in flat.nodes if n.name in COLLECTIVES)
+    others += sum(collective_time(n, flat, rates) for n in flat.nodes if n.name in COLLECTIVES)
     # A device computes while it waits for memory.
     seconds = max(loops, computing) + others + len(groups) * target.kernel_seconds
     return Duration(seconds, kernels + len(groups))
@@ -109,14 +109,20 @@ def collective_axes(node: FlatOp) -> tuple[str, ...]:
     return names if isinstance(names, tuple) else (names,)
 
 
+def collectives(flat: Flat, times: int = 1) -> Iterator[tuple[FlatOp, Flat, int]]:
+    """Yields each collective of a device's program, with its body and how often it runs."""
+    for node in flat.nodes:
+        if node.name in COLLECTIVES:
+            yield node, flat, times
+        for body in node.bodies:
+            yield from collectives(body, times * node.eqn.params.get("length", 1))
+
+
 def collective_bytes(flat: Flat) -> Counter[str]:
     """Counts the bytes of one run of a device's program, by kind of collective."""
     totals: Counter[str] = Counter()
-    for node in flat.nodes:
-        if node.name in COLLECTIVES:
-            totals[COLLECTIVES[node.name]] += _larger_side(node, flat)
-        for inner in map(collective_bytes, node.bodies):
-            totals.update({kind: n * node.eqn.params.get("length", 1) for kind, n in inner.items()})
+    for node, body, times in collectives(flat):
+        totals[COLLECTIVES[node.name]] += times * _larger_side(node, body)
     return totals
 
 
@@ -124,7 +130,8 @@ def _larger_side(node: FlatOp, flat: Flat) -> int:
     return max(sum(size_bytes(flat.avals[v]) for v in side) for side in (node.inputs, node.outputs))
 
 
-def _collective(node: FlatOp, flat: Flat, rates: Rates) -> float:
+def collective_time(node: FlatOp, flat: Flat, rates: Rates) -> float:
+    """Returns the time of one of the `collectives`."""
     size, devices = _larger_side(node, flat), rates.wiring.along(collective_axes(node))
     hops = node.eqn.params["perm"] if node.name == "ppermute" and devices[1:] else ()
     groups = [[devices[a], devices[b]] for a, b in hops if a != b] or [devices]

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from markupsafe import Markup
 
-from jipu.options import Options
 from jipu.report import layouts
 from jipu.report.html import chart
 from jipu.report.html.chart import Scale, faint, key, label, line
@@ -26,20 +25,24 @@ _LABEL_ROOM = 14
 def layouts_fragment(
     reports: Sequence[StepRecord], others: Sequence[Unranked], closest: StepRecord
 ) -> Markup:
-    shown = table(layouts.HEADER, layouts.rows(reports), numeric=(0, 1, 2, *range(6, 11)))
+    header = layouts.header(closest)
+    numeric = *range(header.index("schedule")), *range(len(header))[-layouts.FIGURES :]
+    shown = table(header, layouts.rows(reports), numeric=numeric)
+    code = ([line, Markup("<br>")] for line in layouts.to_paste(closest).splitlines())
     return fragment(
         tag("h2", closest.name, " ", badge("modelled")),
         remark(layouts.headline(closest)),
         _scatter(reports, others, closest),
         shown if reports else None,
         remark(layouts.footnote(others)),
+        [remark("To use the first:"), tag("pre", code)] if reports else None,
     )
 
 
 def _scatter(
     reports: Sequence[StepRecord], others: Sequence[Unranked], closest: StepRecord
 ) -> Markup:
-    ranked = [Unranked(r.options or Options(), r.seconds, share_of(r), True) for r in reports]
+    ranked = list(map(Unranked.of, reports))
     widest = _MOST_SHARE * max(1.0, share_of(closest))
     near = [o for o in others if o.share <= widest and o.seconds <= _MOST_TIME * closest.seconds]
     points = [*near, *ranked]
@@ -65,17 +68,14 @@ def _scatter(
         _ranks([(x(point.share * limit), y(point.seconds)) for point in ranked]),
         chart.x_axis(x, chart.byte_ticks, y.start, "modelled peak of the fullest device"),
     )
-    keys = [key(hue, f"pipeline of {counted(depth, 'IPU')}") for depth, hue in hues.items()]
+    keys = [key(hue, f"pipeline of {counted(depth, closest.unit)}") for depth, hue in hues.items()]
     hint = tag("i", "Dots were planned in full; rings are estimates.")
     return join(canvas, chart.legend(keys, hint))
 
 
 def _dot(point: Unranked, x: float, y: float, hues: Mapping[int, str]) -> Markup:
-    depth, replicas, schedule, recompute, state = settings(point.options)
-    tip = (
-        f"{depth} IPUs x {replicas}, {schedule}, recompute {recompute}, state {state}: "
-        f"{format_seconds(point.seconds)}, {format_share(point.share)} of the limit"
-    )
+    words = ", ".join(f"{name.rstrip('=')} {value}" for name, value in settings(point).items())
+    tip = f"{words}: {format_seconds(point.seconds)}, {format_share(point.share)} of the limit"
     hue = hues.get(point.options.auto_partition or 1, GREY)
     paint = {"fill": hue} if point.is_planned else {"fill": "transparent", "stroke": hue}
     return tag("circle", tag("title", tip), cx=x, cy=y, r=5 if point.is_planned else 3.5, **paint)
