@@ -79,6 +79,12 @@ class Levels:
         buffers = self._lowered.plan.buffers
         return +Counter({s: n for s, n in copies.items() if ipu in buffers[s].placement.ipus})
 
+    def at_end(self, group: int) -> int:
+        """Returns the bytes that these devices still hold when the step has ended."""
+        made = [slot for call, _ in self._steps for slot in call.instruction.outputs]
+        freed = [slot for call, _ in self._steps for slot in self._freed(call)]
+        return self._by_ipu([*self._at_start, *made])[group] - self._by_ipu(freed)[group]
+
     @functools.cached_property
     def _calls_by_ipu(self) -> dict[int, list[tuple[Call, list[int]]]]:
         """For each IPU, the calls that make or free its buffers, with the times of each."""
