@@ -10,7 +10,6 @@ The table of axis rules tells where the batch axis goes.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -138,6 +137,8 @@ class Kinds:
         if axis is not None and name in ("reshape", "concatenate"):
             return [Kind("rows", needs, _reshaped_axis(eqn, axis) if name == "reshape" else axis)]
         factor = None if axis is None else rule.operands[position][axis]
+        if len({rule.operands[i][own] for i, own in known}) > 1:  # it pairs examples up
+            needs = max(needs, REDUCTION)
         combiner = rule.combiner
         is_pooled = eqn.outvars and not eqn.outvars[0].aval.shape and combiner is not None
         if factor is not None:
@@ -275,11 +276,12 @@ def power(eqn: JaxprEqn) -> float:
 
 
 def _reshaped_axis(eqn: JaxprEqn, axis: int) -> int | None:
-    """Returns the result's axis that holds the major part of the operand's `axis`."""
+    """Returns the result's first axis that starts where the operand's `axis` does, if one does.
+
+    It may have size 1, as when a micro-batch is one example or one group of them.
+    """
     old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-    before = math.prod(old[:axis])
-    ends = list(itertools.accumulate(new, lambda a, b: a * b))
-    # A micro-batch of one row may keep its axis of size 1.
-    kept = (i for i, end in enumerate(ends) if old[axis] == new[i] == 1 and end == before)
-    holding = (i for i, end in enumerate(ends) if end > before)
-    return None if eqn.params["dimensions"] else next(kept, next(holding, None))
+    starts = [i for i in range(len(new)) if math.prod(new[:i]) == math.prod(old[:axis])]
+    # Axes of size 1 that were already in front of it stay there.
+    ones = sum(math.prod(old[:i]) == math.prod(old[:axis]) for i in range(axis))
+    return starts[min(ones, len(starts) - 1)] if starts and not eqn.params["dimensions"] else None

@@ -76,6 +76,12 @@ EXACT = {
     "by class": by_class,
     "by example": lambda ce, t: ((ce * t).sum(-1) / jnp.maximum(t.sum(-1), 1)).mean(),
     "by example, mapped": lambda ce, t: jax.lax.map(lambda x: ratio(*x), (ce, t + 1)).mean(),
+    "by group": lambda ce, t: jax.vmap(ratio)(
+        ce.reshape(-1, 4), t.ravel().reshape(-1, 4) + 1
+    ).mean(),
+    "by example, time first": lambda ce, t: (
+        (ce * t).sum(1) / (t.T.ravel() + 1).reshape(4, -1).sum(0)
+    ).mean(),
     "valid examples": lambda ce, t: ratio(jax.vmap(ratio)(ce, t + 1), t.any(-1)),
     "chunks of positions": lambda ce, t: chunked(ce.T, t.T),
     "chunks of tokens": lambda ce, t: chunked(ce.reshape(-1, 2), t.reshape(-1, 2)),
@@ -138,6 +144,7 @@ def test_a_metric_is_the_whole_batchs_in_any_layout(layout):
     [
         lambda ce, t: (ce * t).sum() / (ce + t).sum(),
         lambda ce, t: jnp.sqrt(ratio(ce, t + 1)),
+        lambda ce, t: (ce[:, 0] / (t[:, :1] == t[:, 0]).sum(0)).mean(),
         lambda ce, t: (ce * (t - t.mean()) / (t.std() + 1)).mean(),
         lambda ce, t: (ce[0] * t[0]).sum() / (t[0].sum() + 1),
         lambda ce, t: jax.lax.map(lambda x: ratio(*x), (ce.T, t.T + 1)).mean(),
