@@ -24,30 +24,38 @@ Cache = tuple[Array, Array]  # keys and values: [layers, rows, slots, heads, wid
 SAVED_ROWS = 1, 4
 
 
-def generate(model: llama.Llama, prompts: Array, *, count: int, end: int) -> Array:
-    """Up to `count` greedy tokens for each row of `prompts`, the last of which is `end`.
+def generate(
+    model: llama.Llama, prompts: Array, key: Array | None = None, *, count: int, end: int
+) -> Array:
+    """Returns up to `count` tokens for each row of `prompts`, the last of which is `end`.
 
+    They are sampled with `key`, or without one are the likeliest.
     Stage 0 turns the last stage's output into the next token, so the tied embedding is held once.
     """
     config, (rows, width) = model.config, prompts.shape
     with jipu.stage(0):
         is_real = jnp.pad(prompts != chat.PAD, ((0, 0), (0, count)), constant_values=True)
         h = model.embedding(jnp.maximum(prompts, 0))
-    empty = jnp.zeros(
-        (config.layers, rows, width + count, config.key_value_heads, config.head_width)
-    )
-    h, cache = run_layers(model, h, (empty, empty), is_real, 0)
+    h, cache = run_layers(model, h, empty_cache(config, rows, width + count), is_real, 0)
 
     def next_token(state: Any) -> Any:
         done, h, cache, tokens, has_ended = state
         with jipu.stage(0):
-            token = model.embedding.attend(model.norm(h[:, 0])).argmax(-1)
+            logits = model.embedding.attend(model.norm(h[:, 0]))
+            if key is not None:
+                logits += jax.random.gumbel(jax.random.fold_in(key, done), logits.shape)
+            token = logits.argmax(-1)
             tokens = tokens.at[:, done].set(jnp.where(has_ended, chat.PAD, token))
             h, has_ended = model.embedding(token[:, None]), has_ended | (token == end)
         return done + 1, *run_layers(model, h, cache, is_real, width + done), tokens, has_ended
 
     first = 0, h[:, -1:], cache, jnp.full((rows, count), chat.PAD), jnp.zeros(rows, bool)
     return lax.while_loop(lambda s: (s[0] < count) & ~s[4].all(), next_token, first)[3]
+
+
+def empty_cache(config: llama.Config, rows: int, slots: int) -> Cache:
+    empty = jnp.zeros((config.layers, rows, slots, config.key_value_heads, config.head_width))
+    return empty, empty
 
 
 def run_layers(
@@ -61,8 +69,7 @@ def run_layers(
         h += mixed
         return h + layer.mlp(layer.mlp_norm(h)), cache
 
-    after_the_first = replace(model.config, stages=model.config.stages - 1)
-    with jipu.stages([1 + stage for stage in after_the_first.stage_of_each_layer]):
+    with jipu.stages(range(1, model.config.stages)):
         return lax.scan(one, h, (model.layers, cache))
 
 
@@ -89,17 +96,25 @@ def answer(model: llama.Llama, prompts: Array, *, count: int, end: int) -> Array
     return jipu.pipeline(each, micro_batches=len(prompts))(model, prompts)
 
 
-def load(folder: Path, stages: int, count: int) -> tuple[llama.Llama, Any]:
-    """The model, and `answer` under `jipu.jit`."""
-    config = llama_checkpoint.read_config(folder)
+def check_stages(stages: int, config: llama.Config) -> None:
     if not 2 <= stages <= config.layers + 1:
         raise SystemExit(f"--stages is {stages}. Give a number from 2 to {config.layers + 1}.")
+
+
+def load_model(folder: Path, stages: int, count: int) -> tuple[llama.Llama, int]:
+    """Returns the model, and the token that ends an answer."""
+    check_stages(stages, config := llama_checkpoint.read_config(folder))
     if count > (room := config.context - chat.WIDTHS[-1]):
         raise SystemExit(f"--tokens is {count}, but the model has room for {room} after a prompt.")
     if not isinstance(end := pretrained.Settings(folder)["eos_token_id"], int):
         raise SystemExit(f"{folder} has eos_token_id={end!r}; only one number works here.")
-    step = jipu.jit(partial(answer, count=count, end=end))
-    return llama_checkpoint.load(folder, replace(config, stages=stages)), step
+    return llama_checkpoint.load(folder, replace(config, stages=stages)), end
+
+
+def load(folder: Path, stages: int, count: int) -> tuple[llama.Llama, Any]:
+    """Returns the model, and `answer` under `jipu.jit`."""
+    model, end = load_model(folder, stages, count)
+    return model, jipu.jit(partial(answer, count=count, end=end))
 
 
 def save(target: Path, folder: Path, model: llama.Llama, step: Any) -> None:
@@ -118,6 +133,11 @@ def run(args: argparse.Namespace) -> list[str]:
     model, step = load(folder, args.stages, args.tokens)
     compiled = step.compile(model, prompts)
     print(compiled.report, flush=True)
+    if len(prompts) == 1:
+        print(
+            "One question is not pipelined: each token needs the one before, so only one stage "
+            "works at a time. Ask several, and the stages work on different ones."
+        )
     model = jax.device_put(model, compiled.input_shardings[0])
 
     start = time.perf_counter()

@@ -29,11 +29,6 @@ class Config:
     norm_epsilon: float = 1e-5
     stages: int = 1
 
-    @property
-    def stage_of_each_layer(self) -> list[int]:
-        """As even as can be: 30 layers make 4 stages of 8, 7, 8 and 7."""
-        return [index * self.stages // self.layers for index in range(self.layers)]
-
 
 class Llama(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
@@ -49,7 +44,7 @@ class Llama(nnx.Module):
         with jipu.stage(0):
             positions = jnp.arange(tokens.shape[1])[None]
             h = self.embedding(tokens)
-        with jipu.stages(self.config.stage_of_each_layer):
+        with jipu.stages(range(self.config.stages)):
             h, _ = jax.lax.scan(lambda h, layer: (layer(h, positions), None), h, self.layers)
         # The first stage uses the embedding too: jipu sums both gradients and updates it once.
         with jipu.stage(self.config.stages - 1):

@@ -78,6 +78,11 @@ def load_tokenizer(folder: Path) -> Any:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise SystemExit(f"Cannot read {path}: {error}. Fetch it again.") from None
+    return ready(tokenizer)
+
+
+def ready(tokenizer: Tokenizer) -> Any:
+    """Returns `tokenizer` in the form that has `encode` and `decode`."""
     # tokenizers 1.0 moved both methods to a compiled form; transformers still installs 0.x.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
