@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
+import jipu
+
 
 class Checkpoints:
     """A folder that keeps the latest step. The one before goes only once that is complete."""
@@ -29,7 +31,7 @@ class Checkpoints:
 
     def save(self, step: int, state: Any) -> None:
         try:
-            self._manager.save(step, args=ocp.args.StandardSave(state))
+            self._manager.save(step, args=ocp.args.StandardSave(jipu.orbax.saveable(state)))
         except (OSError, ValueError) as error:
             raise SystemExit(
                 f"Cannot save step {step} in {self.folder}: {error}\n"

@@ -56,6 +56,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _types.ModuleType:
     # Each of these imports its framework, so it waits until it is used.
-    if name in ("equinox", "nnx"):
+    if name in ("equinox", "nnx", "orbax"):
         return _importlib.import_module(f"jipu.{name}")
     raise AttributeError(f"module 'jipu' has no attribute {name!r}")

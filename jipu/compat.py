@@ -174,3 +174,14 @@ def default_layout(sharding: Any, aval: Any) -> Any:
     device = min(sharding.device_set, key=lambda device: device.id)
     dtype = np.dtype(bool) if aval.dtype == jax.dtypes.float0 else aval.dtype
     return device.client.get_default_layout(dtype, sharding.shard_shape(aval.shape), device)
+
+
+def distributed_client() -> Any | None:
+    """Returns the client of `jax.distributed`'s key-value store, which has no public name."""
+    return jax.distributed.is_initialized.__globals__["global_state"].client
+
+
+def can_put_across_processes() -> bool:
+    """Tells whether `jax.device_put` moves arrays between processes, natively or by a socket."""
+    is_native = getattr(jax.devices()[0].client, "supports_cross_host_transfers", False)
+    return is_native or bool(jax.config.values["jax_cross_host_transfer_socket_address"])

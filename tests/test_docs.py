@@ -22,7 +22,7 @@ PUBLIC = [
     *jipu.__all__,
     *(
         f"{module}.{name}"
-        for module in (("nnx", "equinox") if nnx else ("equinox",))
+        for module in (("nnx", "equinox", "orbax") if nnx else ("equinox", "orbax"))
         for name in getattr(jipu, module).__all__
     ),
 ]

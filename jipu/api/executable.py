@@ -26,7 +26,7 @@ from jipu.report.programs import MemoryAnalysis, ProgramRecord
 from jipu.report.report import Report
 from jipu.run.collectives import move
 from jipu.run.compile import CompilerOptions
-from jipu.run.executor import load_plan
+from jipu.run.executor import Executor
 from jipu.run.processes import SpreadExecutor
 
 
@@ -57,7 +57,7 @@ class Executable(ManyPrograms):
         self._report = report
         self._out_shardings = out_shardings
         self._settings = current_settings()
-        load = load_plan if jax.process_count() == 1 else SpreadExecutor
+        load = Executor if jax.process_count() == 1 else SpreadExecutor
         with no_mesh_set():
             self._executor = load(plan, donated, compiler_options)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jipu import compat
 from jipu.api import meshes
@@ -43,7 +43,7 @@ from jipu.frontend.step import Step, trace
 from jipu.ir.convert import struct
 from jipu.ir.ops import Loop, walk
 from jipu.mesh.grid import Spec, tracing_on
-from jipu.options import Options
+from jipu.options import REPLICA_AXIS, Options
 from jipu.passes.partition.idle import idle_arguments
 from jipu.passes.partition.unmarked import following_arguments, is_unmarked
 from jipu.planner.planner import decide
@@ -346,6 +346,7 @@ class Jitted(Staged):
         shardings = meshes.result_shardings(self._out_shardings, step, options)
         is_free = options.auto_partition is None and is_unmarked(step.region)
         followed = [i for i, var in enumerate(step.arguments) if is_free and var.aval.size > 1]
+        options = _with_replicas_of(shardings or (), step, options)
         return _Traced(step, options, signature, donated, shardings, idle, followed, {})
 
     def _plan(
@@ -425,6 +426,15 @@ def _name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return encodable(str(getattr(function, "__name__", type(function).__name__)))
+
+
+def _with_replicas_of(shardings: Sequence[Any], step: Step, options: Options) -> Options:
+    """Gives an initialiser the replicas that its results go to, so that each makes its own."""
+    shapes = (each.mesh.shape for each in shardings if isinstance(each, NamedSharding))
+    widths = {shape[REPLICA_AXIS] for shape in shapes if REPLICA_AXIS in shape}
+    is_plain = not any(isinstance(node, Loop) or node.effects for node in walk(step.region.ops))
+    is_open = options.replicas == 1 and options.mesh is None and is_plain
+    return replace(options, replicas=widths.pop()) if is_open and len(widths) == 1 else options
 
 
 def _ipus_of(shardings: Sequence[Any], step: Step, options: Options) -> dict[int, tuple[int, ...]]:

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-
-from jipu.errors import refusal
 from jipu.lower.join import ipus_of
 from jipu.plan.types import Run
 from jipu.report.records import MeasuredStep, MeasuredTask
@@ -18,11 +15,7 @@ from jipu.run.measure import Timing, time_step
 
 
 def measure_step(executor: Executor, leaves: Sequence[Any]) -> MeasuredStep:
-    if jax.process_count() > 1:
-        raise refusal(
-            "A step that is spread over several processes cannot be measured.",
-            "Measure it in one process, or use jax.profiler in each.",
-        )
+    """Runs the step, and returns a row of measured tasks for each IPU."""
     timings, seconds = time_step(executor, leaves)
     plan, devices = executor.lowered.plan, executor.lowered.devices
     rows: list[list[MeasuredTask]] = [[] for _ in range(plan.ipus)]

@@ -88,7 +88,7 @@ def _place(state: Partitioned) -> Partitioned:
         if isinstance(outputs[position], Var)
     ]
     region, homes = partition_outer(state.region, wanted)
-    check_options(region, state.options)
+    check_options(region, state.options, is_initialiser=bool(wanted))
     return replace(state, region=region, homes=homes)
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -38,6 +38,14 @@ from jipu.ir.ops import (
 from jipu.passes.differentiate.passes import StagePasses
 from jipu.passes.differentiate.recompute import just_in_time
 from jipu.passes.rewrite.extended import is_extended
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InLayer(Origin):
+    """The origin of an op of an unrolled scan, which the search for a NaN names the layer by."""
+
+    scan: Op
+    layer: int  # among those of this stage
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,7 +125,10 @@ class Unroller:
             ops: list[Op] = []
             xs = [self._entry(x, layer, ops, fields) for x in scan.inputs[constants + carried :]]
             names = dict(zip(body.inputs, (*scan.inputs[:constants], *carry, *xs), strict=True))
-            ops += [copy_op(op, names) for op in body.ops]
+            for op in body.ops:
+                at = op.origin
+                at = InLayer(at.scope, at.traceback, at.caller, scan=scan, layer=layer)
+                ops.append(copy_op(op, names, origin=at))
             made = {var for op in ops for var in op.outputs}
             results = list(substitute(body.outputs, names))
             for position, value in enumerate(results[carried:], carried):

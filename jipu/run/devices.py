@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +63,10 @@ def struct_of(buffer: Buffer, devices: DeviceMap) -> jax.ShapeDtypeStruct:
     shape = (devices.replicas, *aval.shape) if placement.varies else aval.shape
     sharding = sharding_of(devices.resolve(placement))
     return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def processes_of(devices: Iterable[Any]) -> set[int]:
+    return {device.process_index for device in devices}
 
 
 def are_several_cpus(devices: Collection[Any]) -> bool:

@@ -1,14 +1,16 @@
-"""The hot path. Dispatch is asynchronous, so the devices overlap as the host walks the calls."""
+"""Compiles a plan for this process's devices, and binds each of its calls to a function.
+
+Dispatch is asynchronous, so the devices overlap as the host walks the calls.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import weakref
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,66 +19,45 @@ from jax.profiler import TraceAnnotation
 from jax.sharding import Sharding
 
 from jipu import compat, machines
-from jipu.lower.calls import (
-    Block,
-    Call,
-    Drain,
-    Enqueue,
-    Handover,
-    HostLoop,
-    Lowered,
-    distinct_calls,
-)
+from jipu.ir.ops import nested_eqns
+from jipu.lower.calls import Block, Call, Drain, Enqueue, Handover, HostLoop, distinct_calls
 from jipu.lower.fetching import direction
 from jipu.lower.passes import lower
-from jipu.plan.types import Exchange, Plan, Run, Transfer
-from jipu.run import host, nans
+from jipu.plan.types import Exchange, Plan, Run, Task, Transfer
+from jipu.run import host, interpreter, nans
 from jipu.run.compile import CompilerOptions, Unit, compile_units, unit_of, units_of
 from jipu.run.devices import copy, local_devices, put, sharding_of, struct_of, views
-
-Function: TypeAlias = Callable[..., Sequence[Any]]
-# Makes a call in the executor's place, given its micro-batch, its function and its arguments.
-Watcher: TypeAlias = Callable[[Call, int | None, Function, Sequence[Any]], Sequence[Any]]
-
-# Slots after the buffers': the current trip, results that nothing reads, and the latest receipt.
-_TRIP, _UNUSED, _RECEIPT = -3, -2, -1
-
-
-def load_plan(
-    plan: Plan, donated: Collection[int], options: CompilerOptions | None = None
-) -> Executor:
-    """Compiles `plan` for the devices that there are. It may use up the `donated` arguments."""
-    lowered = lower(plan, local_devices(plan), machines.local(), donated)
-    return _Checked(plan, lowered, options)
-
-
-@dataclass(slots=True)
-class _Progress:
-    """All the state of one step."""
-
-    slots: list[Any]
-    watcher: Watcher | None
-    queues: dict[Hashable, deque[Any]] = field(default_factory=lambda: defaultdict(deque))
-
-
-class _Bound(NamedTuple):
-    """A call with its function. One with no `inputs` is given the step's `_Progress`."""
-
-    function: Callable[..., Any]
-    inputs: tuple[int, ...] | None
-    outputs: tuple[int, ...]
-    call: Call
+from jipu.run.dispatch import Dispatcher, Pending
+from jipu.run.interpreter import ITERATION, TOKEN, UNUSED, Bound, Frame, Function, Reader, Watcher
 
 
 class Executor:
-    """Runs one plan on flat arguments. A call keeps no state here, so threads may share one."""
+    """Runs one plan on flat arguments. A call keeps no state here, so threads may share one.
 
-    def __init__(self, lowered: Lowered, compiled: Mapping[Unit, Any]) -> None:
-        plan = lowered.plan
-        self.lowered = lowered
-        self.compiled = compiled
+    Args:
+        plan: What to run.
+        donated: The arguments whose memory a call may reuse.
+        options: XLA's, for every program.
+        joins_loops: Whether several micro-batches may be fused into one call.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        donated: Collection[int],
+        options: CompilerOptions | None = None,
+        joins_loops: bool = True,
+    ) -> None:
+        self._unfused = functools.partial(type(self), plan, (), options, joins_loops=False)
+        devices = local_devices(plan)
+        self.lowered = lower(plan, devices, machines.local(), donated, joins_loops=joins_loops)
+        self.compiled = self._compile(units_of(self.lowered), options)
+        plan = self.lowered.plan
+        instructions = [call.instruction for call in distinct_calls(self.lowered.calls)]
+        tasks = {each.task for each in instructions if isinstance(each, Run)}
+        self.uses_threads = devices.groups > 1 and any(map(_may_block, tasks))
         self.input_shardings = tuple(map(self.sharding, range(plan.argument_count)))
-        used = {slot for call in distinct_calls(lowered.calls) for slot in call.instruction.inputs}
+        used = {slot for each in instructions for slot in each.inputs}
         self._arguments = [
             (slot, self.input_shardings[slot], buffer.aval)
             for slot, buffer in enumerate(plan.arguments)
@@ -85,12 +66,45 @@ class Executor:
         self._layouts = {
             slot: compat.default_layout(at, aval) for slot, at, aval in self._arguments
         }
-        self._slots: list[Any] = [None] * (len(plan.buffers) + 3)
+        # After the buffers' slots come those for a `Handover`'s copies, and the interpreter's.
+        copies = max(len(each.outputs) for each in instructions if isinstance(each, Handover))
+        self._slots: list[Any] = [None] * (len(plan.buffers) + copies + 3)
         for slot, value in plan.constants.items():
             self._slots[slot] = self._constant(value, self.sharding(slot), plan.buffers[slot].aval)
-        self._calls = self._bind_all(lowered.calls)
+        self._calls = self._bind_all(self.lowered.calls)
 
     def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
+        """Runs one step. Under `jax_debug_nans` it donates nothing, so that it can run again."""
+        if not (alarms := nans.wanted_alarms()):
+            return self._run(leaves, watcher)
+        with nans.alarms_off():
+            results = self._run(self.undonated(leaves), watcher)
+            if (word := nans.invalid_anywhere(alarms, results)) is None:
+                return results
+            search = nans.Search(word, (unfused := self._unfused()).lowered)
+            unfused._run(leaves, search.watch)
+            raise FloatingPointError(search.message())
+
+    def undonated(self, leaves: Sequence[Any]) -> list[Any]:
+        """Returns `leaves` on their devices, with a copy of each that a call would donate."""
+        placed, donated = self._placed(leaves), self.lowered.donated
+        pairs = enumerate(placed)
+        return [copy(x) if i in donated and isinstance(x, jax.Array) else x for i, x in pairs]
+
+    def sharding(self, slot: int) -> Sharding:
+        return sharding_of(self.lowered.devices.resolve(self.lowered.plan.buffers[slot].placement))
+
+    def _run(self, leaves: Sequence[Any], watcher: Watcher | None) -> list[Any]:
+        slots = self._first_slots(leaves)
+        watcher = watcher or (annotated if TraceAnnotation.is_enabled() else None)
+        with Dispatcher() if self.uses_threads else contextlib.nullcontext() as dispatcher:
+            if dispatcher is not None:
+                slots = [None if value is None else Pending(value) for value in slots]
+            frame = Frame(slots, watcher, dispatcher)
+            interpreter.run_calls(self._calls, frame, None)
+            return [frame.array(slots[slot]) for slot in self.lowered.plan.results]
+
+    def _first_slots(self, leaves: Sequence[Any]) -> list[Any]:
         slots = self._slots.copy()
         fed = self.lowered.plan.fed
         for slot, sharding, aval in self._arguments:
@@ -107,23 +121,16 @@ class Executor:
             for slot in self.lowered.donated - fed:
                 if uses[id(leaves[slot])] > 1 and slots[slot] is not None:
                     slots[slot] = copy(slots[slot])
-        watcher = watcher or (_annotated if TraceAnnotation.is_enabled() else None)
-        _make(self._calls, _Progress(slots, watcher), None)
-        return [slots[slot] for slot in self.lowered.plan.results]
+        return slots
 
-    def placed(self, leaves: Sequence[Any]) -> list[Any]:
-        """`leaves` on the devices that a call would move them to."""
+    # An executor for several processes overrides the methods from here to `_streams`.
+
+    def _compile(self, units: Iterable[Unit], options: CompilerOptions | None) -> dict[Unit, Any]:
+        return compile_units(units, options)
+
+    def _placed(self, leaves: Sequence[Any]) -> list[Any]:
         moved = {slot: _place(leaves[slot], at, aval) for slot, at, aval in self._arguments}
         return [moved.get(slot, leaf) for slot, leaf in enumerate(leaves)]
-
-    def spared(self, leaves: Sequence[Any]) -> list[Any]:
-        """`leaves`, with a copy of each that a call would use up."""
-        donated = self.lowered.donated
-        pairs = enumerate(leaves)
-        return [copy(x) if i in donated and isinstance(x, jax.Array) else x for i, x in pairs]
-
-    def sharding(self, slot: int) -> Sharding:
-        return sharding_of(self.lowered.devices.resolve(self.lowered.plan.buffers[slot].placement))
 
     def _constant(self, value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
         if not isinstance(value, jax.Array):
@@ -137,175 +144,115 @@ class Executor:
     def _program(self, unit: Unit) -> Function:
         return self.compiled[unit]
 
-    def _transfer(self, source: int, target: int) -> Callable[[Any], Any]:
+    def _transfer(self, source: int, target: int, is_last_use: bool) -> Callable[[Any], Any]:
         sharding = self.sharding(target)
         if compat.is_key(self.lowered.plan.buffers[target].aval):
             return lambda value: jax.device_put(value, sharding)
         return compat.array_mover(sharding)
 
-    def _reader(self, slot: int) -> Callable[[Any], bool]:
-        """What brings a loop's condition to the host."""
-        return lambda value: bool(jax.device_get(value))
+    def _reader(self, slot: int) -> Reader:
+        return Reader(lambda value: [jax.device_get(value)])
 
-    def _bind_loop(self, loop: HostLoop) -> Callable[[_Progress], None]:
-        blocks: dict[Block, list[_Bound]] = {}
-        readers, loops = {}, [loop]
-        for each in loops:  # and the loops that are interleaved within it
-            if each.condition is not None:
-                readers[each.condition] = self._reader(each.condition)
-            loops += [block.loop for block in each.blocks if block.loop]
-            blocks |= {b: self._bind_all(b.calls) for b in each.blocks if not b.loop}
-        return functools.partial(_run_loop, loop, blocks, readers)
+    def _streams(self, instruction: Run | Exchange | Transfer) -> tuple[Hashable, ...]:
+        """Returns the groups of devices that a call runs on. A transfer runs on its sender's."""
+        if isinstance(instruction, Transfer):
+            return self._groups(instruction.outputs if instruction.rows else instruction.inputs)
+        if isinstance(instruction, Exchange):
+            return self._groups(instruction.inputs + instruction.outputs)
+        return self.lowered.devices.groups_of(self.lowered.plan.ipus_of(instruction))
 
-    def _bind_transfer(self, transfer: Transfer, outputs: tuple[int, ...], call: Call) -> _Bound:
-        plan, inputs = self.lowered.plan, transfer.inputs
-        like = struct_of(plan.buffers[transfer.outputs[0]], self.lowered.devices)
-        send: Callable[..., Any]
-        if transfer.how == "feed":
-            send = functools.partial(host.feed, transfer, plan.replicas, like)
-            inputs = (*inputs, _TRIP)
-        elif transfer.how != "transfer":
-            send = functools.partial(
-                host.cut if transfer.how == "cut" else host.join, transfer, like
-            )
-        else:
-            send = self._transfer(inputs[0], transfer.outputs[0])
-        if direction(transfer, plan) == "store":  # until it has arrived, the device holds it
-            return _Bound(lambda *values: (send(*values),) * 2, inputs, (*outputs, _RECEIPT), call)
-        return _Bound(lambda *values: (send(*values),), inputs, outputs, call)
+    def _groups(self, slots: Iterable[int]) -> tuple[int, ...]:
+        placements = (self.lowered.plan.buffers[slot].placement for slot in slots)
+        groups = (self.lowered.devices.groups_of(placement.ipus) for placement in placements)
+        return tuple(dict.fromkeys(group for each in groups for group in each))
 
-    def _bind_all(self, calls: Sequence[Call]) -> list[_Bound]:
-        return list(map(self._bind, calls))
+    def _bind_all(self, calls: Sequence[Call]) -> list[Bound]:
+        return [bound for call in calls for bound in self._bind(call)]
 
-    def _bind(self, call: Call) -> _Bound:
-        instruction = call.instruction
-        inputs, unused = instruction.inputs, set(call.unused)
-        outputs = tuple(_UNUSED if slot in unused else slot for slot in instruction.outputs)
-        match instruction:
-            case Exchange() if instruction.is_view:
-                plan, devices = self.lowered.plan, self.lowered.devices
-                types = [struct_of(plan.buffers[slot], devices) for slot in instruction.outputs]
-                shared = (
-                    set(range(len(inputs))) - call.donatable if instruction.how == "stack" else ()
-                )
-                return _Bound(functools.partial(_regroup, types, shared), inputs, outputs, call)
+    def _bind(self, call: Call) -> Iterator[Bound]:
+        each, plan = call.instruction, self.lowered.plan
+        inputs, unused = each.inputs, set(call.unused)
+        outputs = tuple(UNUSED if slot in unused else slot for slot in each.outputs)
+        function: Callable[..., Any]
+        match each:
+            case Exchange() if each.is_view:
+                types = [struct_of(plan.buffers[s], self.lowered.devices) for s in each.outputs]
+                shared = set(range(len(inputs))) - call.donatable if each.how == "stack" else ()
+                function = functools.partial(_regroup, types, shared)
             case Run() | Exchange():
-                unit = unit_of(instruction, self.lowered)
+                function = self._program(unit := unit_of(each, self.lowered))
                 inputs = tuple(inputs[position] for position in unit.input_order)
-                outputs = (*(outputs[position] for position in unit.output_order), _RECEIPT)
-                return _Bound(self._program(unit), inputs, outputs, call)
+                outputs = (*(outputs[position] for position in unit.output_order), TOKEN)
             case Transfer():
-                return self._bind_transfer(instruction, outputs, call)
+                inputs += (ITERATION,) if each.how == "feed" else ()
+                # Until a store has arrived, the device holds its value, so it counts as a token.
+                outputs += (TOKEN,) if direction(each, plan) == "store" else ()
+                function = _repeating(self._sender(each, bool(call.donatable)), len(outputs))
             case Handover():
-                copied = [i for i in range(len(outputs)) if i not in call.donatable]
-                return _Bound(
-                    functools.partial(_hand_over, copied, len(outputs)), inputs, outputs, call
+                yield from self._bind_handover(call, outputs)
+                return
+            case _:
+                yield Bound(self._control(each), None, (), call.frees, (), call)
+                return
+        yield Bound(function, inputs, outputs, call.frees, self._streams(each), call)
+
+    def _sender(self, transfer: Transfer, is_last_use: bool) -> Callable[..., Any]:
+        if transfer.how == "transfer":
+            return self._transfer(transfer.inputs[0], transfer.outputs[0], is_last_use)
+        plan = self.lowered.plan
+        like = struct_of(plan.buffers[transfer.outputs[0]], self.lowered.devices)
+        if transfer.how == "feed":
+            return functools.partial(host.feed, transfer, plan.replicas, like)
+        return functools.partial(host.cut if transfer.how == "cut" else host.join, transfer, like)
+
+    def _bind_handover(self, call: Call, outputs: tuple[int, ...]) -> Iterator[Bound]:
+        """Copies what is not donatable, each on its own devices, and then only renames slots."""
+        inputs, frees = list(call.instruction.inputs[: len(outputs)]), call.frees
+        for position, slot in enumerate(inputs):
+            if position not in call.donatable:
+                inputs[position] = scratch = len(self.lowered.plan.buffers) + position
+                frees += (scratch,)
+                yield Bound(
+                    _repeating(copy, 1), (slot,), (scratch,), (), self._groups([slot]), call
                 )
+        yield Bound(lambda *values: values, tuple(inputs), outputs, frees, (), call)
+
+    def _control(self, instruction: Any) -> Callable[[Frame], None]:
+        match instruction:
             case HostLoop():
-                return _Bound(self._bind_loop(instruction), None, (), call)
+                blocks: dict[Block, list[Bound]] = {}
+                readers, loops = {}, [instruction]
+                for loop in loops:  # and the loops that are interleaved within it
+                    if loop.condition is not None:
+                        readers[loop.condition] = self._reader(loop.condition)
+                    loops += [block.loop for block in loop.blocks if block.loop]
+                    blocks |= {b: self._bind_all(b.calls) for b in loop.blocks if not b.loop}
+                return functools.partial(interpreter.run_loop, instruction, blocks, readers)
             case Enqueue():
-                return _Bound(functools.partial(_enqueue, instruction), None, (), call)
+                return functools.partial(interpreter.enqueue, instruction)
             case Drain():
-                return _Bound(functools.partial(_drain, instruction), None, (), call)
-        return _Bound(_wait, inputs, (), call)
+                return functools.partial(interpreter.drain, instruction)
+        return functools.partial(interpreter.wait, instruction.inputs)
 
 
-class _Checked(Executor):
-    """An executor that heeds `jax_debug_nans`. It then donates nothing, so as to run again."""
-
-    def __init__(self, plan: Plan, lowered: Lowered, options: CompilerOptions | None) -> None:
-        super().__init__(lowered, compile_units(units_of(lowered), options))
-        self._plan, self._options = plan, options
-
-    def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
-        if not (alarms := nans.wanted_alarms()):
-            return super().__call__(leaves, watcher)
-        with nans.alarms_off():
-            results = super().__call__(self.spared(leaves), watcher)
-            if (word := nans.invalid(alarms, results)) is None:
-                return results
-            apart = lower(self._plan, self.lowered.devices, machines.local(), (), joins_loops=False)
-            accuse = functools.partial(
-                nans.accuse, [word], apart.plan, order=lambda run: unit_of(run, apart).input_order
-            )
-            Executor(apart, compile_units(units_of(apart), self._options))(leaves, accuse)
-        raise FloatingPointError(f"invalid value ({word}) encountered in a result of the step")
+def _may_block(task: Task) -> bool:
+    """Tells whether starting `task` keeps the calling thread busy; see `dispatch`."""
+    ops = task.region.ops if task.region else ()
+    names = (eqn.primitive.name for op in ops for eqn in nested_eqns(op.operation.eqn))
+    return (
+        jax.default_backend() == "gpu"
+        or any(name.endswith("callback") or name == "debug_print" for name in names)
+        or any(map(_may_block, task.parts))
+    )
 
 
-def _make(calls: Sequence[_Bound], progress: _Progress, micro_batch: int | None) -> None:
-    slots, watcher = progress.slots, progress.watcher
-    for function, inputs, outputs, call in calls:
-        if inputs is None:
-            function(progress)
-            for slot in call.frees:
-                slots[slot] = None
-            continue
-        args = [slots[slot] for slot in inputs]
-        for slot in call.frees:
-            slots[slot] = None
-        if watcher is None:
-            results = function(*args)
-        else:
-            part = getattr(call.instruction, "micro_batch", None)
-            results = watcher(call, micro_batch if part is None else part, function, args)
-        for slot, value in zip(outputs, results, strict=True):
-            slots[slot] = value
-        args = results = value = None  # type: ignore[assignment]
-
-
-def _run_loop(
-    loop: HostLoop,
-    blocks: Mapping[Block, Sequence[_Bound]],
-    readers: Mapping[int, Callable[[Any], bool]],
-    progress: _Progress,
-) -> None:
-    slots, is_numbered = progress.slots, loop.is_over_micro_batches
-    saved: dict[tuple[int, int], Any] = {}  # each iteration's buffers, between its blocks
-
-    def iterations(of: HostLoop, owner: int | None) -> Iterable[int]:
-        if (slot := of.condition) is None:
-            return range(of.count)
-        return itertools.takewhile(
-            lambda _: readers[slot](slots[slot] if owner is None else saved[owner, slot]),
-            itertools.count(),
-        )
-
-    for iteration, block in loop.walk(iterations):
-        slots[_TRIP] = iteration
-        for slot in block.restores:
-            slots[slot] = saved.pop((iteration, slot), None)
-        _make(blocks[block], progress, iteration if is_numbered else None)
-        for slot in block.saves:
-            saved[iteration, slot], slots[slot] = slots[slot], None
-
-
-def _hand_over(copied: Sequence[int], count: int, *values: Any) -> Sequence[Any]:
-    owned = list(values[:count])
-    for position in copied:
-        owned[position] = copy(owned[position])
-    return owned
+def _repeating(function: Callable[..., Any], count: int) -> Function:
+    return lambda *values: (function(*values),) * count
 
 
 def _regroup(types: Sequence[Any], copied: Collection[int], *arrays: Any) -> list[Any]:
     """A stack owns its memory, so a shard that something else holds too is copied into it."""
     return views([copy(x) if i in copied else x for i, x in enumerate(arrays)], types)
-
-
-def _enqueue(instruction: Enqueue, progress: _Progress) -> None:
-    if (receipt := progress.slots[_RECEIPT]) is not None:  # or it is another process's program
-        progress.queues[instruction.queue].append(receipt)
-
-
-def _drain(instruction: Drain, progress: _Progress) -> None:
-    queue = progress.queues[instruction.queue]
-    while len(queue) > instruction.most:
-        queue.popleft().block_until_ready()
-
-
-def _wait(*values: jax.Array) -> tuple[()]:
-    for value in values:
-        value.block_until_ready()
-    return ()
 
 
 def _place(value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
@@ -316,19 +263,16 @@ def _place(value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
     return put(value, sharding)
 
 
-# All the shapes that a function is compiled for share them.
+# The placed constants, which all the shapes that a function is compiled for share.
 _copies: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
 
 
-def _annotated(call: Call, micro_batch: int | None, function: Function, args: Sequence[Any]) -> Any:
+def annotated(call: Call, micro_batch: int | None, function: Function) -> Function:
     """Names a call while a profile is taken. Stages share programs, so XLA's names cannot do."""
     if not isinstance(run := call.instruction, Run):
-        return function(*args)
+        return function
     task = run.task
     # In the profiler's names, "#" begins the metadata.
     name = "".join(c if c.isprintable() and c != "#" else "_" for c in f"{task.stage} {task.kind}")
-    details = {"ipu": task.stage.ipu} | (
-        {} if micro_batch is None else {"micro_batch": micro_batch}
-    )
-    with TraceAnnotation(name, **details):
-        return function(*args)
+    details = {} if micro_batch is None else {"micro_batch": micro_batch}
+    return jax.profiler.annotate_function(function, name, ipu=task.stage.ipu, **details)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,108 +12,216 @@ import jax
 import jax.export
 import numpy as np
 from jax.core import ShapedArray
+from jax.profiler import TraceAnnotation
 from jax.sharding import Sharding
 
-from jipu import compat, machines
+from jipu import compat
 from jipu.errors import refusal
 from jipu.ir.convert import struct
+from jipu.lower.calls import Call, is_program
 from jipu.lower.devices import DeviceMap
-from jipu.lower.passes import lower
 from jipu.mesh.grid import tracing_on
 from jipu.plan.types import Buffer, Exchange, Iterate, Placement, Plan, Run, Transfer
-from jipu.run import collectives, nans
-from jipu.run.agreement import Agreement, agree
-from jipu.run.compile import CompilerOptions, Unit, compile_units, units_of
-from jipu.run.devices import local_devices, sharding_of, struct_of
-from jipu.run.executor import Executor, Function, Watcher
-from jipu.run.relocation import from_own_shards
+from jipu.run import cluster, collectives, transfers
+from jipu.run.compile import CompilerOptions, Unit, compile_units
+from jipu.run.devices import copy, processes_of, sharding_of, struct_of
+from jipu.run.executor import Executor, annotated
+from jipu.run.interpreter import Function, Reader, Watcher
+from jipu.run.transfers import Devices, holds_any
 
 _WHEREABOUTS = "where the arrays that it passes are"
+# The stream of all calls that involve another process. If threads made them in different orders in
+# two processes, they could deadlock.
+_NETWORK = "network"
 
 
 class SpreadExecutor(Executor):
     """An `Executor` for all the processes together. Each must make the same calls."""
 
     def __init__(
-        self, plan: Plan, donated: Collection[int], options: CompilerOptions | None = None
+        self,
+        plan: Plan,
+        donated: Collection[int],
+        options: CompilerOptions | None = None,
+        joins_loops: bool = True,
     ) -> None:
         self._fingerprint = fingerprint(plan)
-        devices = local_devices(plan)
-        with collectives.watching_peers():
-            agree(self._fingerprint)
-            _connect(plan, devices)
-        lowered = lower(plan, devices, machines.local(), donated)
-        units = (unit for unit in units_of(lowered) if _holds_any(unit.devices))
-        super().__init__(lowered, compile_units(units, options))
+        cluster.agree(self._fingerprint)
+        # Whether this process's part needs another process at all, and whether it needs its data.
+        self._communicates = self._receives = False
+        self._has_run = False
+        super().__init__(plan, donated, options, joins_loops)
+        devices, plan = self.lowered.devices, self.lowered.plan
         used = {slot: sharding for slot, sharding, _ in self._arguments}
         for slot in plan.fed:  # any process may have to feed any row
             batch = plan.buffers[slot].placement
             used[slot] = sharding_of(devices.resolve(replace(batch, spec=())))
         self._wanted = [used.get(slot) for slot in range(plan.argument_count)]
-        results = [struct_of(plan.buffers[slot], devices) for slot in plan.results]
-        self._scalars = [position for position, result in enumerate(results) if not result.shape]
-        self._broadcast = collectives.broadcaster([results[i] for i in self._scalars])
-        self._routine_call: Agreement | None = None
+        self._names = [x.name or f"argument leaf {i}" for i, x in enumerate(plan.arguments)]
+        self._scalars = [i for i, s in enumerate(plan.results) if not plan.buffers[s].aval.shape]
+        self._broadcast = self._broadcaster([plan.results[i] for i in self._scalars])
+        cluster.together(lambda: _connect(plan, devices))
 
-    @collectives.watching_peers()
-    def __call__(self, leaves: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
-        if nans.wanted_alarms():
-            raise refusal(
-                "jax_debug_nans and jax_debug_infs cannot look into other processes.",
-                "Run the step in one process, where IPUs share the devices that there are.",
-            )
-        # One process may have gone on to another step, so they compare notes at every call.
-        travelling = collectives.travellers(leaves, self._wanted)
-        if self._routine_call is None:
-            agree(self._fingerprint | {_WHEREABOUTS: "not known"})
-            placed = collectives.spread(leaves, self._wanted)
-            self._routine_call = Agreement(self._fingerprint | {_WHEREABOUTS: []})
-        elif travelling:
-            agree(self._fingerprint | {_WHEREABOUTS: travelling})
-            placed = collectives.spread(leaves, self._wanted)
+    def _run(self, leaves: Sequence[Any], watcher: Watcher | None) -> list[Any]:
+        """One process may have gone on to another step, so they compare notes at every call."""
+        if not self._has_run or collectives.travellers(leaves, self._wanted):
+            leaves, self._has_run = self._placed(leaves), True
         else:
-            self._routine_call.post()
-            placed = collectives.place_all(leaves, self._wanted)
-        results = super().__call__(placed, watcher)
-        scalars = self._broadcast([results[position] for position in self._scalars])
-        shared = dict(zip(self._scalars, scalars, strict=True))
-        return [shared[i] if i in shared else _as_result(x) for i, x in enumerate(results)]
+            cluster.post(self._fingerprint | {_WHEREABOUTS: "in place"}, self._digests(leaves))
+        run = super()._run
+        programs = _Programs(watcher or (annotated if TraceAnnotation.is_enabled() else None))
+
+        def work() -> list[Any]:
+            results = run(collectives.place_all(leaves, self._wanted), programs.watch)
+            if failure := programs.failure(wait=True):
+                raise failure[1]
+            scalars = self._broadcast([results[position] for position in self._scalars])
+            shared = dict(zip(self._scalars, map(collectives.made_alike, scalars), strict=True))
+            results = [shared[i] if i in shared else _as_result(x) for i, x in enumerate(results)]
+            # Once the call has returned, nothing could wake a reader that waits for a failed peer.
+            return jax.block_until_ready(results)
+
+        results = cluster.together(work, programs.failure, self._communicates)
+        if self._receives:  # so the others have begun this call, and there is nothing to wait for
+            cluster.compare(0)
+        return results
+
+    def _digests(self, leaves: Sequence[Any]) -> dict[str, int]:
+        return collectives.own_digests(leaves, self._wanted, self._names)
+
+    def _compile(self, units: Iterable[Unit], options: CompilerOptions | None) -> dict[Unit, Any]:
+        compiled, failure = {}, None
+        try:
+            compiled = compile_units((u for u in units if holds_any(u.devices)), options)
+        except Exception as error:
+            failure = error
+        for process, text in enumerate(cluster.gather(failure and f"{failure!r:.600}")):
+            if text is not None:
+                problem = f"Process {process} failed to compile its stages, with {text}"
+                raise refusal(problem, "See that process's output.") from failure
+        return compiled
+
+    def _placed(self, leaves: Sequence[Any]) -> list[Any]:
+        cluster.agree(self._fingerprint | {_WHEREABOUTS: "not known"}, self._digests(leaves))
+        return collectives.spread(leaves, self._wanted)
 
     def _constant(self, value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
         typed = value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
         return collectives.place(typed, sharding)
 
     def _program(self, unit: Unit) -> Function:
-        if _holds_any(unit.devices):
+        if holds_any(unit.devices):
             return super()._program(unit)
-        results = [*(_absent(unit.outputs[position]) for position in unit.output_order), None]
+        results = [*(transfers.absent(unit.outputs[i]) for i in unit.output_order), None]
         return lambda *_: results
 
-    def _reader(self, slot: int) -> Callable[[Any], bool]:
-        lowered, read = self.lowered, super()._reader(slot)
-        broadcast = collectives.broadcaster(
-            [struct_of(lowered.plan.buffers[slot], lowered.devices)]
-        )
-        return lambda value: read(broadcast([value])[0])
+    def _transfer(self, source: int, target: int, is_last_use: bool) -> Callable[[Any], Any]:
+        result = struct_of(self.lowered.plan.buffers[target], self.lowered.devices)
+        send = transfers.sender(*(route := self._route(source, target)), result)
+        if is_last_use or not transfers.is_direct(*route):
+            return send
+        # JAX may read the array only when its receiver is ready, by when it could be donated.
+        return lambda value: send(copy(value))
 
-    def _transfer(self, source: int, target: int) -> Callable[[Any], Any]:
-        buffers = self.lowered.plan.buffers
-        return _sender_between(self.lowered.devices, buffers[source], buffers[target])
+    def _reader(self, slot: int) -> Reader:
+        broadcast = self._broadcaster([slot])
+        return Reader(lambda value: jax.device_get(broadcast([value])), (_NETWORK,))
+
+    def _streams(self, instruction: Run | Exchange | Transfer) -> tuple[Hashable, ...]:
+        """Adds the network's stream. A call that only passes stand-ins on needs no thread."""
+        groups, lowered = super()._streams(instruction), self.lowered
+        if is_program(instruction):
+            devices = lowered.devices.devices_of(*lowered.plan.ipus_of(instruction))
+            if not holds_any(devices):
+                return ()
+            if len(processes_of(devices)) > 1:
+                self._communicates = self._receives = True
+                return (*groups, _NETWORK)
+        elif isinstance(instruction, Transfer) and instruction.how == "transfer":
+            sources, targets = self._route(instruction.inputs[0], instruction.outputs[0])
+            is_involved = holds_any(sources + targets)
+            if transfers.crosses(sources, targets):
+                self._communicates |= is_involved
+                self._receives |= holds_any(targets)
+                return (_NETWORK,) if is_involved or transfers.is_direct(sources, targets) else ()
+            if not is_involved:
+                return ()
+        # A program on a whole stack may donate it while one of its shards waits to be sent.
+        return (*groups, _NETWORK) if len(groups) > 1 else groups
+
+    def _broadcaster(self, slots: Sequence[int]) -> Callable[[Sequence[jax.Array]], list[Any]]:
+        types = [struct_of(self.lowered.plan.buffers[s], self.lowered.devices) for s in slots]
+        for devices in (each.sharding.device_set for each in types):
+            self._communicates |= len(processes_of(devices)) < jax.process_count()
+            self._receives |= not holds_any(devices)
+        return cluster.together(lambda: transfers.broadcaster(types))
+
+    def _route(self, source: int, target: int) -> tuple[Devices, Devices]:
+        start, end = (self.lowered.plan.buffers[slot].placement.ipus for slot in (source, target))
+        start, end = (start, end) if start == end else (start[:1], end[:1])
+        return self.lowered.devices.devices_of(*start), self.lowered.devices.devices_of(*end)
+
+
+class _Programs:
+    """Follows this process's programs in one step, to tell which of them has failed.
+
+    A program that fails after its dispatch raises nothing. It only keeps its results from being
+    sent, so every process would wait for ever.
+    """
+
+    def __init__(self, watcher: Watcher | None) -> None:
+        self._watcher = watcher
+        self._numbers = itertools.count()
+        self._unfinished: dict[int, tuple[str, Any]] = {}
+        self._failures: dict[int, tuple[str, BaseException]] = {}
+
+    def watch(self, call: Call, micro_batch: int | None, function: Function) -> Function:
+        each, number = call.instruction, next(self._numbers)
+        function = self._watcher(call, micro_batch, function) if self._watcher else function
+
+        def place() -> str:
+            return f"{each.task.stage} ({each.task.kind})" if isinstance(each, Run) else ""
+
+        def followed(*args: Any) -> Sequence[Any]:
+            try:
+                results = function(*args)
+            except Exception as error:
+                self._failures[number] = place(), error
+                raise
+            if is_program(each) and results[-1] is not None:
+                self._unfinished[number] = place(), results[-1]
+            return results
+
+        return followed
+
+    def failure(self, wait: bool = False) -> tuple[str, BaseException] | None:
+        """Returns the stage and the error of the first call that has failed."""
+        for number, (place, token) in self._unfinished.copy().items():
+            try:
+                if not (wait or token.is_ready()):
+                    continue
+                token.block_until_ready()
+            except Exception as error:
+                self._failures[number] = place, error
+            self._unfinished.pop(number, None)
+        return self._failures[min(self._failures.copy())] if self._failures else None
 
 
 def _connect(plan: Plan, devices: DeviceMap) -> None:
-    """Sends a byte on each route now, while the processes are level: a first contact times out
-    long before a later one does."""
+    """Sends a byte on each route, since a first contact times out long before a later one does."""
     routes = {(source.ipu, target.ipu) for source, target in plan.transfers()}
     byte = np.uint8(0)
     for route in sorted(routes):
-        source, target = (Buffer(jax.typeof(byte), Placement((ipu,)), "constant") for ipu in route)
-        send = _sender_between(devices, source, target)
-        send(collectives.place(byte, struct_of(source, devices).sharding)).block_until_ready()
+        source, target = (
+            struct_of(Buffer(jax.typeof(byte), Placement((ipu,)), "constant"), devices)
+            for ipu in route
+        )
+        send = transfers.sender(*map(devices.devices_of, route), target)
+        send(collectives.place(byte, source.sharding)).block_until_ready()
 
 
 def fingerprint(plan: Plan) -> dict[str, Any]:
-    """Digests of what the processes must agree on. No address or source path goes into them."""
+    """Returns digests of what the processes must agree on, free of addresses and paths."""
     programs: dict[Any, str] = {}
     order = []
     for instruction in plan.walk():
@@ -174,28 +282,3 @@ def _as_result(array: jax.Array) -> jax.Array:
     stand-in cannot have: all processes must see the same types."""
     is_plain = array.sharding.addressable_devices and not jax.typeof(array).weak_type
     return collectives.made_together(array if is_plain else collectives.rebuilt(array))
-
-
-def _holds_any(devices: Iterable[Any]) -> bool:
-    return any(device.process_index == jax.process_index() for device in devices)
-
-
-def _sender_between(devices: DeviceMap, source: Buffer, target: Buffer) -> Callable[[Any], Any]:
-    sources, targets = devices.devices_of(source.ipu), devices.devices_of(target.ipu)
-    return _sender(sources, targets, struct_of(target, devices))
-
-
-@functools.lru_cache(maxsize=1024)
-def _sender(
-    sources: tuple[Any, ...], targets: tuple[Any, ...], result: jax.ShapeDtypeStruct
-) -> Callable[[Any], Any]:
-    if not _holds_any(sources + targets):
-        return lambda _: _absent(result)
-    if sources == targets or len({device.process_index for device in sources + targets}) == 1:
-        return lambda value: jax.device_put(value, result.sharding)
-    if all(a.process_index == b.process_index for a, b in zip(sources, targets, strict=True)):
-        return functools.partial(from_own_shards, sharding=result.sharding)
-    return collectives.sender(sources, targets, result)
-
-
-_absent = functools.lru_cache(maxsize=4096)(collectives.absent)

@@ -1,6 +1,6 @@
-"""Gives an array that spans processes another sharding, without gathering it on any host.
+"""Gives an array another sharding over several processes, without gathering it on any host.
 
-Every process knows all of such an array's sharding, so they choose the same way without asking.
+Every process knows all of the array's sharding, so they choose the same way without asking.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jipu.run.devices import assemble, key_data, like_keys
+from jipu.run.devices import assemble, key_data, like_keys, processes_of, put
 
 Window = tuple[range, ...]  # a shard's indices along each axis
 
@@ -24,14 +24,18 @@ def can_relocate(value: Any, sharding: Sharding) -> bool:
 
 
 def relocated(value: jax.Array, sharding: Sharding) -> jax.Array:
-    """All the processes that hold a part of `value` call this together."""
+    """Moves `value`. All the processes that hold a part of it call this together."""
+    if len(processes_of(value.sharding.device_set)) == 1:
+        data = key_data(value)
+        moved = put(data, sharding).addressable_shards if data.is_fully_addressable else ()
+        return like_keys(value, assemble(data, sharding, [shard.data for shard in moved]))
     if _sources(value.sharding, sharding, value.shape) is None:
         value = jax.device_put(value, _with_copies(sharding, value.sharding))
     return from_own_shards(value, sharding)
 
 
 def from_own_shards(value: jax.Array, sharding: Sharding) -> jax.Array:
-    """`value` on `sharding`, each of whose shards lies within one that its process has."""
+    """Puts `value` on `sharding`, each of whose shards lies within one that its process has."""
     data = key_data(value)
     held = {shard.device: shard.data for shard in data.addressable_shards}
     sources = _sources(data.sharding, sharding, data.shape) or {}
@@ -39,16 +43,16 @@ def from_own_shards(value: jax.Array, sharding: Sharding) -> jax.Array:
     for device in sharding.addressable_devices:
         source, index = sources[device]
         part = held[source] if index is None else held[source][index]
-        # A copy, since the step may use it up.
-        shards.append(jax.device_put(part, device, may_alias=False))
+        part = jax.device_put(part, device, may_alias=False)  # a copy, which a step may donate
+        shards.append(put(part, part.sharding.with_memory_kind(sharding.memory_kind)))
     return like_keys(value, assemble(data, sharding, shards))
 
 
 @functools.lru_cache(maxsize=4096)
 def _can_relocate(given: Sharding, wanted: Sharding, shape: tuple[int, ...]) -> bool:
-    devices: set[Any] = given.device_set
-    spans = len({device.process_index for device in devices}) > 1
-    if given == wanted or not spans or not given.memory_kind == wanted.memory_kind == "device":
+    if len(processes_of(given.device_set)) == 1:
+        return given != wanted and processes_of(given.device_set) == processes_of(wanted.device_set)
+    if given == wanted or given.memory_kind != "device":
         return False
     fills = wanted.device_set <= given.device_set and not given.num_devices % wanted.num_devices
     return fills or _sources(given, wanted, shape) is not None
@@ -56,7 +60,7 @@ def _can_relocate(given: Sharding, wanted: Sharding, shape: tuple[int, ...]) -> 
 
 @functools.lru_cache(maxsize=4096)
 def _sources(given: Sharding, wanted: Sharding, shape: tuple[int, ...]) -> dict[Any, Any] | None:
-    """For each wanted device, one of its process that has its shard, and the index there."""
+    """Finds for each wanted device one of its process that has its shard, and the index there."""
     held = defaultdict(list)
     for device, window in _windows(given, shape).items():
         held[device.process_index].append((device, window))
@@ -85,7 +89,7 @@ def _covers(outer: Window, inner: Window) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _with_copies(wanted: Sharding, given: Sharding) -> NamedSharding:
-    """`wanted`, repeated over the rest of `given`'s devices: XLA reshards only within one set."""
+    """Repeats `wanted` over the rest of `given`'s devices: XLA reshards only within one set."""
     own, names, spec = np.array(list(wanted.device_set)), ("device",), PartitionSpec()
     if isinstance(wanted, NamedSharding):
         own, names, spec = wanted.mesh.devices, wanted.mesh.axis_names, wanted.spec  # type: ignore[assignment]

@@ -3,10 +3,13 @@
 Usage: process_worker.py FOLDER PORT INDEX PROCESSES DEVICES_EACH CASE...
 """
 
+import operator
 import os
 import pickle
 import signal
+import socket
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -18,7 +21,7 @@ import numpy as np
 import optax
 
 import jipu
-from jipu.run import collectives
+from jipu.run import collectives, transfers
 from tests.frameworks.available import nnx
 from tests.generate import decoder
 from tests.mesh import models as on_mesh
@@ -134,12 +137,21 @@ def tokens(jit=jipu.jit):
     return jipu.device_get(jit(generate)(decoder.parameters(), decoder.PROMPTS, jax.random.key(0)))
 
 
-def initialise_in_place():
-    ipus = LAYOUTS["stages"][0]
-    wanted = jipu.jit(model(ipus)).compile(*start(ipus), *batch(0)).input_shardings[:2]
-    carry = jipu.jit(lambda: start(ipus)[:2], out_shardings=wanted)()
+def initialise_in_place(ipus=(0, 1), **options):
+    """The state, whether it is in place, and how many arrays were gathered on the hosts."""
+    step = jipu.jit(model(ipus), jipu.Options(**options))
+    wanted = step.compile(*start(ipus), *batch(0)).input_shardings[:2]
+    with mock.patch.object(collectives, "share", wraps=collectives.share) as spy:
+        carry = jipu.jit(lambda: start(ipus)[:2], out_shardings=wanted)()
     in_place = jax.tree.map(lambda x, sharding: x.sharding == sharding, carry, wanted)
-    return jipu.device_get(carry), all(jax.tree.leaves(in_place))
+    return jipu.device_get(carry), all(jax.tree.leaves(in_place)), spy.call_count
+
+
+def initialise_replicas():
+    """With a device in each process the replicas span them; with four, a stage's lie in one."""
+    ipus, replicas = ((0, 0), 2) if jax.device_count() == 2 else ((0, 1), 4)
+    options = {"shard_optimizer_state": True, "offload_optimizer_state": True}
+    return initialise_in_place(ipus, replicas=replicas, **options)
 
 
 def mesh_of(layout):
@@ -276,6 +288,158 @@ def part_ways():
         return str(error)
 
 
+def two_stage_loss(w, x, y):
+    h = jipu.stage(0)(jnp.multiply)(x, w[0])
+    return jipu.stage(1)(lambda: jnp.log(h * w[1] - y).mean())()
+
+
+def errors_of(*calls, kind=jipu.Error):
+    messages = []
+    for call in calls:
+        try:
+            messages.append(f"no error, but {call()}")
+        except kind as error:
+            messages.append(str(error))
+    return messages
+
+
+def own_values():
+    """The errors when each process brings other values, at a first call and at later ones."""
+    index, step = (
+        jax.process_index(),
+        jipu.jit(jipu.value_and_grad(two_stage_loss, micro_batches=2)),
+    )
+    w, x, y = [np.float32(1)] * 2, np.full(4, 2, np.float32), np.ones(4, np.float32)
+    return errors_of(
+        lambda: step(w, x + index, y + index),
+        lambda: float(step(w, x, y)[0]),
+        lambda: step(w, x, y - index),
+        lambda: step(w, jax.device_put(x + index, jax.local_devices()[0]), y),
+        lambda: step([w[0], jnp.float32(1 + index)], x, y),
+        lambda: float(step(w, jnp.asarray(x), y)[0]),
+    )
+
+
+def nan_search():
+    gradient = jipu.value_and_grad(two_stage_loss, micro_batches=4)
+    args = [np.float32(1)] * 2, np.full(4, 2, np.float32), np.float32([1, 1, 3, 1])
+    with jax.debug_nans(True):
+        steps = jipu.jit(gradient), jipu.jit(gradient, jipu.Options(replicas=2))
+        return errors_of(*(partial(step, *args) for step in steps), kind=FloatingPointError)
+
+
+def measured():
+    ipus = LAYOUTS["stages"][0]
+    return jipu.jit(model(ipus)).measure(*start(ipus), *batch(0)).measured
+
+
+def in_pieces():
+    """The array, and the most bytes of it that passed through a device at once."""
+    x = jipu.jit(jipu.stage(1)(jnp.negative))(np.arange(1000, dtype=np.float32))
+    with (
+        mock.patch.object(collectives, "_PIECE_BYTES", 512),
+        mock.patch.object(collectives, "_add_up", wraps=collectives._add_up) as spy,
+    ):
+        return jipu.device_get(x), max(call.args[0].nbytes for call in spy.call_args_list)
+
+
+def checked(x):
+    def check(x):
+        if np.isnan(x).any():
+            raise RuntimeError("out of luck")
+        return x
+
+    return jax.pure_callback(check, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def with_callbacks(jit=jipu.jit):
+    """Programs that block, so that each process dispatches from several threads."""
+
+    def loss(w, x):
+        for number in range(4):
+            with jipu.stage(number, ipu=number % 3):
+                x = jnp.tanh(x @ w[number % 3]) + checked(jax.lax.stop_gradient(x))
+        return jipu.stage(3, ipu=0)(jnp.mean)(x)
+
+    step = jit(training_step(loss, OPTIMIZER), donate_argnums=(0, 1))
+    params = [normal(number, 4, 4) for number in range(3)]
+    state = params, OPTIMIZER.init(params)
+    for number in range(3):
+        *state, value = step(*state, batch(number)[0])
+    return jipu.device_get((state, value))
+
+
+def caught_failure():
+    """A stage in the middle raises. Every process catches its error, and tries to go on."""
+
+    def function(x):
+        h = jipu.stage(1, name="fragile")(checked)(jipu.stage(0)(jnp.sqrt)(x))
+        return jipu.stage(2)(jnp.sum)(h)
+
+    step = jipu.jit(jipu.pipeline(function, micro_batches=4, in_axes=0, collect="sum"))
+    x = np.ones(4, np.float32)
+    float(step(x))
+    left_behind = [t.name for t in threading.enumerate() if t.name == "jipu-launch"]
+    return left_behind, errors_of(lambda: step(-x), lambda: step(x), lambda: jipu.device_get(x))
+
+
+def unbroken_run(steps):
+    step, carry = jax.jit(model((0, 1))), start((0, 1))
+    for number in range(steps):
+        carry = step(*carry, *batch(number))[:3]
+    return carry
+
+
+def save_and_restore():
+    step = jipu.jit(model((0, 1)), jipu.Options(offload_optimizer_state=True))
+    state, folder = step(*start((0, 1)), *batch(0))[:2], Path(sys.argv[1], "plain")
+    with mock.patch.object(collectives, "share", wraps=collectives.share) as spy:
+        jipu.orbax.save(folder, state)
+        restored = jipu.orbax.restore(folder, state)
+    places = ([leaf.sharding for leaf in jax.tree.leaves(tree)] for tree in (state, restored))
+    return operator.eq(*places), spy.call_count, jipu.device_get(restored)
+
+
+def train_until_killed():
+    """Process 1 is killed in the third save, once it has written its arrays."""
+    import orbax.checkpoint as ocp
+
+    save = ocp.StandardCheckpointHandler.async_save
+
+    async def fatal_save(*args, **kwargs):
+        writes = await save(*args, **kwargs)
+        return [*writes, mock.Mock(result=lambda *_, **__: die_after(writes))]
+
+    def die_after(writes):
+        for write in writes:
+            write.result()
+        if number == 3:  # the launcher of a real job would then end the other
+            if jax.process_index() == 0:
+                os._exit(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    step, carry = jipu.jit(model((0, 1)), donate_argnums=(0, 1, 2)), start((0, 1))
+    ocp.StandardCheckpointHandler.async_save = fatal_save
+    with ocp.CheckpointManager(Path(sys.argv[1], "run")) as manager:
+        for done in range(1, 5):
+            carry = step(*carry, *batch(done - 1))[:3]
+            manager.wait_until_finished()
+            manager.save(number := done, args=ocp.args.StandardSave(jipu.orbax.saveable(carry)))
+
+
+def resume():
+    import orbax.checkpoint as ocp
+
+    shapes = jax.eval_shape(lambda: start((0, 1)))
+    step = jipu.jit(model((2, 1)), donate_argnums=(0, 1, 2)).compile(*shapes, *batch(0))
+    like = jax.tree.map(lambda x, at: x.update(sharding=at), shapes, step.input_shardings[:3])
+    with ocp.CheckpointManager(Path(sys.argv[1], "run")) as manager:
+        carry = manager.restore(first := manager.latest_step(), args=ocp.args.StandardRestore(like))
+    for number in range(first, 4):
+        carry = step(*carry, *batch(number))[:3]
+    return first, jipu.device_get(carry)
+
+
 def die():
     step = jipu.jit(lambda x: jipu.stage(1)(jnp.sum)(jipu.stage(0)(jnp.sin)(x)))
     for number in range(1000):
@@ -286,6 +450,12 @@ def die():
 
 def main(folder, port, index, processes, devices, *cases):
     jipu.configure(devices=int(devices))
+    if os.environ.get("DIRECT_TRANSFERS"):  # JAX's own server stands in for NCCL
+        transfers._by_permutation = None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            own = f"127.0.0.1:{probe.getsockname()[1]}"
+        jax.config.update("jax_cross_host_transfer_socket_address", own)
+        jax.config.update("jax_cross_host_transport_addresses", "127.0.0.1:0")
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,
@@ -294,7 +464,7 @@ def main(folder, port, index, processes, devices, *cases):
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
         heartbeat_timeout_seconds=10,
-        shutdown_timeout_seconds=2,
+        shutdown_timeout_seconds=2 if "die" in cases else 30,
     )
     for case in cases:
         seen = train(case) if case in LAYOUTS else globals()[case]()

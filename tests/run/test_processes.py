@@ -1,5 +1,6 @@
-"""Two processes over loopback. They are started once, run every case, and then one is killed."""
+"""Processes over loopback. Each test starts them once, and they run all of its cases."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -11,13 +12,15 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import pytest
 
 import jipu
 from tests.oracle import assert_close
 from tests.run import process_worker as worker
 
 CASES = "stages replicas odds_and_ends offloaded_scan initialise_in_place compiled_programs"
-CASES += " stacked tokens dispatch_ahead part_ways"
+CASES += " stacked tokens dispatch_ahead part_ways own_values nan_search measured in_pieces"
+CASES += " initialise_replicas"
 
 
 def test_two_processes(tmp_path):
@@ -26,15 +29,34 @@ def test_two_processes(tmp_path):
     check_training_matches_one_process(run, "stages", holders=[[0], [1]])
     check_training_matches_one_process(run, "replicas", holders=[[0, 1], [0, 1]])
     check_loops_keys_and_results_that_change_process(run)
-    check_out_shardings_reach_other_processes(run)
+    check_state_is_made_in_place(run.seen("initialise_in_place") + run.seen("initialise_replicas"))
     check_a_process_compiles_only_its_own_tasks(run)
     check_processes_that_differ_are_all_refused_before_anything_runs(run)
     check_a_later_call_waits_for_no_process_and_is_still_compared(run)
+    check_values_that_differ_are_refused_at_any_call(run)
+    check_the_nan_search_and_measure_see_every_process(run)
+    for values, most_bytes in run.seen("in_pieces"):
+        assert (values.tolist(), most_bytes) == (list(range(0, -1000, -1)), 512)
     check_the_survivor_of_a_killed_process_ends_with_an_error(run)
 
 
+@pytest.mark.parametrize("direct", ["", "1"], ids=["ppermute", "device_put"])
+def test_three_processes_with_threads_until_a_stage_fails(tmp_path, direct):
+    run = launch(tmp_path, ["with_callbacks", "caught_failure"], count=3, DIRECT_TRANSFERS=direct)
+
+    assert_close(run.seen("with_callbacks"), [worker.with_callbacks(jax.jit)] * 3)
+    for left_behind, messages in run.seen("caught_failure"):
+        assert left_behind == []
+        for message in messages:
+            assert message.startswith("Process 1 failed in stage 1 (fragile) (forward)")
+            assert "out of luck" in message and "process_worker.py:" in message
+    assert run.codes == [0, 0, 0], run.logs
+
+
 def test_two_processes_share_a_mesh(tmp_path):
-    run = launch(tmp_path, ["stage_in_each", "stages_across", "llama_across", "experts"], devices=4)
+    cases = ["initialise_replicas", "stage_in_each", "stages_across", "llama_across", "experts"]
+    run = launch(tmp_path, cases, devices=4)
+    check_state_is_made_in_place(run.seen("initialise_replicas"))
     expected = worker.sharded("stages_across", jax.jit)["values"]
     for case, holders in ("stage_in_each", [0]), ("stages_across", [0, 1]):
         for seen in run.seen(case):
@@ -45,11 +67,11 @@ def test_two_processes_share_a_mesh(tmp_path):
     assert_close(run.seen("experts"), [worker.experts(jax.jit)] * 2)
 
 
-def launch(folder, cases, devices=1):
+def launch(folder, cases, devices=1, count=2, **environment):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    settings = {
+    settings = environment | {
         "JAX_PLATFORMS": "cpu",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "PYTHONPATH": str(Path(__file__).parents[2]),
@@ -57,8 +79,8 @@ def launch(folder, cases, devices=1):
     }
     processes = []
     try:
-        for index in range(2):
-            arguments = map(str, (folder, port, index, 2, devices, *cases))
+        for index in range(count):
+            arguments = map(str, (folder, port, index, count, devices, *cases))
             with open(folder / f"log.{index}", "w") as log:
                 processes.append(
                     subprocess.Popen(
@@ -69,20 +91,22 @@ def launch(folder, cases, devices=1):
                         stderr=log,
                     )
                 )
-        killed = processes[1].wait(timeout=300)
-        survivor = processes[0].wait(timeout=60)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # the logs say more
+            for process, seconds in zip(reversed(processes), (300, 60, 60), strict=False):
+                process.wait(timeout=seconds)
+        codes = [process.poll() for process in processes]
     finally:
         for process in processes:
             process.kill()
             process.wait()
-    logs = [(folder / f"log.{index}").read_text() for index in range(2)]
+    logs = [(folder / f"log.{index}").read_text() for index in range(count)]
 
     def seen(case):
-        paths = [folder / f"{case}.{index}" for index in range(2)]
+        paths = [folder / f"{case}.{index}" for index in range(count)]
         assert all(path.exists() for path in paths), "\n".join(logs)
         return [pickle.loads(path.read_bytes()) for path in paths]
 
-    return SimpleNamespace(seen=seen, logs=logs, killed=killed, survivor=survivor)
+    return SimpleNamespace(seen=seen, logs=logs, codes=codes)
 
 
 def check_training_matches_one_process(run, layout, holders):
@@ -100,10 +124,10 @@ def check_loops_keys_and_results_that_change_process(run):
             assert_close(seen, expected)
 
 
-def check_out_shardings_reach_other_processes(run):
-    for values, in_place in run.seen("initialise_in_place"):
+def check_state_is_made_in_place(seen):
+    for values, in_place, gathered in seen:
         assert_close(values, worker.start((0, 1))[:2])
-        assert in_place
+        assert (in_place, gathered) == (True, 0)
 
 
 def check_a_process_compiles_only_its_own_tasks(run):
@@ -134,9 +158,25 @@ def check_a_later_call_waits_for_no_process_and_is_still_compared(run):
         assert "Process 1 differs from process 0 in the function" in message
 
 
+def check_values_that_differ_are_refused_at_any_call(run):
+    differs, right = "Process 1 differs from process 0 in the values of ", "no error, but 0.0"
+    expected = [f"{differs}x.", right, f"{differs}y.", f"{differs}x.", f"{differs}w[1].", right]
+    for messages in run.seen("own_values"):
+        assert [message.splitlines()[0] for message in messages] == expected
+
+
+def check_the_nan_search_and_measure_see_every_process(run):
+    for message in (message for messages in run.seen("nan_search") for message in messages):
+        assert "(nan) encountered in log, stage 1 (forward), micro-batch 2" in message
+    first, second = run.seen("measured")
+    forward = [[task for task in row if task.kind.startswith("forward")] for row in first.tasks]
+    assert first == second and [len(row) for row in forward] == [4, 4]
+    assert all(0 < a.end <= b.start for a, b in zip(*forward, strict=True))
+
+
 def check_the_survivor_of_a_killed_process_ends_with_an_error(run):
-    assert run.killed == -signal.SIGKILL, run.logs[1]
-    assert run.survivor != 0
+    assert run.codes[1] == -signal.SIGKILL, run.logs[1]
+    assert run.codes[0] not in (0, None)
     assert "Error: Process 0 cannot reach another process" in run.logs[0]
 
 

@@ -119,3 +119,18 @@ for _ in range(300):
 print(jnp.isfinite(w).all())
 """
     assert output_of(tmp_path, code) == "True\n"
+
+
+def test_an_initialiser_runs_on_the_replicas_that_its_results_go_to():
+    loss, params, batch = chain(2)
+    step = jipu.jit(jipu.grad(loss, micro_batches=2), jipu.Options(replicas=2))
+    wanted = step.compile(params, *batch).input_shardings[0]
+
+    def initialise():
+        return jax.tree.map(lambda x: jax.random.normal(jax.random.key(0), x.shape), params)
+
+    compiled = jipu.jit(initialise, out_shardings=wanted).compile()
+    made = compiled._executor([])  # before anything is moved
+
+    assert [x.sharding for x in made] == jax.tree.leaves(wanted)
+    assert_close(compiled(), jax.jit(initialise)())

@@ -61,12 +61,13 @@ def unify_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:
     return tuple(map(unified, nodes))
 
 
-def check_options(region: Region, options: Options) -> None:
+def check_options(region: Region, options: Options, is_initialiser: bool) -> None:
     """Refuses options that the partitioned `region` cannot honour."""
     nodes = list(walk(region.ops))
     ops = [node for node in nodes if isinstance(node, Op)]
     stages = {op.stage or FIRST_STAGE for op in ops} or {FIRST_STAGE}
-    _check_replicas(nodes, options)
+    if not is_initialiser:  # which has no loop: each replica makes its own copy of the results
+        _check_replicas(nodes, options)
     if isinstance(options.recompute, Mapping):
         ids = sorted({stage.id for stage in stages})
         for missing in sorted(set(options.recompute) - set(ids)):
