@@ -140,6 +140,20 @@ def replacing(
     return defining(op.outputs, values, ops, **like(op))
 
 
+def scan_like(scan: JaxprEqn, body: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+    """Runs a scan with the settings and the order of operands of `scan`, but with this `body`."""
+    constants, carried = compat.scan_layout(scan.params)
+
+    def iteration(carry: Any, xs: Any) -> Any:
+        results = list(body(*operands[:constants], *carry, *xs))
+        return results[:carried], results[carried:]
+
+    settings = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
+    first, xs = list(operands[constants:][:carried]), list(operands[constants + carried :])
+    carry, ys = jax.lax.scan(iteration, first, xs, **settings)
+    return [with_type(x, var.aval) for x, var in zip((*carry, *ys), scan.outvars, strict=True)]
+
+
 def only_results(op: Op, results: Sequence[Var]) -> list[Op]:
     """Returns ops that make only these results of `op`, from just the operands that they need."""
     inputs = [Var(atom.aval) for atom in op.inputs]

@@ -8,7 +8,7 @@ from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.ir.convert import from_jaxpr, is_identity
-from jipu.ir.ops import Atom, Node, Op, Scan, variables
+from jipu.ir.ops import Atom, Node, Op, Scan, producers, variables
 from jipu.ir.primitives import UPDATES
 from jipu.ir.slicing import slices_taken
 
@@ -32,13 +32,18 @@ def updated_operands(scan: Op) -> dict[int, int]:
     """For each of the `ys` of a `lax.scan` that is one of its `xs` updated, both positions."""
     constants, carried = compat.scan_layout(scan.params)
     body = from_jaxpr(scan.params["jaxpr"])
-    makers = {var: op for op in body.ops for var in op.outputs}
+    makers = producers(body.ops)
     entries = {var: i for i, var in enumerate(body.inputs) if i >= constants + carried}
     pairs = {}
     for position, value in list(enumerate(body.outputs))[carried:]:
         if (source := updated_value(value, makers)) in entries:
             pairs[position] = entries.pop(source)
     return pairs
+
+
+def passes_on(op: Op) -> bool:
+    """Returns whether the one result of `op` is its operand."""
+    return is_identity(op) or (op.primitive.name == "optimization_barrier" and not op.inputs[1:])
 
 
 def _sources(var: Var, makers: Mapping[Var, Node]) -> Iterator[Atom]:
@@ -48,7 +53,7 @@ def _sources(var: Var, makers: Mapping[Var, Node]) -> Iterator[Atom]:
         yield node.inputs[position - len(node.outputs)]
     elif not isinstance(node, Op):
         return
-    elif node.primitive.name in UPDATES or is_identity(node):
+    elif node.primitive.name in UPDATES or passes_on(node):
         yield node.inputs[0]
     elif node.primitive.name == "select_n":
         yield from node.inputs[1:]

@@ -182,7 +182,7 @@ class Scan:
 
 
 Node: TypeAlias = Op | Loop | Scan
-_Wired = TypeVar("_Wired", Op, Loop, Scan)
+_Wired = TypeVar("_Wired", bound=Node)
 
 
 def effects_of(nodes: Iterable[Node]) -> frozenset[Effect]:
@@ -293,6 +293,11 @@ def nested_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 def holds(op: Op, *names: str) -> bool:
     """Whether `op` is, or has inside it, a primitive with one of these names."""
     return any(eqn.primitive.name in names for eqn in nested_eqns(op.operation.eqn))
+
+
+def producers(nodes: Iterable[_Wired]) -> dict[Var, _Wired]:
+    """Returns for each variable the one of `nodes` that defines it."""
+    return {var: node for node in nodes for var in node.outputs}
 
 
 def readers(nodes: Iterable[Node]) -> dict[Var, list[int]]:

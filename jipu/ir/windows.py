@@ -1,26 +1,51 @@
 """Writes the updates of a window straight into the array that it was taken from.
 
-A token changes one entry of a cache. Taking a layer's or a micro-batch's window out, updating it
-and putting it back would copy the window twice for that.
+A window is one layer's entry of a cache, or one micro-batch's rows. A token changes only a little
+of it, so taking it out, updating it and putting it back would copy it twice for nothing.
+
+    w = cache[rows];  w = w.at[t].set(x);  cache[rows] = w   ->   cache = cache.at[rows, t].set(x)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
+from jax.extend.core import Var, primitives
 
 from jipu import compat
-from jipu.ir.convert import emit, identity_op, is_identity, with_type
-from jipu.ir.ops import Atom, Op, Operation, rename
+from jipu.ir.convert import (
+    as_function,
+    defining,
+    emit,
+    from_jaxpr,
+    identity_op,
+    scan_like,
+    with_type,
+)
+from jipu.ir.lineage import passes_on, updated_operands, updated_value
+from jipu.ir.ops import (
+    Atom,
+    Node,
+    Op,
+    Operation,
+    Origin,
+    Region,
+    Scan,
+    free_variables,
+    like,
+    needed,
+    producers,
+)
 from jipu.ir.primitives import UPDATES
+from jipu.ir.stacks import with_length
 
 
 class Cut(NamedTuple):
-    """How an array falls into numbered windows."""
+    """Says how an array falls into numbered windows."""
 
     axis: int
     size: int | None  # None if a window is one entry, without that axis
@@ -41,43 +66,134 @@ class Cut(NamedTuple):
 
 
 def take_ops(cut: Cut, whole: Atom, index: Atom, window: Var, **fields: Any) -> list[Op]:
-    ops, (value,) = emit(_taken, (whole, index), (cut, window.aval), **fields)
-    if not any(value in op.outputs for op in ops):  # the window is all of it
-        return [identity_op(value, window, **fields)]
-    return [rename(op, {value: window}) for op in ops]
+    """Returns the ops that take `window` out of `whole`."""
+    ops, values = emit(_taken, (whole, index), (cut, window.aval), **fields)
+    return defining([window], values, ops, **fields)
 
 
 def written_through(
-    ops: Sequence[Op], old: Var, new: Atom, cut: Cut, whole: Atom, index: Atom, **fields: Any
-) -> tuple[list[Op], Atom]:
-    """`ops`, which make `new` from the window `old`, rewritten to make the next `whole` too."""
-    chain = _updates(ops, old, new, cut) if compat.BARRIERS_STOP_FUSION else set()
-    done: list[Op] = []
-    for op in ops:
-        if op not in chain:
-            done.append(op)
+    nodes: Sequence[Any], old: Var, new: Atom, cut: Cut, whole: Atom, index: Atom, **fields: Any
+) -> tuple[list[Any], Atom]:
+    """Rewrites `nodes`, which make `new` from the window `old`, to make the next `whole` too."""
+    chain, done = updates_between(nodes, old, new, cut), list[Any]()
+    read = set(free_variables(node for node in nodes if node not in chain))
+    for node in nodes:
+        if node not in chain:
+            done.append(node)
             continue
-        own = fields | {"origin": op.origin}
-        args = whole, index, *op.inputs[1:]
-        writing, (whole,) = emit(_write_once, args, (cut, op.operation), **own)
-        done += [*writing, *take_ops(cut, whole, index, op.outputs[0], **own)]
+        window, own = chain[node], fields | {"origin": node.origin}
+        if isinstance(node, Scan):
+            scan, whole = _carrying_whole(node, window, cut, whole, index, fields)
+            done.append(scan)
+        elif passes_on(node):  # a barrier would make XLA copy the window
+            done.append(identity_op(node.inputs[0], window, **own))
+            continue
+        elif node.primitive is primitives.scan_p:
+            ops, whole = _scanning_whole(node, window, cut, whole, index)
+            done += ops
+        elif compat.BARRIERS_STOP_FUSION or read.isdisjoint(chain.values()):
+            args = whole, index, *node.inputs[1:]
+            ops, (whole,) = emit(_write_once, args, (cut, node.operation), **own)
+            done += ops
+        else:  # without a barrier, XLA would copy the whole array for the update's readers
+            ops, (whole,) = emit(Cut.put, (whole, index, window), (cut,), **own)
+            done += [node, *ops]
+            continue
+        done += take_ops(cut, whole, index, window, **own)
     if not chain:
         putting, (whole,) = emit(Cut.put, (whole, index, new), (cut,), **fields)
         done += putting
     return done, whole
 
 
-def _updates(ops: Sequence[Op], old: Var, value: Atom, cut: Cut) -> set[Op]:
-    """The ops that lead from `old` to `value`, if all can be applied to the whole array."""
-    makers = {var: op for op in ops for var in op.outputs}
-    chain = set()
+def updates_between(nodes: Sequence[Node], old: Var, new: Atom, cut: Cut) -> dict[Node, Var]:
+    """Returns the nodes that lead from `old` to `new`, last first, each with the window it makes.
+
+    It returns none unless all can be applied to the whole array.
+    """
+    made_by, chain, value = producers(nodes), {}, new
     while value is not old:
-        op = makers.get(value) if isinstance(value, Var) else None
-        if op is None or not (is_identity(op) or _can_write(op, cut)):
-            return set()
-        chain |= set() if is_identity(op) else {op}
-        value = op.inputs[0]
+        if not isinstance(value, Var) or value not in made_by:
+            return {}
+        chain[made_by[value]] = value
+        value = _updated(made_by[value], value, cut)
     return chain
+
+
+def _updated(node: Node, window: Var, cut: Cut) -> Atom | None:
+    """Returns the operand that `window` is an update of, if `node` can write through to it."""
+    position = node.outputs.index(window)
+    if isinstance(node, Scan) and cut.size:
+        at, body = position - len(node.outputs), node.body
+        is_flat = not any(isinstance(inner, Scan) for inner in body.ops)
+        is_update = updated_value(body.outputs[position], producers(body.ops)) is body.inputs[at]
+        return node.inputs[at] if is_flat and is_update else None
+    if not isinstance(node, Op):
+        return None
+    if node.primitive is primitives.scan_p and cut.size and cut.axis and not node.effects:
+        operand = updated_operands(node).get(position)
+        return None if operand is None else node.inputs[operand]
+    return node.inputs[0] if passes_on(node) or _can_write(node, cut) else None
+
+
+def _carrying_whole(
+    scan: Scan, window: Var, cut: Cut, whole: Atom, index: Atom, fields: Mapping[str, Any]
+) -> tuple[Scan, Var]:
+    """Returns `scan` carrying the whole array in place of the window, and its last value."""
+    body, at = scan.body, scan.outputs.index(window) - len(scan.outputs)
+    own_index, binder, final = Var(index.aval), Var(whole.aval), Var(whole.aval)
+    old = body.inputs[at]
+    ops, new = written_through(body.ops, old, body.outputs[at], cut, binder, own_index, **fields)
+    ops = [*take_ops(cut, binder, own_index, old, **fields), *ops]
+
+    def swapped(items: Sequence[Any], item: Any) -> tuple[Any, ...]:
+        return (*items[:at], item, *items[len(items) + at + 1 :])
+
+    body = Region((own_index, *swapped(body.inputs, binder)), (*ops,), swapped(body.outputs, new))
+    inputs = index, *swapped(scan.inputs, whole)
+    return replace(scan, inputs=inputs, outputs=swapped(scan.outputs, final), body=body), final
+
+
+def _scanning_whole(
+    scan: Op, window: Var, cut: Cut, whole: Atom, index: Atom
+) -> tuple[list[Op], Var]:
+    """Returns ops that do the scan over layers `scan` on whole entries, and the next `whole`."""
+    result = scan.outputs.index(window)
+    operand, after = updated_operands(scan)[result], Var(whole.aval)
+    args = index, *(whole if i == operand else x for i, x in enumerate(scan.inputs))
+    with scan.operation.eqn.ctx.manager:
+        ops, values = emit(
+            _over_entries, args, (scan.operation, result, operand, cut), **like(scan)
+        )
+    outputs = [after if var is window else var for var in scan.outputs]
+    return defining(outputs, values, ops, **like(scan)), after
+
+
+def _over_entries(
+    scan: Operation, result: int, operand: int, cut: Cut, index: Any, *operands: Any
+) -> list[Any]:
+    body, within = from_jaxpr(scan.eqn.params["jaxpr"]), cut._replace(axis=cut.axis - 1)
+    entry = with_length(body.inputs[operand].aval, within.axis, operands[operand].shape[cut.axis])
+    run = as_function(on_whole(body, {result: (operand, Var(entry))}, within, scan))
+    return scan_like(scan.eqn, lambda *args: run(*args, index), operands)
+
+
+def on_whole(
+    body: Region, wholes: Mapping[int, tuple[int, Var]], cut: Cut, scan: Operation
+) -> Region:
+    """Returns a scan's `body` on whole arrays, with the window's number as its last input.
+
+    `wholes` has, for the position of each result that is a window, that of its input and the array.
+    """
+    index, origin = Var(jax.core.ShapedArray((), jnp.int32)), scan.eqn.source_info.traceback
+    inputs, ops, outputs = list(body.inputs), list(body.ops), list(body.outputs)
+    fields = {"origin": Origin(traceback=origin)}
+    for result, (operand, whole) in wholes.items():
+        old = inputs[operand]
+        ops, new = written_through(ops, old, outputs[result], cut, whole, index, **fields)
+        ops = [*take_ops(cut, whole, index, old, **fields), *ops]
+        inputs[operand], outputs[result] = whole, new
+    return Region((*inputs, index), tuple(needed(ops, outputs)), tuple(outputs))
 
 
 def _can_write(op: Op, cut: Cut) -> bool:

@@ -12,6 +12,7 @@ from jipu.lower.calls import Block, Call, Handover, HostLoop
 from jipu.lower.devices import DeviceMap
 from jipu.lower.order import BlockName, Pacer, block_order, in_rounds, split_blocks
 from jipu.lower.rounds import split_at_boundaries, with_private_buffers
+from jipu.lower.sharing import with_shared_carries
 from jipu.machines.machine import Machine
 from jipu.plan.types import Exchange, Iterate, Plan, action_readers
 
@@ -103,6 +104,7 @@ class _Liveness:
         return (*slots, *bases)
 
     def _loop(self, loop: Iterate, around: int) -> HostLoop:
+        loop = with_shared_carries(loop) if loop.in_flight > 1 else loop
         befores = tuple(carry.before for carry in loop.carries)
         shared = {*self._with_bases(loop.invariants), *befores}
         in_flight = 0 if loop.pipeline else loop.in_flight or around

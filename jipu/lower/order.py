@@ -132,8 +132,11 @@ def in_rounds(loop: Iterate, pacer: Pacer, in_flight: int) -> list[Any]:
     """Returns one iteration of interleaved micro-batches, or of a loop inside one of those."""
     body: list[Any] = [each for action in loop.actions.values() for each in action]
     body = pacer.guarded(with_pauses(body, pacer.place, is_repeated=not loop.in_flight))
+    body = with_locks(body, [c for c in loop.shared if c.after != c.before], is_ordered=False)
     if loop.in_flight:
-        return with_locks(body, loop.carries)
+        shared = {carry.before for carry in loop.shared}
+        return with_locks(body, [carry for carry in loop.carries if carry.before not in shared])
+    body += [] if any(each is PAUSE for each in body) else [PAUSE]
     end = len(body) - (body[-1] is PAUSE)
     handover = Handover(*(tuple(c[i] for c in loop.carries) for i in (2, 1)))
     body[end:end] = (

@@ -52,14 +52,17 @@ def with_pauses(
     return done if any(each is PAUSE for each in done) else [*done, PAUSE]
 
 
-def with_locks(instructions: Sequence[Any], carries: Sequence[Carry]) -> list[Any]:
-    """Hands each carry on as soon as it is produced, and in the micro-batches' order.
+def with_locks(
+    instructions: Sequence[Any], carries: Sequence[Carry], is_ordered: bool = True
+) -> list[Any]:
+    """Hands each carry on as soon as it is produced; if `is_ordered`, in the micro-batches' order.
 
     A task that reads a carry ahead of the one that updates it sees an earlier micro-batch's value.
     Plans rely on that only to read rows of the carry that no other micro-batch writes.
     """
+    span = _span if is_ordered else _whole_span
     sections: list[tuple[int, int, list[Carry]]] = []
-    for (start, stop), carry in sorted((_span(instructions, carry), carry) for carry in carries):
+    for (start, stop), carry in sorted((span(instructions, carry), carry) for carry in carries):
         if sections and start < sections[-1][1]:
             start, end, earlier = sections.pop()
             sections.append((start, max(stop, end), [*earlier, carry]))
@@ -69,8 +72,22 @@ def with_locks(instructions: Sequence[Any], carries: Sequence[Carry]) -> list[An
     for start, stop, own in reversed(sections):
         _, befores, afters, _ = zip(*own, strict=True)
         inside = (each for each in done[start:stop] if each is not PAUSE)
-        done[start:stop] = Boundary("lock"), *inside, Handover(afters, befores), Boundary("unlock")
+        section = *inside, Handover(afters, befores)
+        done[start:stop] = (
+            (Boundary("lock"), *section, Boundary("unlock")) if is_ordered else section
+        )
     return done
+
+
+def _whole_span(instructions: Sequence[Any], carry: Carry) -> tuple[int, int]:
+    """Returns the range of all that use a shared carry, up to the token loop that updates it."""
+    own, uses = {carry.before, carry.after}, []
+    for at, each in enumerate(instructions):
+        if own.intersection((*each.inputs, *each.outputs)):
+            if isinstance(each, Iterate):
+                break
+            uses.append(at)
+    return uses[0], uses[-1] + 1
 
 
 def _span(instructions: Sequence[Any], carry: Carry) -> tuple[int, int]:

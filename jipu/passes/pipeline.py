@@ -15,6 +15,7 @@ from jipu.frontend.step import Step
 from jipu.ir.check import check_region
 from jipu.ir.ops import Region, Stage
 from jipu.ir.printing import format_region
+from jipu.mesh.grid import inner_axes
 from jipu.options import Options
 from jipu.passes.partition.caches import with_caches_carried
 from jipu.passes.partition.checks import check_options, check_strict, unify_stages
@@ -76,8 +77,12 @@ def _split(state: Partitioned) -> Partitioned:
 
 
 def _carry_caches(state: Partitioned) -> Partitioned:
-    """Replicas run micro-batches side by side, so those cannot hand a cache on."""
-    return _of_region(with_caches_carried)(state) if state.options.replicas == 1 else state
+    """Replicas run micro-batches side by side, so those cannot hand a cache on. And where a mesh
+    splits the rows, a token loop that read them in the whole cache would gather them each time."""
+    if state.options.replicas > 1:
+        return state
+    shares = not inner_axes(state.options.mesh)
+    return replace(state, region=with_caches_carried(state.region, shares))
 
 
 def _place(state: Partitioned) -> Partitioned:

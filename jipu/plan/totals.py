@@ -24,7 +24,7 @@ from jipu.plan.adding import add_up
 from jipu.plan.drafts import Draft
 from jipu.plan.pack import is_small, join, may_pack, unpack
 
-_WRITES = UPDATES | {"optimization_barrier"}  # what `written_through` ends with
+_WRITES = UPDATES | {"optimization_barrier", "scan"}  # what `written_through` ends with
 
 
 @dataclass(frozen=True, eq=False)

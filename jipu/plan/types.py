@@ -166,6 +166,8 @@ class Iterate:
     # Sums that one task hands to a later one to add to, each with its carry's `before`. Any
     # trip's task may add next, so the trips need only one such buffer among them.
     relays: tuple[tuple[int, int], ...] = ()
+    # The carries that lowering lets interleaved micro-batches update in any order.
+    shared: tuple[Carry, ...] = ()
 
     @functools.cached_property
     def invariants(self) -> tuple[int, ...]:

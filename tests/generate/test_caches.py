@@ -106,6 +106,45 @@ def test_a_loop_around_the_pipeline_holds_its_cache_once():
     assert old.is_deleted()
 
 
+@pytest.mark.parametrize("prefills", [False, True])
+@pytest.mark.parametrize("step", [stacked(), listed], ids=["stack", "list"])
+def test_token_loops_in_flight_share_a_donated_cache(step, prefills):
+    def generate(params, token, cache):
+        if prefills:
+            logits, cache = step(params, token, cache, 7)
+            token = logits.argmax(-1)
+        tokens, new = greedy(step, 3)(params, token, cache)
+        return (tokens, cache[1][:, 0], new[2][:, 0]), new
+
+    def cache(*args):
+        empty = empty_cache(*args) + normal(0, 4, 1, 1)
+        return list(empty) if step is listed else empty
+
+    axes = (
+        {"in_axes": (None, 0, 0)}
+        if step is listed
+        else {"in_axes": (None, 0, 1), "out_axes": (0, 1)}
+    )
+    function = jipu.pipeline(generate, micro_batches=4, **axes)
+    _, report = check(function, PARAMS, PROMPTS, cache(4), tolerance=1e-4)
+
+    assert report.schedule.name == "round_robin"
+    lowered = lowered_for(function, PARAMS, PROMPTS, cache(4, LONG))
+    (outer,) = (
+        call.instruction for call in lowered.calls if isinstance(call.instruction, HostLoop)
+    )
+    assert sum(block.loop is not None for block in outer.blocks) == 1  # so no lock holds it
+    only_cache = jipu.pipeline(lambda *args: (None, generate(*args)[1]), micro_batches=4, **axes)
+    assert peak(only_cache, PARAMS, PROMPTS, cache(4, LONG), donate_argnums=2) < 1.4
+
+
+def test_the_last_result_of_a_token_loop_is_not_shared():
+    def generate(params, token):
+        return greedy(stacked(), 3)(params, token, empty_cache(len(token)))[1]
+
+    check(jipu.pipeline(generate, micro_batches=4, collect="last"), PARAMS, PROMPTS, tolerance=1e-4)
+
+
 def test_caches_keep_their_memory_when_a_large_stage_is_several_tasks():
     def layer(h, own):
         keys, values = (cache.at[:, 0].set(h @ own[0]) for cache in own[1])

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.extend.core import Var, primitives
 
 from jipu import compat
-from jipu.ir.convert import identity_op, only_results, replacing, with_type
+from jipu.ir.convert import identity_op, only_results, replacing, scan_like
 from jipu.ir.ops import Op, Operation, dependents, like, variables
 
 
@@ -91,22 +91,16 @@ def transposed_weights(ops: Sequence[Op], varying: Iterable[Var]) -> dict[Var, O
 
 
 def _indexing(scan: Operation, orders: Sequence[tuple[int, Sequence[int]]], *args: Any) -> Any:
-    params, (constants, carried) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
-    end = constants + carried
-    xs = {i: x for i, x in enumerate(args) if i >= end and i not in dict(orders)}
-
-    def iteration(carry: Any, own: Any) -> Any:
-        index, entries = own
+    def body(*own: Any) -> Any:
+        entries = list(own)
         for i, order in orders:
             entry = jax.lax.dynamic_index_in_dim(
-                args[i], index, order[0], allow_negative_indices=False
+                args[i], own[i], order[0], allow_negative_indices=False
             )
             entries[i] = entry.transpose(order).squeeze(0)
-        ordered = (entry for _, entry in sorted(entries.items()))
-        results = core.jaxpr_as_fun(params["jaxpr"])(*args[:constants], *carry, *ordered)
-        return results[:carried], results[carried:]
+        return core.jaxpr_as_fun(scan.eqn.params["jaxpr"])(*entries)
 
-    entries = jnp.arange(params["length"], dtype=jnp.int32), xs
-    settings = {name: params[name] for name in ("reverse", "unroll")}
-    carry, ys = jax.lax.scan(iteration, list(args[constants:end]), entries, **settings)
-    return [with_type(x, var.aval) for x, var in zip((*carry, *ys), scan.eqn.outvars, strict=True)]
+    numbers = jnp.arange(scan.eqn.params["length"], dtype=jnp.int32)
+    return scan_like(
+        scan.eqn, body, [numbers if i in dict(orders) else x for i, x in enumerate(args)]
+    )

@@ -16,8 +16,20 @@ from jax.extend.core import Var
 
 from jipu.frontend.windows import Windows, find_windows
 from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Loop, Node, Op, Region, Result, Scan, Stage, dependents, variables
-from jipu.ir.windows import Cut, take_ops, written_through
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Region,
+    Result,
+    Scan,
+    Stage,
+    dependents,
+    producers,
+    variables,
+)
+from jipu.ir.windows import Cut, take_ops, updates_between, written_through
 
 
 class _Part(NamedTuple):
@@ -30,19 +42,50 @@ class _Part(NamedTuple):
     last: Var
 
 
-def with_caches_carried(region: Region) -> Region:
-    """Returns `region` with the caches of its undifferentiated micro-batch loops carried."""
+def with_caches_carried(region: Region, shares: bool) -> Region:
+    """Returns `region` with the caches of its undifferentiated micro-batch loops carried.
+
+    If it `shares` them, so do the token loops of micro-batches that are interleaved.
+    """
     nodes: list[Node] = []
     outdated: set[Op] = set()
     for node in region.ops:
         if isinstance(node, Scan):
-            nodes.append(replace(node, body=with_caches_carried(node.body)))
+            node = replace(node, body=with_caches_carried(node.body, shares))
+            for position in range(len(node.outputs)) if shares and node.in_flight else ():
+                node = _shared(node, position)
+            nodes.append(node)
         elif isinstance(node, Loop) and node.objective is None:
             with node.context():
                 nodes += _with_caches(node, find_windows(node, region), outdated)
         elif node not in outdated:
             nodes.append(node)
     return replace(region, ops=tuple(nodes))
+
+
+def _shared(scan: Scan, position: int) -> Scan:
+    """Returns `scan` with its token loop carrying a whole cache, not a copy of its rows."""
+    body, made_by = scan.body, producers(scan.body.ops)
+    whole, last = body.inputs[position - len(scan.outputs)], body.outputs[position]
+    reading = [node for node in body.ops if any(atom is whole for atom in node.inputs)]
+    names = [
+        isinstance(op, Op) and op.origin is scan.origin and op.primitive.name for op in reading
+    ]
+    if names != ["dynamic_slice", "dynamic_update_slice"] or reading[1].outputs != (last,):
+        return scan
+    (taking, putting), index = reading, body.outputs[0]
+    (old,), new = taking.outputs, putting.inputs[1]
+    cut = next((Cut(i, n) for i, n in enumerate(old.aval.shape) if n < whole.aval.shape[i]), None)
+    loops = (
+        [n for n in updates_between(body.ops, old, new, cut) if isinstance(n, Scan)] if cut else []
+    )
+    if cut is None or not isinstance(new, Var) or loops != [made_by.get(new)]:
+        return scan
+    fields = {"origin": scan.origin, "stage": putting.stage, "phase": putting.phase}
+    others = [node for node in body.ops if node is not putting]
+    ops, value = written_through(others, old, new, cut, whole, index, **fields)
+    outputs = (*body.outputs[:position], value, *body.outputs[position + 1 :])
+    return replace(scan, body=Region(body.inputs, tuple(ops), outputs))
 
 
 def _with_caches(loop: Loop, windows: Windows, outdated: set[Op]) -> list[Node]:

@@ -10,14 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Var, primitives
+from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.ir.convert import as_function, from_jaxpr, replacing, with_type
 from jipu.ir.lineage import updated_operands
-from jipu.ir.ops import Loop, Node, Op, Operation, Origin, Region, Scan, needed
-from jipu.ir.windows import Cut, take_ops, written_through
+from jipu.ir.ops import Loop, Node, Op, Operation, Region, Scan
+from jipu.ir.windows import Cut, on_whole
 
 
 def with_updates_in_place(region: Region) -> Region:
@@ -41,7 +40,8 @@ def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: An
     """`pairs` has the positions of each such result and operand."""
     params, (constants, carried) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
     end, results = constants + carried, dict(pairs)
-    body = as_function(_on_whole_caches(scan.eqn, pairs))
+    wholes = {result: (i, Var(scan.eqn.invars[i].aval)) for result, i in pairs}
+    body = as_function(on_whole(from_jaxpr(params["jaxpr"]), wholes, Cut(0, None), scan))
 
     def trip(state: Any, entries: Any) -> Any:
         (carry, caches), (index, xs) = state, entries
@@ -58,16 +58,3 @@ def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: An
     )
     made = dict(enumerate(carry)) | ys | {result: caches[i] for result, i in pairs}
     return [with_type(made[i], var.aval) for i, var in enumerate(scan.eqn.outvars)]
-
-
-def _on_whole_caches(scan: JaxprEqn, pairs: tuple[tuple[int, int], ...]) -> Region:
-    """The scan's body, given all layers' caches and, last, the number of the layer."""
-    body, index = from_jaxpr(scan.params["jaxpr"]), Var(ShapedArray((), jnp.int32))
-    inputs, ops, outputs = list(body.inputs), list(body.ops), list(body.outputs)
-    layers, origin = Cut(0, None), Origin(traceback=scan.source_info.traceback)
-    for result, operand in pairs:
-        old, whole = inputs[operand], Var(scan.invars[operand].aval)
-        ops, new = written_through(ops, old, outputs[result], layers, whole, index, origin=origin)
-        ops = [*take_ops(layers, whole, index, old, origin=origin), *ops]
-        inputs[operand], outputs[result] = whole, new
-    return Region((*inputs, index), tuple(needed(ops, outputs)), tuple(outputs))

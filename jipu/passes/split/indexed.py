@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from jipu import compat
-from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, replacing, with_type
+from jipu.ir.convert import as_function, called_jaxpr, from_jaxpr, replacing, scan_like
 from jipu.ir.ops import Op, Operation, Region, free_variables, inner_code, readers
 from jipu.ir.primitives import UPDATES
 from jipu.ir.ranges import shifted, window_of
@@ -104,24 +104,18 @@ def _touched(
 
 
 def _on_parts(scan: Operation, parts: Sequence[_Part], *operands: Any) -> list[Any]:
-    params, (constants, carried) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
+    params, (constants, _) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
     args, by_position = list(operands), {part.operand: part for part in parts}
     for position, axis, start, stop in parts:
         args[position] = jax.lax.slice_in_dim(args[position], start, stop, axis=axis)
 
-    def iteration(carry: Any, xs: Any) -> Any:
-        results, _ = _run(params["jaxpr"], by_position, *args[:constants], *carry, *xs)
-        return results[:carried], results[carried:]
-
-    settings = {name: params[name] for name in ("length", "reverse", "unroll")}
-    end = constants + carried
-    carry, ys = jax.lax.scan(iteration, args[constants:end], args[end:], **settings)
+    results = scan_like(scan.eqn, lambda *args: _run(params["jaxpr"], by_position, *args)[0], args)
     for position, axis, start, _ in (part for part in parts if part.operand >= constants):
-        part = carry[position - constants]
-        carry[position - constants] = jax.lax.dynamic_update_slice_in_dim(
-            operands[position], part, start, axis
+        whole, part = operands[position], results[position - constants]
+        results[position - constants] = jax.lax.dynamic_update_slice_in_dim(
+            whole, part, start, axis
         )
-    return [with_type(x, var.aval) for x, var in zip((*carry, *ys), scan.eqn.outvars, strict=True)]
+    return results
 
 
 def _run(

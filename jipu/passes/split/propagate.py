@@ -58,13 +58,16 @@ class Propagation:
         self.cuts: dict[Var, Cuts] = {}
         self.plans: dict[Op, Split | Write | Cuts | list[Move]] = {}
         self._latest: dict[Var, Stage] = {}  # the last stage among what each is made from
-        decided = -1
-        while decided < (decided := len(self.cuts) + len(self.plans)):
-            for one, other in (*successors, *(pair[::-1] for pair in successors)):
-                if one in self.cuts:
+        # What the step does with an argument counts first, and then how its next value is cut.
+        for pairs in (), (*successors, *(pair[::-1] for pair in successors)):
+            decided = -1
+            while decided < (decided := len(self.cuts) + len(self.plans)) and (
+                decided or not pairs
+            ):
+                for one, other in (pair for pair in pairs if pair[0] in self.cuts):
                     self.demands.add_cuts(other, self._sharded(one, self.cuts[one]))
-            self.demands.sweep()
-            self._sweep(region.inputs)
+                self.demands.sweep()
+                self._sweep(region.inputs)
 
     def _sharded(self, var: Var, cuts: Cuts) -> Cuts:
         return cuts.sharded(var.aval, self.survey.stages)
@@ -241,9 +244,11 @@ class Propagation:
 
     def _moved(self, op: Op, move: Move) -> Cuts | None:
         """Returns the cuts of a result whose entries stay where they are, or else where wanted."""
-        if move.result_axis is None:
-            return None
         result = op.outputs[move.result]
+        if move.result_axis is None or (
+            op.stage and result in self.survey.scanned and is_selection(op)
+        ):
+            return None  # a stage's scan gets its own layers, wherever they come from
         asked = (each for each in self.demands.on(result) if each.axis == move.result_axis)
         claims = *self._held(op, move), *longest_first(result.aval, asked)
         return tiled(result.aval, move.result_axis, claims)
