@@ -29,6 +29,7 @@ from jipu.plan.feeding import with_feeds
 from jipu.plan.iterate import write_loop
 from jipu.plan.labels import Hosting, Label, argument_labels, follow_splits
 from jipu.plan.loop import DraftedLoop, draft_loop
+from jipu.plan.narrowing import cast_before_sending
 from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import may_pack, pack
@@ -211,6 +212,8 @@ class _Builder:
 
     def _write_outer(self, ops: list[Op], keep: set[Var]) -> None:
         options, writer = self._options, self.writer
+        if not keep.isdisjoint(self._copier.made):
+            ops = cast_before_sending(ops, keep, self._sharder.specs)
         follow_splits(ops, writer.labels, keep)
         drafts = outer_drafts(ops, options.outlining, writer.is_for_host)
         streamer = Streamer(writer, self._constants, drafts, keep, may_pack(options.mesh))

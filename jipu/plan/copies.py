@@ -60,6 +60,7 @@ class Copier:
     homes: dict[Var, Stage]
     labels: dict[Var, Label]
     constants: dict[Var, Any]
+    made: set[Var] = field(default_factory=set)  # the working copies so far
     _sources: dict[Var, Var] = field(default_factory=dict)  # the weight behind each outer value
 
     def __call__(self, loop: Loop, passes: Passes) -> Copied:
@@ -134,7 +135,8 @@ class Copier:
                 copies[value] = value
         for value, copy in copies.items():
             name = self.labels.get(self._sources.get(value, value), Label()).name
-            self.labels[copy] = Label("weight", f"working copy of {name or 'a constant'}")
+            self.labels[copy] = Label("weight", f"working copy of {name or 'a weight'}")
+        self.made.update(copies.values())
         before += needed(ops, copies.values())
         return {var: copies[value] for var, value in outer.items() if value in copies}
 

@@ -45,9 +45,13 @@ class DraftedLoop:
     fed: Mapping[Var, int]  # the binders that come from host memory, and their operands' cut axes
     offloaded: frozenset[Var]  # the values that wait there, if they wait for a later pass
 
-    @property
+    @functools.cached_property
     def inputs(self) -> tuple[Atom, ...]:
-        return (*self.operands.values(), *self.scattered)
+        """Returns the outer values that it reads. A weight that has a working copy is not one."""
+        read = {*free_variables(op for draft in self.drafts for op in draft.ops), *self.fed}
+        read.update(total.before for total in self.totals)
+        pairs = ((b, x) for b, x in self.operands.items() if isinstance(x, Var))
+        return (*(x for b, x in pairs if b in read or x in read), *self.scattered)
 
 
 def draft_loop(

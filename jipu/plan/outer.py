@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,9 +10,15 @@ from typing import Any
 from jax.extend.core import Var
 
 from jipu import compat
+from jipu.ir.cost import total_bytes
 from jipu.ir.ops import Op, Region, free_variables, readers, variables
-from jipu.ir.stacks import is_stacking
+from jipu.ir.stacks import is_stacking, unstack_p
 from jipu.plan.drafts import Draft
+from jipu.plan.unroll import REARRANGING
+
+# A smaller exchange saves too little memory for the calls that its own turn takes.
+_WORTH_A_TURN = 1 << 20
+_MOVING = REARRANGING | {"concatenate", "stack"}
 
 
 def outer_drafts(ops: Sequence[Op], outlining: bool, on_host: Callable[[Op], bool]) -> list[Draft]:
@@ -21,11 +28,48 @@ def outer_drafts(ops: Sequence[Op], outlining: bool, on_host: Callable[[Op], boo
         return "stacking" if is_stacking(op) else "parting" if on_host(op) else "outer"
 
     drafts = []
-    for group in rounds(ops, lambda op: (op.stage and op.stage.ipus, kind(op))):
+    parts = (
+        rounds(part, lambda op: (op.stage and op.stage.ipus, kind(op)))
+        for part in _exchanges_apart(ops)
+    )
+    for group in itertools.chain(*parts):
         stage = min(op.stage for op in group if op.stage)
         ordered = _leaf_by_leaf(group) if outlining and not stage.group else group
         drafts.append(Draft(stage, kind(group[0]), tuple(ordered)))
     return drafts
+
+
+def _exchanges_apart(ops: Sequence[Op]) -> list[Sequence[Op]]:
+    """Returns `ops` in parts: first one for each large stack whose layers change IPU.
+
+    While it travels a stack exists twice, so the stacks take turns.
+    """
+    if not any(map(is_stacking, ops)):
+        return [ops]
+    later: set[Var] = set()
+    leading = []
+    for op in ops:
+        is_own = op.stage and not op.stage.group and op.primitive.name in _MOVING
+        if (is_own or op.primitive is unstack_p) and later.isdisjoint(variables(op.inputs)):
+            leading.append(op)
+        else:
+            later.update(op.outputs)
+
+    def sent_bytes(part: Sequence[Op]) -> int:
+        own = [(op, op.stage.ipu) for op in part if op.stage and not op.stage.group]
+        ipus = {var: ipu for op, ipu in own for var in op.outputs}
+        return total_bytes(
+            {v for op, ipu in own for v in variables(op.inputs) if ipus.get(v, ipu) != ipu}
+        )
+
+    # The receivers take turns too, or one would get all its layers before it had sent any.
+    by_receiver = defaultdict(list)
+    for part in components(leading):
+        if sent_bytes(part) >= _WORTH_A_TURN:
+            by_receiver[part[-1].stage].append(part)
+    parts = [part for turn in itertools.zip_longest(*by_receiver.values()) for part in turn if part]
+    taken = {op for part in parts for op in part}
+    return [*parts, [op for op in ops if op not in taken]]
 
 
 def leaves_of(ops: Sequence[Op]) -> list[list[Op]]:

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.gpu_code import CASES, under_jipu
 
 # In bytes. Nothing can move less than 12 for a micro-batch, or send less than 6 under FSDP.
-GOALS = {"scanned": (12, 16), "unrolled": (12, 16), "fsdp": (6, 8.5)}
+GOALS = {"scanned": (12, 16), "unrolled": (12, 16), "fsdp": (6, 8.5), "uneven": (0.5, 3)}
 
 
 @pytest.mark.parametrize("width", [1024, 4096])
@@ -15,6 +15,6 @@ GOALS = {"scanned": (12, 16), "unrolled": (12, 16), "fsdp": (6, 8.5)}
 def test_a_weight_costs_little_more_than_it_must(case, width):
     _, model, figure = CASES[case]
     least, most = GOALS[case]
-    shallow = replace(model, width=width, layers_by_stage=(2, 2))
+    layers = model.layers_by_stage if case == "uneven" else (2, 2)
 
-    assert least <= under_jipu(shallow)[figure] <= most
+    assert least <= under_jipu(replace(model, width=width, layers_by_stage=layers))[figure] <= most

@@ -1,10 +1,12 @@
 """Working copies: what leaves the micro-batch loop, and that no result changes."""
 
 import dataclasses
+import itertools
 import math
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -13,11 +15,12 @@ import jipu
 from jipu import probes
 from jipu.ir.cost import work
 from jipu.machines.xla.machine import H100
-from jipu.plan.types import Run
+from jipu.plan import outer
+from jipu.plan.types import Iterate, Run, Transfer
 from tests.internals import lowered_for, plan_of
 from tests.mesh import models
 from tests.mesh.test_programs import collectives
-from tests.oracle import assert_close, check, normal
+from tests.oracle import assert_close, check, normal, training_step
 
 LAYERS = 4
 
@@ -231,3 +234,35 @@ def test_no_program_holds_all_the_layers_of_a_deep_scan(devices):
     passes = (task for task in lowered.interfaces if task.kind != "outer")
 
     assert max(sum(work(part.region.ops).ops for part in t.parts or [t]) for t in passes) < 1024
+
+
+@pytest.mark.parametrize(("stages", "ipus"), [([0, 0, 0, 1], None), (range(4), [0, 1, 0, 1])])
+def test_layers_travel_in_the_type_that_is_read(stages, ipus, monkeypatch):
+    monkeypatch.setattr(outer, "_WORTH_A_TURN", 1)
+    gradient = gradient_of(lambda *args: scanned(*args, stages=stages, ipus=ipus))
+    args = weights(), normal(9, 8, 8, dtype="bfloat16")
+    check(gradient, *args, tolerance=3e-2, working_copies=True)
+
+    plan = plan_of(gradient, *shapes(256))
+    ahead = itertools.takewhile(lambda each: not isinstance(each, Iterate), plan.instructions)
+    sent = {plan.buffers[each.inputs[0]].aval for each in ahead if isinstance(each, Transfer)}
+    assert {str(aval.dtype) for aval in sent if aval.ndim == 3} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_an_interleaved_stack_peaks_within_a_tenth_of_a_plain_one(dtype):
+    optimizer, stack = optax.adam(0.1), stack_shapes(1024, 16)
+    stack["gate"] = stack["up"]
+    args = stack, jax.eval_shape(optimizer.init, stack), jax.ShapeDtypeStruct((8, 1024), dtype)
+
+    def gated(h, w):
+        gate, up, down = (w[name].astype(h.dtype) for name in ("gate", "up", "down"))
+        return h + (jax.nn.silu(h @ gate) * (h @ up)) @ down, h.mean()
+
+    def peak(**marks):
+        step = training_step(lambda w, x: scanned(w, x, gated, **marks), optimizer)
+        options = jipu.Options(target=jipu.targets.H100)
+        report = jipu.jit(step, options, donate_argnums=(0, 1)).report(*args)
+        return max(memory.total for memory in report.memory)
+
+    assert peak(stages=range(8), ipus=[0, 1, 2, 3] * 2) <= 1.1 * peak(stages=range(4))
