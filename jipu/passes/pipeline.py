@@ -13,7 +13,8 @@ from jax.extend.core import Var
 
 from jipu.frontend.step import Step
 from jipu.ir.check import check_region
-from jipu.ir.ops import Region, Stage
+from jipu.ir.convert import identity_op
+from jipu.ir.ops import Origin, Region, Stage
 from jipu.ir.printing import format_region
 from jipu.mesh.grid import inner_axes
 from jipu.options import Options
@@ -85,7 +86,18 @@ def _carry_caches(state: Partitioned) -> Partitioned:
     return replace(state, region=with_caches_carried(state.region, shares))
 
 
+def _copy_constant_results(state: Partitioned) -> Partitioned:
+    """Gives each constant that an initialiser returns an op, which can be placed like any other."""
+    ops, outputs = list(state.region.ops), list(state.region.outputs)
+    for position in state.result_ipus:
+        if isinstance(atom := outputs[position], Var) and atom in state.step.constants:
+            ops.append(identity_op(atom, origin=Origin()))
+            outputs[position] = ops[-1].outputs[0]
+    return replace(state, region=replace(state.region, ops=tuple(ops), outputs=tuple(outputs)))
+
+
 def _place(state: Partitioned) -> Partitioned:
+    state = _copy_constant_results(state)
     outputs = state.region.outputs
     wanted = [
         (outputs[position], Stage(ipus[0], ipus[0], group=ipus if len(ipus) > 1 else ()))

@@ -127,7 +127,8 @@ def test_an_initialiser_runs_on_the_replicas_that_its_results_go_to():
     wanted = step.compile(params, *batch).input_shardings[0]
 
     def initialise():
-        return jax.tree.map(lambda x: jax.random.normal(jax.random.key(0), x.shape), params)
+        drawn = jax.random.normal(jax.random.key(0), (4, 4))
+        return [layer | {"w": drawn * number} for number, layer in enumerate(params)]
 
     compiled = jipu.jit(initialise, out_shardings=wanted).compile()
     made = compiled._executor([])  # before anything is moved
