@@ -19,8 +19,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jipu import compat
 from jipu.options import REPLICA_AXIS
-from jipu.run import cluster
-from jipu.run.devices import assemble, key_data, like_keys, mesh_of, put
+from jipu.run import cluster, transfers
+from jipu.run.devices import assemble, key_data, like_keys, mesh_of, processes_of, put
 from jipu.run.relocation import can_relocate, relocated
 
 # How much of an array passes through a device at a time, on its way to the hosts.
@@ -53,13 +53,31 @@ def move(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[An
         pairs = zip(values, shardings, strict=True)
         return [x if sharding is None else put(x, sharding) for x, sharding in pairs]
     facts: dict[str, object] = {"the call that it makes": "move"}
-    if travellers(values, shardings):
-        pairs = zip(values, shardings, strict=True)
-        cluster.agree(facts | {"out_shardings": [s and _parts(s, x.shape) for x, s in pairs]})
+    if not (positions := travellers(values, shardings)):
+        if digests := own_digests(values, shardings, ["a frozen argument"] * len(values)):
+            cluster.post(facts, digests)
+        return place_all(values, shardings)
+    facts["out_shardings"] = [_parts(shardings[i], values[i].shape) for i in positions]
+    if not all(_is_broadcast(values[i], shardings[i]) for i in positions):
+        cluster.agree(facts)
         return spread(values, shardings)
-    if digests := own_digests(values, shardings, ["a frozen argument"] * len(values)):
-        cluster.post(facts, digests)
-    return place_all(values, shardings)
+    cluster.post(facts)  # as for a step's scalars, no process waits for all the others
+    sent = [values[i] for i in positions]
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in sent)
+    arrived = cluster.together(lambda: jax.block_until_ready(_broadcaster(types)(sent)))
+    copies = dict(zip(positions, arrived, strict=True))
+    return place_all([copies.get(i, value) for i, value in enumerate(values)], shardings)
+
+
+_broadcaster = functools.lru_cache(maxsize=256)(transfers.broadcaster)
+
+
+def _is_broadcast(value: jax.Array, sharding: Any) -> bool:
+    """Tells whether `value` is small, and is to be copied whole to every process."""
+    is_small = value.nbytes <= _PIECE_BYTES and value.sharding.memory_kind == "device"
+    is_everywhere = len(processes_of(sharding.device_set)) == jax.process_count()
+    is_whole = value.sharding.is_fully_replicated and sharding.is_fully_replicated
+    return is_small and is_everywhere and is_whole
 
 
 def own_digests(
@@ -68,6 +86,25 @@ def own_digests(
     """Returns, by name, a checksum of each value that every process must bring a copy of."""
     used = (each for each in zip(names, values, shardings, strict=True) if each[2] is not None)
     return {name: own for name, x, _ in used if (own := digest(x)) is not None}
+
+
+def shard_digests(name: str, value: Any) -> dict[str, int]:
+    """Returns a checksum of each shard of the caller's global array that other processes hold too.
+
+    `jax.make_array_from_process_local_data` does not compare such copies.
+    """
+    if (
+        not isinstance(value, jax.Array)
+        or value.is_fully_addressable
+        or id(value) in _made_together
+    ):
+        return {}
+    data = key_data(value)
+    others = data.sharding.devices_indices_map(data.shape).items()
+    shared = [index for device, index in others if not transfers.holds_any([device])]
+    copies = {str(s.index): s for s in data.addressable_shards if s.index in shared}
+    starts = ((tuple(part.start or 0 for part in s.index), s.data) for s in copies.values())
+    return {f"{name}, from index {at} on": digest(np.asarray(x)) or 0 for at, x in starts}
 
 
 def made_alike(array: jax.Array) -> jax.Array:

@@ -87,7 +87,12 @@ class SpreadExecutor(Executor):
         return results
 
     def _digests(self, leaves: Sequence[Any]) -> dict[str, int]:
-        return collectives.own_digests(leaves, self._wanted, self._names)
+        digests = collectives.own_digests(leaves, self._wanted, self._names)
+        for slot, argument in enumerate(self.lowered.plan.arguments):
+            # Computed weights may differ by rounding between replicas; a batch may not.
+            if argument.role == "input" and self._wanted[slot] is not None:
+                digests |= collectives.shard_digests(self._names[slot], leaves[slot])
+        return digests
 
     def _compile(self, units: Iterable[Unit], options: CompilerOptions | None) -> dict[Unit, Any]:
         compiled, failure = {}, None

@@ -115,7 +115,7 @@ def _by_permutation(sources: Devices, targets: Devices, result: ShapeDtypeStruct
 
 
 def broadcaster(types: Sequence[ShapeDtypeStruct]) -> Callable[[Sequence[jax.Array]], list[Any]]:
-    """Returns a function that copies scalars of these types to each process's first device.
+    """Returns a function that copies small, unsplit arrays to each process's first device.
 
     Those of one type and place travel together.
     """

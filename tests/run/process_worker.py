@@ -303,6 +303,17 @@ def errors_of(*calls, kind=jipu.Error):
     return messages
 
 
+def everywhere():
+    return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
+
+
+def small_results():
+    """A vector that goes from one stage to all devices, and the collectives that this took."""
+    step = jipu.jit(jipu.stage(1)(jnp.negative), out_shardings=everywhere())
+    with mock.patch.object(collectives, "_add_up") as spy:
+        return [np.asarray(step(np.arange(3) + n)).tolist() for n in range(2)], spy.call_count
+
+
 def own_values():
     """The errors when each process brings other values, at a first call and at later ones."""
     index, step = (
@@ -316,7 +327,8 @@ def own_values():
         lambda: step(w, x, y - index),
         lambda: step(w, jax.device_put(x + index, jax.local_devices()[0]), y),
         lambda: step([w[0], jnp.float32(1 + index)], x, y),
-        lambda: float(step(w, jnp.asarray(x), y)[0]),
+        lambda: step(w, jax.make_array_from_process_local_data(everywhere(), x + index), y),
+        lambda: float(step(w, jnp.asarray(x), own_rows(y))[0]),
     )
 
 

@@ -20,7 +20,7 @@ from tests.run import process_worker as worker
 
 CASES = "stages replicas odds_and_ends offloaded_scan initialise_in_place compiled_programs"
 CASES += " stacked tokens dispatch_ahead part_ways own_values nan_search measured in_pieces"
-CASES += " initialise_replicas"
+CASES += " initialise_replicas small_results"
 
 
 def test_two_processes(tmp_path):
@@ -35,6 +35,7 @@ def test_two_processes(tmp_path):
     check_a_later_call_waits_for_no_process_and_is_still_compared(run)
     check_values_that_differ_are_refused_at_any_call(run)
     check_the_nan_search_and_measure_see_every_process(run)
+    assert run.seen("small_results") == [([[0, -1, -2], [-1, -2, -3]], 0)] * 2
     for values, most_bytes in run.seen("in_pieces"):
         assert (values.tolist(), most_bytes) == (list(range(0, -1000, -1)), 512)
     check_the_survivor_of_a_killed_process_ends_with_an_error(run)
@@ -160,7 +161,8 @@ def check_a_later_call_waits_for_no_process_and_is_still_compared(run):
 
 def check_values_that_differ_are_refused_at_any_call(run):
     differs, right = "Process 1 differs from process 0 in the values of ", "no error, but 0.0"
-    expected = [f"{differs}x.", right, f"{differs}y.", f"{differs}x.", f"{differs}w[1].", right]
+    expected = [f"{differs}x.", right, f"{differs}y.", f"{differs}x.", f"{differs}w[1]."]
+    expected += [f"{differs}x, from index (0,) on.", right]
     for messages in run.seen("own_values"):
         assert [message.splitlines()[0] for message in messages] == expected
 
