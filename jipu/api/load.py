@@ -117,14 +117,16 @@ class Loaded(Executable):
         return [shardings[i] for i in range(len(own))], fit.results(flat._result_structs())
 
 
-def compile_steps(path: str, steps: Sequence[Saved], spare: Collection[int]) -> list[Executable]:
-    """An `Executable` of flat leaves for each step. It may use up only the `spare` leaves."""
+def compile_steps(
+    path: str, steps: Sequence[Saved], donatable: Collection[int]
+) -> list[Executable]:
+    """Compiles each step to an `Executable` of flat leaves, donating only `donatable` ones."""
     placed: dict[Any, jax.Array] = {}
     flat = []
     for step in steps:
         try:
             plan = _with_shared_constants(step.plan, placed)
-            flat.append(_compile(step, plan, step.donated.intersection(spare)))
+            flat.append(_compile(step, plan, step.donated.intersection(donatable)))
         except Error:
             raise
         except Exception as error:

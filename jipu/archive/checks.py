@@ -146,7 +146,7 @@ def _check_loop(loop: Iterate, plan: Plan) -> None:
     _require(bool(loop.actions), "a loop has no actions")
     forms = (loop.pipeline is not None) + loop.is_while + bool(loop.in_flight)
     _require(forms <= 1, "a loop is of two kinds")
-    _require(loop.in_flight <= loop.trips, "a loop has more trips in flight than it makes")
+    _require(loop.in_flight <= loop.trips, "a loop has more iterations in flight than it makes")
     if loop.is_while:
         first = [plan.buffers[carry.before] for carry in loop.carries[:1]]
         is_flag = _types(first) == [((), bool)] and _varying(first) == {False}

@@ -21,7 +21,7 @@ LIMITS = {
     "blob bytes": 1 << 40,
     "bytes in one array": 1 << 40,
     "IPUs": 1 << 16,
-    "trips of one loop": (1 << 31) - 1,
+    "iterations of one loop": (1 << 31) - 1,
     "bytes in one compressed blob": 1 << 30,
 }
 

@@ -114,11 +114,13 @@ class _MergedPlans:
         operands, befores, afters, finals = (
             list(map(self._new, each)) for each in (slots, *[slots[fixed:]] * 3)
         )
-        trip, results = self.add(body, [*operands[:fixed], *befores])
+        iteration, results = self.add(body, [*operands[:fixed], *befores])
         loop = {
             "do": "iterate",
             "trips": whole_number(entry["length"]),
-            "actions": [{"lane": ["F", 0], "instructions": trip + _transfers(results, afters)}],
+            "actions": [
+                {"lane": ["F", 0], "instructions": iteration + _transfers(results, afters)}
+            ],
             "carries": list(zip(operands[fixed:], befores, afters, finals, strict=True)),
             "pipeline": None,
         }

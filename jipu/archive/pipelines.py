@@ -41,14 +41,14 @@ def encode_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def decode_pipeline(entry: Mapping[str, Any], trips: int, ipus: int) -> Pipeline:
+def decode_pipeline(entry: Mapping[str, Any], iterations: int, ipus: int) -> Pipeline:
     stages = tuple(decode_stage(stage, ipus) for stage in entry["stages"])
-    chain = Chain(tuple(stage.ipu for stage in stages), trips, "B" in entry["kinds"])
+    chain = Chain(tuple(stage.ipu for stage in stages), iterations, "B" in entry["kinds"])
     rows: dict[int, tuple[Action, ...]] = {}
     schedule = Schedule(str(entry["name"]), chain, rows, "W" in entry["kinds"], entry["overlaps"])
     lanes = schedule.lanes
     rows.update((ipu, tuple(_actions(lanes, row))) for ipu, row in entry["rows"])
-    if not 0 < sum(map(len, rows.values())) == trips * len(lanes):
+    if not 0 < sum(map(len, rows.values())) == iterations * len(lanes):
         raise ValueError("a schedule does not fit its loop")
     durations, delays = (
         {(kind, stage): float(seconds) for kind, stage, seconds in entry[key]}

@@ -94,7 +94,7 @@ class _Encoder:
         return entry | {"in": list(instruction.inputs), "out": list(instruction.outputs)}
 
     def _loop(self, loop: Iterate, plan: Plan) -> dict[str, Any]:
-        check_limit(self._path, "trips of one loop", loop.trips)
+        check_limit(self._path, "iterations of one loop", loop.trips)
         pipeline = loop.pipeline and compress(self._path, encode_pipeline(loop.pipeline))
         return {
             "do": "iterate",
@@ -227,8 +227,8 @@ class _Decoder:
         raise ValueError(f"unknown instruction {entry['do']!r}")
 
     def _loop(self, entry: Mapping[str, Any]) -> Iterate:
-        trips, pipeline = whole_number(entry["trips"]), None
-        check_limit(self._path, "trips of one loop", trips)
+        iterations, pipeline = whole_number(entry["trips"]), None
+        check_limit(self._path, "iterations of one loop", iterations)
         actions = {
             tuple(action["lane"]): tuple(map(self._instruction, action["instructions"]))
             for action in entry["actions"]
@@ -238,13 +238,13 @@ class _Decoder:
         ):
             raise ValueError("a loop's lanes are malformed")
         if (blob := entry["pipeline"]) is not None:
-            pipeline = decode_pipeline(decompress(pick(self._blobs, blob)), trips, self._ipus)
+            pipeline = decode_pipeline(decompress(pick(self._blobs, blob)), iterations, self._ipus)
             if [lane for lane in pipeline.schedule.lanes if lane in actions] != list(actions):
                 raise ValueError("a loop's actions are not its schedule's")
         carries = tuple(Carry(*map(whole_number, carry)) for carry in entry["carries"])
         is_while, in_flight = bool(entry.get("while")), whole_number(entry.get("in_flight", 0))
         relays = tuple((whole_number(a), whole_number(b)) for a, b in entry.get("relays", ()))
-        return Iterate(trips, actions, carries, pipeline, 1, is_while, in_flight, relays)
+        return Iterate(iterations, actions, carries, pipeline, 1, is_while, in_flight, relays)
 
     def _task(self, entry: Mapping[str, Any]) -> Task:
         return Task(

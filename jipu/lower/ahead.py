@@ -1,4 +1,4 @@
-"""What is done ahead of a loop that holds no schedule, so that no trip copies a weight or cache."""
+"""Work that is done before a sequential loop, so that no iteration copies a weight or a cache."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from jipu.plan.types import (
 
 
 def send_once(plan: Plan) -> Plan:
-    """What every trip would send alike, such as a tied embedding, is sent before the first."""
+    """Hoists the transfers that every iteration would repeat, such as a tied embedding's."""
 
     def hoisted(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
         for loop in instructions:
@@ -53,7 +53,7 @@ def send_once(plan: Plan) -> Plan:
 
 
 def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
-    """Lets the stages use up the shards of a donated or carried cache that is only cut.
+    """Lets the stages donate the shards of a donated or carried cache that is only cut.
 
     The caller's array would outlive its shards, and JAX 0.10 crashes if that is then used. So it
     first goes through a program that does nothing but take over its memory.
@@ -62,7 +62,7 @@ def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
     reads = Counter([*plan.results, *(slot for each in plan.walk() for slot in each.inputs)])
     reads.update(carry.after for loop in loops for carry in loop.carries)
     carried = (c.before for loop in loops if not loop.in_flight for c in loop.carries)
-    spare, buffers = {*donated, *carried}, list(plan.buffers)
+    donatable, buffers = {*donated, *carried}, list(plan.buffers)
 
     def taking_over(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
         for each in instructions:
@@ -71,7 +71,7 @@ def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
             if isinstance(each, Iterate):
                 actions = {lane: tuple(taking_over(a)) for lane, a in each.actions.items()}
                 each = replace(each, actions=actions)
-            elif is_cut and (stack := each.inputs[0]) in spare and reads[stack] == 1:
+            elif is_cut and (stack := each.inputs[0]) in donatable and reads[stack] == 1:
                 owned = (len(buffers),)
                 buffers.append(buffers[stack])
                 yield Run(_taking_over(buffers[stack]), each.inputs, owned)

@@ -13,13 +13,13 @@ from jipu.plan.types import Transfer
 from jipu.run.devices import assemble
 
 
-def feed(how: Transfer, replicas: int, like: Any, batch: Any, trip: int) -> jax.Array:
-    """Each replica's micro-batch of this trip. `like` may have room for several trips'."""
+def feed(how: Transfer, replicas: int, like: Any, batch: Any, iteration: int) -> jax.Array:
+    """Takes each replica's micro-batch of this iteration, or of several if `like` has room."""
     if not like.sharding.addressable_devices:
         return assemble(like, like.sharding, [])
     axis, shape = how.axis, batch.shape
     rows = like.size // (batch.size // shape[axis])
-    part = batch[_along(axis, trip * replicas * how.rows, rows)]
+    part = batch[_along(axis, iteration * replicas * how.rows, rows)]
     part = part.reshape(*shape[:axis], -1, replicas, how.rows, *shape[axis + 1 :])
     # A copy, since a device may adopt host memory, which its owner could go on to change.
     part = np.array(np.moveaxis(part, (axis + 1, axis), (0, 1)), like.dtype, order="C")

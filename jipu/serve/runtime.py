@@ -69,7 +69,7 @@ class Runtime:
             state_at = _state_leaves(rest)
         if batch_timeout is not None:
             find_families(rests)  # refuses before anything is compiled
-        self._flat = compile_steps(path, steps, spare=state_at)
+        self._flat = compile_steps(path, steps, donatable=state_at)
         frozen, fixed = steps[0].frozen, rests[0].first_leaf - len(state_at)
         given = [*frozen, *map(snapshot, leading)]
         # The caller may go on to donate its own, and the programs donate the state.
@@ -101,7 +101,7 @@ class Runtime:
         if self._batcher is not None:
             return self.submit(*args, **kwargs).result()
         job = self._job(args, kwargs, snapshot)
-        # In the engine's thread, Ctrl-C cannot stop a step that has used up the state.
+        # In the engine's thread, Ctrl-C cannot stop a step that has donated the state.
         return self._engine.submit(job).result() if self._carries else self._engine.call(job)
 
     def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
