@@ -114,7 +114,7 @@ class _Partitioner:
     def _split(self, node: FlatOp, rule: Rule) -> _Split:
         """Chooses the factor that each mesh axis splits: as a rule, that which it has in a result.
 
-        A contraction may instead keep an operand's, if that moves fewer bytes.
+        A contraction, gather or scatter may instead keep an operand's, if that moves fewer bytes.
         """
         arrays = list(zip((*node.outputs, *node.inputs), rule.results + rule.operands, strict=True))
         held = [
@@ -133,9 +133,11 @@ class _Partitioner:
         for name in dict.fromkeys(itertools.chain(*held)):
             choices = [f for own in held if (f := own.get(name)) is not None]
             summed = [f for f in choices if rule.is_reduced(f)]
-            if node.name not in CONTRACTIONS:
-                kept = [f for f in [held[0].get(name)] if f is not None]
-                choices = (kept or summed) if node.name == "gather" else (summed or kept)
+            kept = [f for f in [held[0].get(name)] if f is not None]
+            if node.name.startswith(("gather", "scatter")):
+                choices = summed + kept
+            elif node.name not in CONTRACTIONS:
+                choices = summed or kept
             elif len(summed) > 1:  # both operands are split along the sum
                 choices = summed
             if choices:
