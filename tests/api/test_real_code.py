@@ -80,6 +80,7 @@ def test_the_models_specs_may_name_the_stage_axis(kind, how):
     )
 
     def loss(stack, x):
+        stack = stack if kind == AxisType.Explicit else constrain(stack, P("stage"))
         with jipu.stages(range(2)):
             h = scan(stack, constrain(x, rows), lambda h, w: constrain(own(h, w), rows))
         return (h**2).mean()
