@@ -8,6 +8,7 @@ BIN = $(VENV)/bin
 .PRECIOUS: $(VENV)/.has-%
 
 # make demo TEXT=my_book.txt trains on a file of your own; add ENCODING=cp1252 if it is not UTF-8.
+demo: export ENCODING_FLAG = ENCODING=
 demo: $(VENV)/.has-examples
 	$(BIN)/python -m examples.train_gpt $(if $(TEXT),"$(TEXT)") $(if $(ENCODING),--encoding "$(ENCODING)")
 

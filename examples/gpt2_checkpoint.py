@@ -26,17 +26,17 @@ def load(folder: Path) -> tuple[gpt.Config, gpt.Params]:
     """The model, cut into four stages, and its float32 weights on the host."""
     settings = pretrained.Settings(folder)
     settings.require(SUPPORTED)
-    layers = settings["n_layer"]
+    layers = settings.count("n_layer")
     config = gpt.Config(
-        vocabulary=settings["vocab_size"],
-        context=settings["n_positions"],
-        width=settings["n_embd"],
-        heads=settings["n_head"],
+        vocabulary=settings.count("vocab_size"),
+        context=settings.count("n_positions"),
+        width=settings.count("n_embd"),
+        heads=settings.count("n_head"),
         layers=layers,
         # The output projection costs as much as several layers, so it gets a stage to itself.
         cuts=(layers // 3, 2 * layers // 3, layers),
-        dropout=settings["resid_pdrop"],
-        norm_epsilon=settings["layer_norm_epsilon"],
+        dropout=settings.number("resid_pdrop"),
+        norm_epsilon=settings.number("layer_norm_epsilon"),
     )
 
     tensor = pretrained.load_tensors(folder, "transformer.")

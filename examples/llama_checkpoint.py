@@ -38,18 +38,18 @@ def read_config(folder: Path) -> llama.Config:
     settings.update(settings.get("rope_parameters") or {})  # where transformers 5 writes RoPE's
     settings.setdefault("tie_word_embeddings", False)
     settings.require(SUPPORTED)
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     return llama.Config(
-        vocabulary=settings["vocab_size"],
-        context=settings["max_position_embeddings"],
-        layers=settings["num_hidden_layers"],
+        vocabulary=settings.count("vocab_size"),
+        context=settings.count("max_position_embeddings"),
+        layers=settings.count("num_hidden_layers"),
         width=width,
-        mlp_width=settings["intermediate_size"],
+        mlp_width=settings.count("intermediate_size"),
         heads=heads,
-        key_value_heads=settings.get("num_key_value_heads") or heads,
-        head_width=settings.get("head_dim") or width // heads,
-        rope_base=float(settings.get("rope_theta", 10_000)),
-        norm_epsilon=settings["rms_norm_eps"],
+        key_value_heads=settings.count("num_key_value_heads", heads),
+        head_width=settings.count("head_dim", max(1, width // heads)),
+        rope_base=settings.number("rope_theta", 10_000),
+        norm_epsilon=settings.number("rms_norm_eps"),
     )
 
 

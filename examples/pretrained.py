@@ -29,6 +29,21 @@ class Settings(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         raise SystemExit(f"{self.path} does not set {name}. Add it, or name another model.")
 
+    def count(self, name: str, default: int | None = None) -> int:
+        """Returns a setting that is a whole number above zero."""
+        value = self.number(name, default)
+        if value < 1 or value % 1:
+            raise SystemExit(f"{self.path} has {name}={self[name]}. Give a whole number above 0.")
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        """Returns a setting that is a number, or any `default` if it is absent or null."""
+        value = default if default is not None and self.get(name) is None else self[name]
+        if type(value) not in (int, float) or not 0 <= value < 2**63:
+            fix = "without quotes" if isinstance(value, str) else "that is finite and not negative"
+            raise SystemExit(f"{self.path} has {name}={json.dumps(value)}. Give a number {fix}.")
+        return float(value)
+
     def require(self, supported: Mapping[str, Any]) -> None:
         """Refuses any of these settings that is given with another value."""
         for name, value in supported.items():

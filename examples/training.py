@@ -1,6 +1,7 @@
 """What the examples share: reading a text, cutting it into batches, and the loop."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain, count
@@ -29,7 +30,8 @@ def read_text(path: Path | None, encoding: str = UTF_8) -> str:
     """The file's text or, without one, the language reference that ships with Python."""
     if path is None:
         return "\n".join(topics[name] for name in sorted(topics))
-    fix = "Save it as UTF-8, or name its encoding, such as --encoding utf-16 or --encoding cp1252."
+    flag = os.environ.get("ENCODING_FLAG", "--encoding ")  # `make demo` spells it differently
+    fix = f"Save it as UTF-8, or name its encoding, such as {flag}utf-16 or {flag}cp1252."
     try:
         text = path.read_text(encoding)
     except OSError as error:

@@ -24,6 +24,8 @@ from jipu.serve.repeat import repeat
 from jipu.serve.runtime import Runtime
 from jipu.targets import Target
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Error",
     "Executable",

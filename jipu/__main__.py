@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jipu
 from jipu.archive import container, file, trees
 from jipu.errors import Error
 from jipu.files import path_text
@@ -17,7 +18,9 @@ from jipu.report.text import table
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     parser = argparse.ArgumentParser("jipu", description="Tools for saved jipu programs.")
+    parser.add_argument("--version", action="version", version=f"jipu {jipu.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "check a saved program, and print its signature and report"
     inspect = commands.add_parser("inspect", help=summary, description=summary)
@@ -42,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def summarise(steps: Sequence[file.Saved], number: int) -> str:
-    """The frozen arguments are the same for all the steps, so only the first lists them."""
+    """Describes one step of a file. All share the frozen arguments, so only the first has them."""
     saved = steps[number]
     plan, place = saved.plan, f" ({number + 1} of {len(steps)})" if len(steps) > 1 else ""
     arguments = list(_argument_rows(saved))[len(saved.frozen) if number else 0 :]

@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import jax
 from jax.sharding import NamedSharding, Sharding
@@ -55,13 +55,30 @@ from jipu.run.gpus import check_compilable
 _logger = logging.getLogger("jipu")
 _being_traced: contextvars.ContextVar[Options | None] = contextvars.ContextVar("jipu", default=None)
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class _Keywords(TypedDict, total=False):
+    """The keywords of `jit`, for type checkers."""
+
+    donate_argnums: int | Sequence[int] | None
+    donate_argnames: str | Iterable[str] | None
+    static_argnums: int | Sequence[int] | None
+    static_argnames: str | Iterable[str] | None
+    in_shardings: Any
+    out_shardings: Any
+    compiler_options: CompilerOptions | None
+
 
 @overload
-def jit(f: Callable[..., Any], options: Options | None = None, **keywords: Any) -> Jitted: ...
+def jit(
+    f: Callable[_P, _R], options: Options | None = None, **keywords: Unpack[_Keywords]
+) -> Jitted[_P, _R]: ...
 @overload
 def jit(
-    f: Options | None = None, options: Options | None = None, **keywords: Any
-) -> Callable[[Callable[..., Any]], Jitted]: ...
+    f: Options | None = None, options: Options | None = None, **keywords: Unpack[_Keywords]
+) -> Callable[[Callable[_P, _R]], Jitted[_P, _R]]: ...
 def jit(  # type: ignore[misc]
     f: Any = None,
     options: Options | None = None,
@@ -126,12 +143,12 @@ class _Traced:
     plans: dict[Any, Planned]  # by the IPUs that those arguments are on, the specs and memory kinds
 
 
-class Jitted(Staged):
-    """What `jipu.jit` returns."""
+class Jitted(Staged, Generic[_P, _R]):
+    """What `jipu.jit` returns. A call has the signature of the function that it was given."""
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[_P, _R],
         options: Options,
         donated: Selection,
         static: Selection,
@@ -151,7 +168,7 @@ class Jitted(Staged):
         self._traces: Callable[[], dict[Any, _Traced]] = compat.per_context(dict)
         self._lock = threading.RLock()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if (outer := _being_traced.get()) is not None:
             if self.options not in (outer, Options()) or self._compiler_options:
                 raise refusal(

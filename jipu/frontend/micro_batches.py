@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 from jipu.frontend.arguments import refuse_keywords
 from jipu.frontend.looping import MicroBatched
 from jipu.frontend.naming import reduce_by_name
+
+_P = ParamSpec("_P")
 
 # Keywords of `jax.grad`, and what to do instead.
 LEFT_OUT_OF_GRAD = {
@@ -20,7 +22,7 @@ LEFT_OUT_OF_GRAD = {
 
 
 def value_and_grad(
-    f: Callable[..., Any],
+    f: Callable[_P, Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
@@ -33,7 +35,7 @@ def value_and_grad(
     accumulate_dtype: Any = None,
     collect: Any = "stack",
     **left_out: Any,
-) -> Callable[..., Any]:
+) -> Callable[_P, Any]:
     """Like `jax.value_and_grad` of `f(params, *batch)`, accumulated over micro-batches.
 
     Under `jipu.jit` the micro-batches flow through the stages of `f` as a pipeline. Anywhere else
@@ -76,7 +78,7 @@ def value_and_grad(
 
 
 def grad(
-    f: Callable[..., Any],
+    f: Callable[_P, Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
@@ -89,7 +91,7 @@ def grad(
     accumulate_dtype: Any = None,
     collect: Any = "stack",
     **left_out: Any,
-) -> Callable[..., Any]:
+) -> Callable[_P, Any]:
     """`jipu.value_and_grad` without the value: it gives `gradients`, or `(gradients, aux)`.
 
     >>> gradient = jipu.grad(lambda w, x: jnp.mean(w * x), micro_batches=2)
@@ -103,14 +105,14 @@ def grad(
 
 
 def pipeline(
-    f: Callable[..., Any],
+    f: Callable[_P, Any],
     *,
     micro_batches: int,
     in_axes: Any = ...,
     out_axes: Any = 0,
     carry: int | None = None,
     collect: Any = "concat",
-) -> Callable[..., Any]:
+) -> Callable[_P, Any]:
     """Runs `f(params, *batch)` on each micro-batch, without gradients: inference, evaluation.
 
     >>> predict = jipu.pipeline(lambda w, x: w * x, micro_batches=2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,17 @@ from jipu.frontend.loop_primitive import collected_aval, combine, starting_total
 from jipu.frontend.outputs import IN_LOOP, Output, describe_outputs
 from jipu.options import MOST_MICRO_BATCHES
 
+_P = ParamSpec("_P")
+
 
 def serialized(
-    f: Callable[..., Any],
+    f: Callable[_P, Any],
     factor: int,
     *,
     in_axes: Any = 0,
     out_axes: Any = 0,
     collect: Any = "concat",
-) -> Callable[..., Any]:
+) -> Callable[_P, Any]:
     """Runs `f` on `factor` pieces in turn, so that only one piece's intermediates are alive.
 
     The backward pass computes each piece again. Under `jipu.value_and_grad` and `jipu.jit`, each

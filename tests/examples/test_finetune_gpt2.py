@@ -103,6 +103,11 @@ def test_fine_tuning_lowers_held_out_perplexity(tmp_path, capsys):
     [
         ({"model_type": "bert"}, [], "model_type='bert'"),
         ({"activation_function": "relu"}, [], "activation_function='relu'"),
+        ({"n_layer": "3"}, [], 'n_layer="3". Give a number without quotes'),
+        ({"resid_pdrop": "0.1"}, [], 'resid_pdrop="0.1". Give a number without quotes'),
+        ({"n_head": 0}, [], "n_head=0. Give a whole number above 0"),
+        ({"n_embd": 1.5}, [], "n_embd=1.5. Give a whole number"),
+        ({"layer_norm_epsilon": float("nan")}, [], "epsilon=NaN. Give a number that is finite"),
         ({"n_layer": 4}, [], "no tensor h.3.ln_1.weight"),
         ({}, ["--context", "13"], "has 12 positions"),
         ({}, ["--context", "8", "--prompt", ""], "--prompt is empty"),

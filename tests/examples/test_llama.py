@@ -46,6 +46,7 @@ def test_a_new_model_stacks_layers_that_differ(tmp_path):
         ({"tie_word_embeddings": None}, "tie_word_embeddings=False"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling="),
         ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type='llama3'"),
+        ({"rope_theta": "50"}, 'rope_theta="50". Give a number without quotes'),
         ({"hidden_size": None}, "does not set hidden_size"),
         ({"num_hidden_layers": LAYERS + 1}, f"no tensor layers.{LAYERS}"),
         ({"intermediate_size": 8}, r"mlp\.\w+\.weight .* has shape .*24.* calls for .*8"),

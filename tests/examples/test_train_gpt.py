@@ -1,3 +1,6 @@
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +11,7 @@ import pytest
 
 import jipu
 from examples import gpt, train_gpt, training
+from tests.test_layers import ROOT
 
 TINY = gpt.Config(context=8, width=16, heads=2, layers=2, cuts=(1,), dropout=0.0)
 TEXT = b"the quick brown fox jumps over the lazy dog. " * 20
@@ -66,6 +70,25 @@ def test_an_unusable_file_is_explained(tmp_path, content, message):
 def test_a_text_is_the_same_however_it_is_saved(tmp_path, saved, named, newline):
     (path := tmp_path / "text.txt").write_text("Grüße\n", saved, newline=newline)
     assert training.read_text(path, *named) == "Grüße\n"
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_demo_gives_advice_in_its_own_terms(tmp_path):
+    (path := tmp_path / "text.txt").write_text("Grüße", "cp1252")
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"')
+    python.chmod(0o755)
+    # --old-file keeps make from building the environment.
+    command = [
+        "make",
+        "-s",
+        "demo",
+        f"TEXT={path}",
+        f"BIN={tmp_path}",
+        "VENV=v",
+        "--old-file=v/.has-examples",
+    ]
+    error = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
+    assert "ENCODING=cp1252" in error and "--encoding" not in error
 
 
 def test_an_unknown_encoding_is_explained(tmp_path):
