@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from jipu.cost import placement
+from jipu.cost.breakdown import batch_size, call_times, time_records
 from jipu.cost.kernels import kernel_records
 from jipu.cost.memory import MemoryModel
 from jipu.cost.notes import notes
@@ -31,7 +32,8 @@ def describe(
     ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)
     time = time or TimeModel(plan, options, donated, MemoryModel(plan, options, donated))
     model, rates = time.memory, modelled_rates(options)
-    loops = list(map(time.retimed, plan.all_loops()))
+    retimed = {loop: time.retimed(loop) for loop in plan.all_loops()}
+    loops, when = list(retimed.values()), call_times(time, retimed)
     main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
     flights = list(time.flights.values())
     stages = placement.stage_records(main.ops if main else plan.ops, main)
@@ -41,6 +43,7 @@ def describe(
         stages, flows = placement.flight_stage_records(flight), flight.flows
     schedules = [placement.schedule_record(loop, plan.ipus) for loop in loops]
     schedules += [flight.schedule for flight in flights]
+    samples, tokens = batch_size(plan, main) if main else (0, 0)
     return Report(
         name=name,
         ipus=ipus,
@@ -54,11 +57,15 @@ def describe(
         schedules=tuple(replace(each, unit=rates.unit) for each in schedules),
         notes=(*notes(plan, loops, options, device_count), *plan.notes),
         target=options.target,
-        memory=tuple(replace(model.record(i), unit=rates.unit) for i in range(ipus // each)),
+        memory=tuple(replace(model.record(i, when), unit=rates.unit) for i in range(ipus // each)),
         kernels=tuple(kernel_records(model.tasks, model.flats, options.outlining)),
         unmodelled=model.primitives_without_rule(),
         timed_on=rates.target,
         seconds=float(time.seconds),
+        times=tuple(time_records(time, rates)),
+        loop_starts=tuple(float(time.starts[loop]) for loop in retimed),
+        samples=samples,
+        tokens=tokens,
         working_copies=tuple(stage.id for stage in plan.copying_stages),
         collectives=time.collectives(),
         flops=step_flops(plan),

@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jipu import machines
 from jipu.cost.levels import Levels, Moment
+from jipu.cost.names import layer_name
 from jipu.ir.cost import size_bytes
+from jipu.ir.ops import Origin
 from jipu.ir.primitives import KNOWN
-from jipu.lower.calls import Lowered, distinct_calls
+from jipu.lower.calls import Lowered, distinct_calls, is_program
 from jipu.lower.devices import DeviceMap
 from jipu.lower.liveness import shard_bases
 from jipu.lower.passes import lower
@@ -30,6 +34,10 @@ from jipu.mesh.spmd import on_one_device
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 from jipu.plan.types import Buffer, Exchange, Plan, Program, Run, Task, Transfer
 from jipu.report.memory import CATEGORIES, BufferRecord, CurvePoint, MemoryRecord
+
+_Span: TypeAlias = tuple[float, float]
+# Gives the modelled start and end of a program, for a micro-batch.
+When: TypeAlias = Callable[[Run | Exchange, int | None], _Span]
 
 _CURVE_POINTS = 200
 _CATEGORY_OF_ROLE = {
@@ -87,7 +95,8 @@ class _Memory:
         tiles = self._tiles(*self._held(ipu, self._highest(ipu)))
         return Peak(int(tiles.sum()), int(tiles.max()))
 
-    def record(self, ipu: int) -> MemoryRecord:
+    def record(self, ipu: int, when: When | None = None) -> MemoryRecord:
+        """Describes an IPU's peak, and its memory through the step."""
         highest = self._highest(ipu)
         slots, blocks = self._held(ipu, highest)
         tiles = self._tiles(slots, blocks)
@@ -98,8 +107,8 @@ class _Memory:
             by_category[buffer.category] += buffer.bytes
         origin = origin_of(self._peak_of(run).site, run.task.region) if run else None
         curve = [
-            CurvePoint(moment.time + 1, _label(moment), moment.bytes + by_category["code"])
-            for moment in _thinned(self._levels.curves[ipu])
+            CurvePoint(moment.time + 1, _label(moment), moment.bytes + by_category["code"], span)
+            for moment, span in _thinned(self._levels.curves[ipu], when)
         ]
         return MemoryRecord(
             ipu=ipu,
@@ -166,8 +175,8 @@ class _Memory:
     def _slot_records(self, slots: list[int]) -> Iterator[BufferRecord]:
         plan, donated = self._plan, self.lowered.donated
         # A donated weight and its next value are one resident, whichever is there at the moment.
-        given = (plan.buffers[slot] for slot in donated)
-        residents = {(b.name, b.ipu) for b in given if b.placement.memory == "device"}
+        given = (b for slot in donated if (b := plan.buffers[slot]).placement.memory == "device")
+        residents = {(b.name, ipu) for b in given for ipu in b.placement.ipus}
         for slot in slots:
             buffer = plan.buffers[slot]
             category = _CATEGORY_OF_ROLE[buffer.role]
@@ -177,31 +186,38 @@ class _Memory:
             if buffer.role in ("weight", "state") and (buffer.name, buffer.ipu) in residents:
                 stays = True
                 residents.remove((buffer.name, buffer.ipu))
+            name, origin = self._producers.get(slot, ("constant", None))
+            origin = buffer.origin if buffer.name else origin or buffer.origin
             yield BufferRecord(
-                buffer.name or self._makers.get(slot, "constant"),
-                buffer.origin.source if buffer.origin else "",
+                buffer.name or name,
+                origin.source if origin else "",
                 category,
                 buffer.aval.shape,
                 str(buffer.aval.dtype),
                 1,
                 self._footprints[slot].bytes,
                 stays,
+                layer_name(origin) if origin and not buffer.name else "",
             )
 
     @functools.cached_property
-    def _makers(self) -> dict[int, str]:
-        """The primitive that makes each buffer, on whichever IPU, or the argument behind it."""
-        names = {slot: buffer.name for slot, buffer in enumerate(self._plan.arguments)}
+    def _producers(self) -> dict[int, tuple[str, Origin | None]]:
+        """Names the primitive and the origin that make each buffer, or the argument behind it."""
+        found: dict[int, tuple[str, Origin | None]] = {
+            slot: (buffer.name, None) for slot, buffer in enumerate(self._plan.arguments)
+        }
         for call in distinct_calls(self.lowered.calls):
             each = call.instruction
-            if isinstance(each, Run):
-                flat = self.flats.get(each.task.program)  # a program that holds a loop has none
-                makers = flat.makers if flat else ["loop"] * len(each.outputs)
-                names.update(zip(each.outputs, makers, strict=True))
-            else:
-                sources = (names.get(slot, "constant") for slot in each.inputs)
-                names.update(zip(each.outputs, sources, strict=False))
-        return names
+            if not isinstance(each, Run):
+                sources = (found.get(slot, ("constant", None)) for slot in each.inputs)
+                found.update(zip(each.outputs, sources, strict=False))
+            elif flat := self.flats.get(each.task.program):
+                for slot, node in zip(each.outputs, map(flat.producer, flat.outputs), strict=True):
+                    origin = node and origin_of(node.site, each.task.region)
+                    found[slot] = node.name if node else "copy", origin
+            else:  # a program that holds a loop has no flat form
+                found.update(dict.fromkeys(each.outputs, ("loop", None)))
+        return found
 
 
 class MemoryModel(_Memory):
@@ -302,23 +318,41 @@ def _block_record(block: Scratch, task: Task | None) -> BufferRecord:
     shape, dtype = ((), "") if block.aval is None else (block.aval.shape, str(block.aval.dtype))
     source, size = origin.source if origin else "", block.footprint.bytes
     is_code = block.category == "code"
-    return BufferRecord(block.name, source, block.category, shape, dtype, 1, size, is_code)
+    scope = layer_name(origin) if origin else ""
+    return BufferRecord(block.name, source, block.category, shape, dtype, 1, size, is_code, scope)
 
 
 def _grouped(records: list[BufferRecord]) -> tuple[BufferRecord, ...]:
+    """Merges like buffers, largest first. "layer3" and "layer4" become "layer*"."""
     alike = defaultdict(list)
     for r in records:
         if r.bytes:
-            alike[r.name, r.source, r.category, r.shape, r.dtype, r.always_live].append(r.bytes)
+            alike[replace(r, bytes=0), r.source, re.sub(r"\d+", "*", r.scope)].append(r)
     merged = (
-        BufferRecord(*key[:5], len(sizes) if key[4] else 1, sum(sizes), key[5])
-        for key, sizes in alike.items()
+        replace(
+            group[0],
+            copies=len(group) if group[0].dtype else 1,
+            bytes=sum(r.bytes for r in group),
+            scope=pattern if any(r.scope != group[0].scope for r in group) else group[0].scope,
+        )
+        for (_, _, pattern), group in alike.items()
     )
     return tuple(sorted(merged, key=lambda record: -record.bytes))
 
 
-def _thinned(curve: list[Moment]) -> list[Moment]:
-    """The highest moment of each of at most `_CURVE_POINTS` equal stretches."""
-    stride = -(-len(curve) // _CURVE_POINTS)
-    stretches = (curve[start : start + stride] for start in range(0, len(curve), stride))
-    return [max(stretch, key=lambda moment: moment.bytes) for stretch in stretches]
+def _thinned(curve: list[Moment], when: When | None) -> Iterator[tuple[Moment, _Span | None]]:
+    """Yields the highest moment of at most `_CURVE_POINTS` stretches, with the stretch's times.
+
+    Only programs have a modelled time. Any other call counts from the end of the one before it.
+    """
+    stride, end = -(-len(curve) // _CURVE_POINTS), 0.0
+    for first in range(0, len(curve), stride):
+        stretch, starts = curve[first : first + stride], []
+        for _, _, call, micro_batch in stretch if when else ():
+            start = end
+            if when and call and is_program(call.instruction):
+                start, until = when(call.instruction, micro_batch)
+                start, end = max(start, end), max(until, end)
+            starts.append(float(start))
+        span = (starts[0], float(end)) if starts else None
+        yield max(stretch, key=lambda moment: moment.bytes), span

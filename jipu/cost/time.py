@@ -6,6 +6,7 @@ them up: a report shows `TimeModel.seconds`, and the planner minimises it.
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -17,7 +18,7 @@ from jipu.cost.memory import MemoryModel
 from jipu.ir.cost import useful_flops
 from jipu.lower.calls import HostLoop, Lowered, distinct_calls, is_program
 from jipu.lower.passes import lower
-from jipu.machines.rates import Message
+from jipu.machines.rates import Message, Rates
 from jipu.machines.xla.timing import Duration, collective_bytes, program_time
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 from jipu.plan.actions import awaiting
@@ -31,6 +32,16 @@ _TRANSFER_CALL = 0.5
 _HOST_MATTERS = 0.05
 
 
+class _FreeTransfers(Rates):
+    """Rates at which transfers take no time, to find what they cost a step."""
+
+    def transfer_seconds(self, size: float, source: int = 0, target: int = 0) -> float:  # type: ignore[override]
+        return 0.0
+
+    def host_transfer_seconds(self, size: float) -> float:
+        return 0.0
+
+
 class TimeModel:
     """`seconds` is the whole step. It shares the lowering and the flat tasks of a `MemoryModel`."""
 
@@ -42,7 +53,10 @@ class TimeModel:
         self.memory, self._lowered, self._plan = memory, memory.lowered, memory.lowered.plan
         self._each = plan.device_count // plan.ipus
         self._program_time = functools.cache(program_time)
+        self.task_time = functools.cache(self._task)
         self._costs: dict[Pipeline, Costs] = {}
+        # When each pipeline, and each program outside one, first starts. Nothing is bundled then.
+        self.starts: dict[Pipeline | Run | Exchange, float] = {}
         self._bundles: dict[tuple[object, ...], int] = {}
         turns = (call.instruction for call in distinct_calls(self._lowered.calls))
         self.flights = {
@@ -62,6 +76,15 @@ class TimeModel:
         costs = self._costs.get(loop, loop.costs)
         return loop if costs is loop.costs else replace(loop, costs=costs)
 
+    def overheads(self) -> tuple[float, float, float]:
+        """Returns the slowdown from sharing a CPU, and the seconds that transfers and host add."""
+        free = copy.copy(self)
+        free._rates, free._costs = _FreeTransfers(self._target, self._rates.wiring), {}
+        (devices, busy), (sooner, _) = self._devices(), free._devices()
+        alone = min(self.seconds, self._with_host(devices, busy, 0.0))
+        slowdown = alone / devices if devices else 1.0
+        return slowdown, slowdown * (devices - sooner), self.seconds - alone
+
     def collectives(self) -> dict[str, int]:
         """Counts a step's bytes by kind of collective, over one device of each IPU."""
         totals: Counter[str] = Counter()
@@ -78,10 +101,16 @@ class TimeModel:
         return dict(sorted((+totals).items()))
 
     def _step(self, calls: Lowered) -> float:
-        target, clocks = self._target, dict.fromkeys(range(self._plan.ipus), 0.0)
-        busy = self._follow(self._plan.instructions, clocks, defaultdict(float))
-        devices, host = max(clocks.values()), self._host_seconds(calls)
-        if target.kind != "cpu":
+        return self._with_host(*self._devices(), self._host_seconds(calls))
+
+    def _devices(self) -> tuple[float, float]:
+        """Returns when the last IPU finishes if none waits for the host, and the time worked."""
+        clocks = dict.fromkeys(range(self._plan.ipus), 0.0)
+        busy = self._follow(self._plan.instructions, clocks, defaultdict(float), 0.0)
+        return max(clocks.values()), busy
+
+    def _with_host(self, devices: float, busy: float, host: float) -> float:
+        if (target := self._target).kind != "cpu":
             return max(devices, host)
         # The host and all the devices share the cores, and any that are spare speed kernels up.
         work = busy * self._each + host
@@ -118,19 +147,26 @@ class TimeModel:
         for each, count in with_counts(self._lowered.calls) if self._target.kind == "gpu" else ():
             if isinstance(each, Run):
                 kernels.update(
-                    dict.fromkeys(each.task.stage.ipus, count * self._task(each).kernels)
+                    dict.fromkeys(each.task.stage.ipus, count * self.task_time(each).kernels)
                 )
         return kernels
 
     def _follow(
-        self, instructions: Iterable[Instruction], clocks: dict[int, float], ready: dict[int, float]
+        self,
+        instructions: Iterable[Instruction],
+        clocks: dict[int, float],
+        ready: dict[int, float],
+        zero: float,
     ) -> float:
-        """Moves the `clocks` on, notes when buffers are `ready`, and gives the time worked."""
+        """Moves the `clocks` on, notes when buffers are `ready`, and gives the time worked.
+
+        The clocks count from `zero` seconds into the step.
+        """
         busy = 0.0
         for each in instructions:
             start = max((ready[slot] for slot in each.inputs), default=0.0)
             if isinstance(each, Iterate):
-                busy += self._loop(each, clocks, ready)
+                busy += self._loop(each, clocks, ready, zero)
             elif isinstance(each, Transfer):
                 # Transfers from one place go one after another. Only between hosts do they hold
                 # the devices.
@@ -143,8 +179,9 @@ class TimeModel:
                 if self._plan.buffers[each.outputs[0]].placement.memory != "device":
                     clocks[route] = ready[route]  # the step ends only once it has arrived
             elif is_program(each):
-                ipus, seconds = self._plan.ipus_of(each), self._program(each)
+                ipus, seconds = self._plan.ipus_of(each), self.program_seconds(each)
                 end = max(start, *(clocks[ipu] for ipu in ipus)) + seconds
+                self.starts.setdefault(each, zero + end - seconds)
                 clocks.update(dict.fromkeys(ipus, end))
                 ready.update(dict.fromkeys(each.outputs, end))
                 busy += seconds * len(ipus)
@@ -152,7 +189,9 @@ class TimeModel:
                 ready.update(dict.fromkeys(each.outputs, start))
         return busy
 
-    def _loop(self, loop: Iterate, clocks: dict[int, float], ready: dict[int, float]) -> float:
+    def _loop(
+        self, loop: Iterate, clocks: dict[int, float], ready: dict[int, float], zero: float
+    ) -> float:
         buffers = self._plan.buffers
         for slot in loop.inputs:
             ipu = buffers[slot].ipu
@@ -164,7 +203,7 @@ class TimeModel:
         elif loop.pipeline is None:
             start, own = max(clocks.values()), dict.fromkeys(clocks, 0.0)
             body = [each for action in loop.actions.values() for each in action]
-            busy = loop.trips * self._follow(body, own, defaultdict(float))
+            busy = loop.trips * self._follow(body, own, defaultdict(float), zero + start)
             clocks.update(dict.fromkeys(clocks, start + loop.trips * max(own.values())))
         else:
             schedule, costs = loop.pipeline.schedule, self._loop_costs(loop, loop.pipeline)
@@ -173,6 +212,7 @@ class TimeModel:
                 schedule = schedule.first(loop.trips // size)
                 costs = Costs({lane: size * x for lane, x in costs.durations.items()}, costs.delays)
             start = max(clocks[ipu] for ipu in schedule.rows)
+            self.starts.setdefault(loop.pipeline, zero + start)
             ends, _ = run_rows(schedule, costs, schedule.rows)
             clocks.update((ipu, start + end) for ipu, end in ends.items())
         ready.update((slot, clocks[buffers[slot].ipu]) for slot in loop.outputs)
@@ -189,7 +229,7 @@ class TimeModel:
         messages = []
         for lane, action in loop.actions.items():
             transfers = [each for each in action if isinstance(each, Transfer)]
-            working = sum(self._program(each) for each in action if is_program(each))
+            working = sum(self.program_seconds(each) for each in action if is_program(each))
             fetching = sum(self._transfer(each) for each in transfers if self._is_offload(each))
             # XLA's devices copy while they compute. An IPU's tiles do one or the other.
             overlaps = self._target.kind != "ipu"
@@ -207,7 +247,7 @@ class TimeModel:
         return self._costs[pipeline]
 
     def _instruction(self, each: Run | Exchange | Transfer) -> float:
-        return self._transfer(each) if isinstance(each, Transfer) else self._program(each)
+        return self._transfer(each) if isinstance(each, Transfer) else self.program_seconds(each)
 
     def _task(self, run: Run) -> Duration:
         """Returns the time of a task's own ops on one of its devices."""
@@ -219,9 +259,14 @@ class TimeModel:
         split = interface._replace(spare=frozenset(), reuse=())
         return self._program_time(self.memory.flats[task.program], split, parts, rates)
 
-    def _program(self, each: Run | Exchange) -> float:
-        own = self._task(each).seconds if isinstance(each, Run) else 0.0
-        return own + self._rates.collective_seconds(*self._between_ipus(each))
+    def program_seconds(self, each: Run | Exchange) -> float:
+        """Returns the time of one call."""
+        own = self.task_time(each).seconds if isinstance(each, Run) else 0.0
+        return own + self.collective_seconds(each)
+
+    def collective_seconds(self, each: Run | Exchange) -> float:
+        """Returns the time that one call spends in a collective over replicas or IPUs."""
+        return self._rates.collective_seconds(*self._between_ipus(each))
 
     def _between_ipus(self, each: Run | Exchange) -> tuple[str, int, Sequence[int]]:
         """Returns the kind, bytes and devices of a call's collective over replicas or IPUs."""

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, primitives
 
-from jipu.ir.convert import called_jaxpr
+from jipu import compat
+from jipu.ir.convert import called_jaxpr, is_library_call
 from jipu.ir.ops import Origin, Region, inner_code
 from jipu.ir.primitives import VIEWS
 from jipu.ir.signature import CUSTOM_RULES
@@ -40,15 +41,23 @@ class Flat:
     # In one device's part of a program: for each value, the mesh axes that split each of its axes.
     specs: Sequence[tuple[tuple[str, ...], ...]] = ()
 
+    def producer(self, value: int) -> FlatOp | None:
+        """Returns the node that computes a value, looking past views and into loops' bodies."""
+        if (node := self._nodes_by_output.get(value)) is None:
+            return None
+        if node.name in VIEWS or node.name == "reduce_precision":
+            return self.producer(node.inputs[0]) or node
+        for body in (body for body in node.bodies if len(body.outputs) == len(node.outputs)):
+            inner = body.outputs[node.outputs.index(value)]
+            if node.name == "scan" and inner < body.input_count:  # each iteration's input is kept
+                node = node._replace(name="layer input")
+            elif found := body.producer(inner):
+                return found
+        return node
+
     @functools.cached_property
-    def makers(self) -> list[str]:
-        """For each output, the primitive that computes it, rather than one that passes it on."""
-        names: dict[int, str] = {}
-        for node in self.nodes:
-            passes_on = node.name in VIEWS or node.name == "reduce_precision"
-            name = names.get(node.inputs[0], node.name) if passes_on else node.name
-            names.update(dict.fromkeys(node.outputs, name))
-        return [names.get(value, "copy") for value in self.outputs]
+    def _nodes_by_output(self) -> dict[int, FlatOp]:
+        return {value: node for node in self.nodes for value in node.outputs}
 
     def walk(self) -> Iterator[FlatOp]:
         """Every node, those in bodies too."""
@@ -98,18 +107,26 @@ class _Builder:
             return args
         bodies = inner_code(eqn)
         if bodies and (eqn.primitive in _WRAPPERS or called_jaxpr(eqn) is not None):
-            return self.inline(bodies[0], args, site)
+            # In a loop's body, the ops of the user's own calls keep their lines.
+            scope = None if isinstance(site, int) or is_library_call(eqn) else site.scope
+            return self.inline(bodies[0], args, site, scope)
         outputs = tuple([self._new(var) for var in eqn.outvars])
         flats = tuple(map(_flatten_body, bodies))
         self.nodes.append(FlatOp(eqn.primitive.name, eqn, args, outputs, site, flats))
         return outputs
 
-    def inline(self, closed: Any, args: Sequence[int], site: int | Origin | None) -> Any:
+    def inline(
+        self, closed: Any, args: Sequence[int], site: int | Origin, scope: str | None
+    ) -> Any:
+        """Adds a jaxpr's ops at `site` or, given a `scope` around them, at their own origins."""
         jaxpr = closed.jaxpr
         names = dict(zip(jaxpr.invars, args, strict=True))
         names.update((var, self._new(var)) for var in jaxpr.constvars)
         for eqn in jaxpr.eqns:
-            at = Origin("", eqn.source_info.traceback) if site is None else site
+            at = site
+            if scope is not None:
+                path = "/".join(filter(None, (scope, *compat.name_stack(eqn)[0])))
+                at = Origin(path, eqn.source_info.traceback)
             results = self.add(eqn, self.read(eqn.invars, names), at)
             names.update(zip(eqn.outvars, results, strict=True))
         return self.read(jaxpr.outvars, names)
@@ -122,5 +139,5 @@ class _Builder:
 def _flatten_body(closed: Any) -> Flat:
     inputs = closed.jaxpr.invars
     builder = _Builder(inputs)
-    outputs = builder.inline(closed, range(len(inputs)), None)
+    outputs = builder.inline(closed, range(len(inputs)), Origin(), "")
     return Flat(builder.avals, len(inputs), _live(builder.nodes, outputs), outputs)

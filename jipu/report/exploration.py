@@ -47,9 +47,10 @@ class Exploration(Sequence[Report]):
         save_view(path, "An exploration", views)
 
     def __repr__(self) -> str:
+        rows = [[text for text, _ in row] for row in layouts.rows(self.reports)]
         lines = [
             f"{printable(self.closest.name)}: {layouts.headline(self.closest)}",
-            table(layouts.header(self.closest), layouts.rows(self.reports)) if self.reports else "",
+            table(layouts.header(self.closest), rows) if rows else "",
             layouts.footnote(self.others),
             f"To use the first:\n{layouts.to_paste(self.closest)}" if self.reports else "",
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from jipu.report.text import (
     fullest,
     larger_fraction,
     modelled_chip,
+    throughput,
     utilization_noun,
 )
 
@@ -25,7 +27,6 @@ _SEARCHED = (
     *("auto_partition", "replicas", "schedule", "recompute"),
     *("shard_optimizer_state", "working_copies"),
 )
-FIGURES = 5  # how many columns at the end of the table hold a report's figures
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,21 @@ def settings(layout: Unranked, report: StepRecord | None = None) -> dict[str, st
     return {printable(str(name)): printable(str(value)) for name, value in columns.items()}
 
 
+def figures(report: StepRecord) -> dict[str, tuple[str, float]]:
+    """Returns the columns that say how good a layout is, with keys that sort the best first."""
+    seconds, rate, share = report.seconds, throughput(report), share_of(report)
+    return {
+        "step": (f"{seconds:.2f} s" if seconds >= 1 else format_seconds(seconds), seconds),
+        **({rate[1]: (rate[0], seconds / report.samples)} if rate else {}),
+        utilization_noun(report): (f"{report.utilization:.0%}", -report.utilization),
+        "bubble": (f"{report.schedule.bubble:.0%}", report.schedule.bubble),
+        "peak": (format_bytes(fullest(report).total), fullest(report).total),
+        "of limit": (format_share(share), share),
+    }
+
+
 def header(report: StepRecord) -> tuple[str, ...]:
-    figures = "step", utilization_noun(report), "bubble", "peak", "of limit"
-    return "", *(name.rstrip("=") for name in settings(Unranked.of(report))), *figures
+    return "", *(name.rstrip("=") for name in settings(Unranked.of(report))), *figures(report)
 
 
 def to_paste(best: StepRecord) -> str:
@@ -97,17 +110,15 @@ def to_paste(best: StepRecord) -> str:
     )
 
 
-def rows(reports: Sequence[StepRecord]) -> list[tuple[str, ...]]:
+def rows(reports: Sequence[StepRecord]) -> list[list[tuple[str, float | str]]]:
+    """Returns the cells under the first report's `header`, each with the key that it sorts by."""
+    names = list(figures(reports[0])) if reports else []
     return [
-        (
-            str(rank),
-            *settings(Unranked.of(report), report).values(),
-            f"{report.seconds:.2f} s" if report.seconds >= 1 else format_seconds(report.seconds),
-            f"{report.utilization:.0%}",
-            f"{report.schedule.bubble:.0%}",
-            format_bytes(fullest(report).total),
-            format_share(share_of(report)),
-        )
+        [
+            (str(rank), rank),
+            *((text, text.zfill(8)) for text in settings(Unranked.of(report), report).values()),
+            *(figures(report).get(name, ("", math.inf)) for name in names),
+        ]
         for rank, report in enumerate(reports)
     ]
 

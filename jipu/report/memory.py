@@ -28,6 +28,12 @@ class BufferRecord:
     copies: int
     bytes: int  # of all copies, padding included
     always_live: bool
+    # The user's named scopes around the op that makes it or, with none, the user's functions.
+    scope: str = field(default="", compare=False)
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.scope}/{self.name}" if self.scope else self.name
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class CurvePoint:
     position: int  # in the step's order of tasks and transfers, which all IPUs share
     label: str  # such as "backward, stage 1, micro-batch 3"
     bytes: int
+    modelled_span: tuple[float, float] | None = None  # its start and end, if they are known
 
 
 @dataclass(frozen=True)

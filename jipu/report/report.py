@@ -44,6 +44,10 @@ class Report(StepRecord):
         working_copies: The stages that keep working copies of their weights for the whole step.
         measured: The times of a real step, in a report from `measure`; otherwise None.
         seconds: The modelled time of the whole step.
+        times: Where that time goes on each IPU: by stage, layer and kind of work.
+        loop_starts: When each pipelined loop of `schedules` begins, in modelled seconds.
+        samples: The size of the batch that the main loop splits; 0 if no argument is split.
+        tokens: The entries of that batch, if it is a matrix of integers; otherwise 0.
         flops: Those of its matmuls, convolutions and attention in all replicas, without what is
             computed again. `utilization` is their share of the peak of all the devices.
         mesh: With `Options.mesh`, its axes and the devices of each IPU; otherwise None.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from jipu.report.records import MeasuredStep, ScheduleRecord
@@ -47,6 +48,17 @@ def modelled_lanes(schedule: ScheduleRecord) -> Lanes:
         ]
         for row in schedule.actions
     ]
+
+
+def step_lane(report: StepRecord, ipu: int) -> list[Span]:
+    """Returns an IPU's passes in all the loops, timed from the start of the step."""
+    spans = [
+        span._replace(start=span.start + start, end=span.end + start)
+        for loop, start in zip(report.schedules, report.loop_starts, strict=False)
+        for lane in modelled_lanes(replace(loop, actions=loop.actions[ipu : ipu + 1]))
+        for span in lane
+    ]
+    return sorted(spans, key=lambda span: span.start)
 
 
 def measured_lanes(measured: MeasuredStep) -> Lanes:

@@ -18,6 +18,7 @@ from jipu.report.records import (
     StageRecord,
     StashRecord,
 )
+from jipu.report.times import TimeRecord
 from jipu.targets import MK2, Target
 
 
@@ -47,6 +48,10 @@ class StepRecord:
     collectives: dict[str, int] = field(default_factory=dict, hash=False)
     timed_on: Target = MK2  # the default is for files of earlier releases
     working_copies: tuple[int, ...] = ()
+    times: tuple[TimeRecord, ...] = field(default=(), compare=False)  # they hold source lines
+    loop_starts: tuple[float, ...] = ()
+    samples: int = 0
+    tokens: int = 0
     # They depend on the compiler and the devices, so they are not compared.
     programs: tuple[ProgramRecord, ...] | None = field(default=None, compare=False)
     # Options may hold functions and devices, so they are neither saved nor compared.

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from jipu.report.memory import CATEGORIES, BufferRecord, MemoryRecord
 from jipu.report.printable import printable
 from jipu.report.step import StepRecord
+from jipu.report.times import by_kind
 
 _LARGEST_FRACTION = 0.97  # the driver and the collectives need memory too
 
@@ -50,6 +51,15 @@ def format_flops(flops: float) -> str:
             return f"{flops:.3g} {unit}FLOP"
         flops /= 1000
     return f"{flops:,.1f} EFLOP"
+
+
+def throughput(report: StepRecord) -> tuple[str, str] | None:
+    """Returns the modelled rate and its unit: tokens a second if there are any, else samples."""
+    count, noun = (report.tokens, "tokens") if report.tokens else (report.samples, "samples")
+    if not count or not report.seconds:
+        return None
+    rate = float(f"{count / report.seconds:.3g}")
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:g}", f"{noun}/s"
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
@@ -130,7 +140,7 @@ def buffer_table(buffers: Iterable[BufferRecord]) -> str:
         (
             format_bytes(buffer.bytes),
             buffer.category.replace("_", " "),
-            buffer.name,
+            buffer.full_name,
             buffer_type(buffer),
             buffer.source,
         )
@@ -169,7 +179,15 @@ def _step(report: StepRecord) -> str:
         f"Modelled step on {printable(modelled_chip(report))}: {format_seconds(report.seconds)} "
         f"for {format_flops(report.flops)}, {report.utilization:.0%} "
         + ("of the peak" if report.unit == "IPU" else "MFU")
+        + (f", {' '.join(rate)}" if (rate := throughput(report)) else "")
+        + _shares(report)
     )
+
+
+def _shares(report: StepRecord) -> str:
+    seconds = by_kind(report.times)
+    shares = (f"{kind} {x / sum(seconds.values()):.0%}" for kind, x in seconds.items() if x)
+    return f"\nWhere the time goes: {', '.join(shares)}" if report.times else ""
 
 
 def _stages(report: StepRecord) -> str:

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import os
 import re
 import shutil
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 import jipu
+from jipu.report.html.chart import FULL_WIDTH, RIGHT
+from jipu.report.html.markup import Sorted, table
 from jipu.report.html.style import TASK_COLOURS
+from jipu.report.records import MeasuredStep, MeasuredTask
 from jipu.report.text import format_bytes
 from tests.oracle import chain, normal
 from tests.report.samples import HOSTILE, SMALL_CHIP, Page, hostile, training
@@ -24,8 +28,8 @@ def test_a_report_that_fits_gives_its_verdict_and_then_every_view():
     report = training(target=MK2)
     page = Page(report._repr_html_())
     assert page.texts[1:3] == ["step", "✓ Fits on 2 virtual IPUs, pipelined"]
-    assert headings(report) == ["Stages", "Schedule", "Memory", "Kernels"]
-    assert sum(attributes.get("role") == "img" for _, attributes in page.elements) == 5
+    assert headings(report) == ["Stages", "Schedule", "Where the time goes", "Memory", "Kernels"]
+    assert sum(attributes.get("role") == "img" for _, attributes in page.elements) == 6
     assert all(format_bytes(memory.total) in page.texts for memory in report.memory)
     assert re.search(r"oracle\.py:\d+", page.text)
     assert os.path.dirname(report.stages[0].source) not in page.text
@@ -45,7 +49,7 @@ def test_the_timeline_has_a_bar_for_each_action_where_the_model_puts_it():
     schedule = training(schedule="gpipe").schedule
     bars = re.findall(
         r'<rect x="([\d.]+)"[^>]* fill="(#\w+)"><title>(\w+), stage (\d), micro-batch (\d)',
-        training(schedule="gpipe")._repr_html_(),
+        training(schedule="gpipe")._repr_html_().partition("<h3>Memory")[0],
     )
     actions = [action for row in schedule.actions for action in row]
     assert [(kind[0].upper(), int(s), int(m)) for _, _, kind, s, m in bars] == [
@@ -81,6 +85,32 @@ def test_64_ipus_and_256_micro_batches_take_under_2_mb():
     html = training(64, 256, target=MK2)._repr_html_()
     assert len(html.encode()) < 2_000_000
     assert {"IPU 63", "stage 63", "Fainter is more idle."} <= set(Page(html).texts)
+    every = re.search(r'"Every modelled action.*?</svg>', html)[0]
+    for kind in "forward", "backward":
+        (outline,) = re.findall(rf'<path d="([^"]*)" fill="{TASK_COLOURS[kind]}"', every)
+        widths = [float(width) for width in re.findall(r"h([\d.]+)v", outline)]
+        assert len(widths) == 64 * 256 and min(widths) > 1
+    assert "ui.perfetto.dev" in html
+
+
+def test_the_shortest_measured_task_has_room_for_its_number():
+    ends = [0.0, 0.5, 0.5001, 0.5001, 0.9999, 1.0, 1.0]
+    tasks = tuple(MeasuredTask("forward", 0, i, *ends[i : i + 2]) for i in range(6))
+    measured = MeasuredStep(1.0, "2 CPU devices", (tasks, ()))
+    html = dataclasses.replace(training(), measured=measured)._repr_html_()
+    drawn = re.search(r'"The measured work.*?</svg>', html)[0]
+    bars = [(float(x), float(w)) for x, w in re.findall(r'x="(\S+)" y="\S+" width="(\S+)"', drawn)]
+    assert re.findall(r'<text x="[\d.]+" y="[\d.]+">(\d)<', drawn) == list("012345")
+    assert all(x + width < after for (x, width), (after, _) in itertools.pairwise(bars))
+    assert len(bars) == 6 and sum(bars[-1]) <= FULL_WIDTH - RIGHT
+    assert {"measured busy", "measured idle", "1,000.00"} <= set(Page(html).texts)
+
+
+def test_a_table_that_sorts_gives_each_row_its_rank_in_each_column():
+    rows = [("b", Sorted("9 ms", -0.009)), ("a", Sorted("1 s", -1)), ("c", Sorted("10 ms", -0.01))]
+    page = Page(table(("layer", "time"), rows, sorts=True))
+    ranks = [each["style"] for tag, each in page.elements if tag == "tr" and each]
+    assert ranks == ["--r1:2;--r2:3;", "--r1:1;--r2:1;", "--r1:3;--r2:2;"]
 
 
 def test_skips_and_returns_to_an_ipu_are_named():

@@ -6,7 +6,9 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in (ROOT / "jipu/report").rglob("*.py")
 }
-RECORDS = {f"jipu.report.{name}" for name in ("records", "memory", "choices", "step")}
+RECORDS = {
+    f"jipu.report.{name}" for name in ("records", "memory", "times", "choices", "programs", "step")
+}
 
 
 def imports_of(module):

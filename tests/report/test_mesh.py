@@ -20,7 +20,7 @@ def test_the_groups_are_the_devices_that_run_each_stage(tmp_path):
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2, 2), ("replica", "model", "stage"))
     report = report_on(mesh)
     report.save(tmp_path / "report.json")
-    second = jipu.jit(jipu.stage(1)(lambda x: x + 1), jipu.Options(mesh=mesh))(np.ones(2))
+    second = jipu.jit(jipu.stage(1)(lambda x: x + 1), jipu.Options(mesh=mesh))(np.ones(2048))
 
     assert json.loads((tmp_path / "report.json").read_text())["mesh"] == {
         "axes": [["replica", 2], ["model", 2], ["stage", 2]],

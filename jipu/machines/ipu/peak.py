@@ -78,11 +78,10 @@ def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) 
         earlier = list(_lineage(flat.outputs[output], donors))
         if earlier[-1] == position and not live.isdisjoint(earlier[1:]):
             live = live.difference(earlier[1:]) | {position}
-    makers = {value: node for node in flat.nodes for value in node.outputs}
     blocks = [
-        Scratch(footprints[v], "activations", makers[v].name, makers[v].site, flat.avals[v])
+        Scratch(footprints[v], "activations", node.name, node.site, flat.avals[v])
         for v in sorted(live - results)
-        if born[v] >= 0
+        if born[v] >= 0 and (node := flat.producer(v))
     ]
     made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
     return TaskPeak(extra, (*blocks, *scratch), made, spare - live, steps[time].nodes[-1].site)

@@ -65,7 +65,7 @@ def peak_on_device(
     blocks = list(inside.get(time, ()))
     for value, (first, last) in temporaries.items():
         if first <= time <= last:
-            node, is_copy = fused[first].node, value >= len(flat.avals)
+            node, is_copy = flat.producer(value) or fused[first].node, value >= len(flat.avals)
             category, aval = (
                 ("temporaries", None) if is_copy else ("activations", flat.avals[value])
             )

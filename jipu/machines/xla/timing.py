@@ -50,6 +50,7 @@ class Duration(NamedTuple):
 
     seconds: float
     kernels: int = 0
+    parts: Sequence[tuple[FlatOp, float]] = ()  # the seconds, by each kernel's main op
 
 
 def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> Duration:
@@ -60,22 +61,24 @@ def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> 
     else:
         groups = with_siblings(_with_addends(*fuse_on_accelerator(flat, sizes), sizes), flat, sizes)
     written = {id(node.eqn): node for node in flat.nodes if node.name == node.eqn.primitive.name}
-    loops, others, kernels = 0.0, 0.0, 0
+    loops: list[tuple[FlatOp, float]] = []
+    others = [(n, collective_time(n, flat, rates)) for n in flat.nodes if n.name in COLLECTIVES]
+    kernels = len(groups)
     for group in groups:
         node = group[0].node
         if node.bodies:
             inside = _bodies_time(node, rates)
-            others, kernels = others + inside.seconds, kernels + inside.kernels
+            others, kernels = [*others, *inside.parts], kernels + inside.kernels
         elif node.name in LOOPS:
-            loops += _moving(group, flat, sizes, target)
+            loops.append((node, _moving(group, flat, sizes, target)))
         elif node.name not in COLLECTIVES:  # a library call, as it was before XLA added operands
             arithmetic = _arithmetic(written.get(id(node.eqn), node), flat, rates)
-            others += max(arithmetic, _moving(group, flat, sizes, target))
-    computing = sum(_operations(node, flat, sizes) for node in flat.nodes) / target.vector_flops
-    others += sum(collective_time(n, flat, rates) for n in flat.nodes if n.name in COLLECTIVES)
-    # A device computes while it waits for memory.
-    seconds = max(loops, computing) + others + len(groups) * target.kernel_seconds
-    return Duration(seconds, kernels + len(groups))
+            others.append((node, max(arithmetic, _moving(group, flat, sizes, target))))
+    others += [(group[0].node, target.kernel_seconds) for group in groups]
+    # A device computes while it waits for memory, so the slower of the two counts.
+    computing = [(n, _operations(n, flat, sizes) / target.vector_flops) for n in flat.nodes]
+    others += max(loops, computing, key=lambda times: sum(seconds for _, seconds in times))
+    return Duration(math.fsum(seconds for _, seconds in others), kernels, others)
 
 
 def _with_addends(
@@ -99,8 +102,10 @@ def _with_addends(
 def _bodies_time(node: FlatOp, rates: Rates) -> Duration:
     """Returns the time inside a loop or a branch. A `while` counts as one iteration."""
     times = [program_time(body, Interface(), 1, rates) for body in node.bodies]
-    times, length = [max(times)] if node.name == "cond" else times, node.eqn.params.get("length", 1)
-    return Duration(*(length * sum(column) for column in zip(*times, strict=True)))
+    times = [max(times, key=lambda time: time.seconds)] if node.name == "cond" else times
+    length = node.eqn.params.get("length", 1)
+    parts = [(inner, length * seconds) for time in times for inner, seconds in time.parts]
+    return Duration(sum(x for _, x in parts), length * sum(time.kernels for time in times), parts)
 
 
 def collective_axes(node: FlatOp) -> tuple[str, ...]:

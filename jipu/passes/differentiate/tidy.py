@@ -36,7 +36,10 @@ def tidy(region: Region) -> Region:
                 direct, (names[op.outputs[0]],) = emit(
                     _outer, source.inputs, settings, origin=op.origin
                 )
-            ops += direct
+            # Inside a scan, only an equation's own source tells a report where it was written.
+            written = op.operation.eqn.source_info
+            eqns = (each.operation.eqn.replace(source_info=written) for each in direct)
+            ops += [replace(x, operation=Operation(e)) for x, e in zip(direct, eqns, strict=True)]
         else:
             ops.append(_with_tidy_body(op))
             made_by.update(dict.fromkeys(op.outputs, op))

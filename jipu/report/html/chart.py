@@ -127,6 +127,11 @@ def time_ticks(limit: float, most: int) -> Ticks:
     return _unit_ticks(_TIME_UNITS, limit, most)
 
 
+def time_unit(most: float) -> tuple[str, float]:
+    """Returns the name and seconds of a unit in which to write times up to `most`."""
+    return next((unit for unit in _TIME_UNITS if most >= 10 * unit[1]), _TIME_UNITS[-1])
+
+
 def x_axis(
     scale: Scale, ticks: Callable[[float, int], Ticks], y: float, title: str
 ) -> Iterator[Markup]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from markupsafe import Markup
@@ -9,7 +10,7 @@ from markupsafe import Markup
 from jipu.report import layouts
 from jipu.report.html import chart
 from jipu.report.html.chart import Scale, faint, key, label, line
-from jipu.report.html.markup import badge, join, remark, table, tag
+from jipu.report.html.markup import Sorted, badge, join, remark, table, tag
 from jipu.report.html.page import fragment
 from jipu.report.html.style import DEPTH_COLOURS, GREY, RED
 from jipu.report.layouts import Unranked, settings, share_of
@@ -26,8 +27,10 @@ def layouts_fragment(
     reports: Sequence[StepRecord], others: Sequence[Unranked], closest: StepRecord
 ) -> Markup:
     header = layouts.header(closest)
-    numeric = *range(header.index("schedule")), *range(len(header))[-layouts.FIGURES :]
-    shown = table(header, layouts.rows(reports), numeric=numeric)
+    columns, figures = range(len(header)), len(layouts.figures(closest))
+    numeric = *columns[: header.index("schedule")], *columns[-figures:]
+    rows = ([Sorted(*cell) for cell in row] for row in layouts.rows(reports))
+    shown = table(header, rows, numeric, sorts=True)
     code = ([line, Markup("<br>")] for line in layouts.to_paste(closest).splitlines())
     return fragment(
         tag("h2", closest.name, " ", badge("modelled")),
@@ -35,7 +38,7 @@ def layouts_fragment(
         _scatter(reports, others, closest),
         shown if reports else None,
         remark(layouts.footnote(others)),
-        [remark("To use the first:"), tag("pre", code)] if reports else None,
+        [remark("To use the first:"), tag("pre", tag("code", code))] if reports else None,
     )
 
 
@@ -65,7 +68,7 @@ def _scatter(
         "The modelled time of each layout, against its memory",
         _time_grid(x, y),
         parts,
-        _ranks([(x(point.share * limit), y(point.seconds)) for point in ranked]),
+        _ranks([(x(point.share * limit), y(point.seconds)) for point in ranked], x, y, x(limit)),
         chart.x_axis(x, chart.byte_ticks, y.start, "modelled peak of the fullest device"),
     )
     keys = [key(hue, f"pipeline of {counted(depth, closest.unit)}") for depth, hue in hues.items()]
@@ -81,13 +84,25 @@ def _dot(point: Unranked, x: float, y: float, hues: Mapping[int, str]) -> Markup
     return tag("circle", tag("title", tip), cx=x, cy=y, r=5 if point.is_planned else 3.5, **paint)
 
 
-def _ranks(places: Sequence[tuple[float, float]]) -> Iterator[Markup]:
-    """A row's number under its dot, unless a better one is in the way."""
-    taken: list[tuple[float, float]] = []
+def _ranks(
+    places: Sequence[tuple[float, float]], xs: Scale, ys: Scale, limit: float
+) -> Iterator[Markup]:
+    """Writes each row's number in the nearest free spot to its dot, with a line if that is far."""
+    taken = list(places)
     for rank, (x, y) in enumerate(places):
-        if all(max(abs(x - a), abs(y - b)) > _LABEL_ROOM for a, b in taken):
-            taken.append((x, y))
-            yield label(x, y + 17, str(rank), "middle", font_weight=600)
+        spots = (
+            (x + ring * _LABEL_ROOM * math.sin(angle), y + ring * _LABEL_ROOM * math.cos(angle))
+            for ring in range(1, 20)
+            for angle in (step * math.pi / 4 / ring for step in range(8 * ring))
+        )
+        inside = (s for s in spots if xs.start < s[0] < xs.end + 10 and ys.end < s[1] < ys.start)
+        clear = (s for s in inside if abs(s[0] - limit) > _LABEL_ROOM / 2)
+        free = (s for s in clear if all(math.dist(s, other) > _LABEL_ROOM - 1 for other in taken))
+        taken.append(spot := next(free, (x, y)))
+        if (distance := math.dist(spot, (x, y))) > 1.5 * _LABEL_ROOM:
+            reach = 1 - _LABEL_ROOM / 2 / distance
+            yield line(x, y, x + (spot[0] - x) * reach, y + (spot[1] - y) * reach, opacity=0.7)
+        yield label(spot[0], spot[1] + 4, str(rank), "middle", font_weight=600)
 
 
 def _time_grid(x: Scale, y: Scale) -> Iterator[Markup]:

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from markupsafe import Markup, escape
 
 from jipu.report.printable import printable
 
 _MOST_ROWS = 200
+
+
+class Sorted(NamedTuple):
+    """A table's cell that sorts by `key`, lowest first, and not by its text."""
+
+    content: object
+    key: float | str
 
 
 def join(*children: Any) -> Markup:
@@ -60,21 +67,46 @@ def folded(summary: str, *children: Any, is_open: bool = False) -> Markup:
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Collection[int] = ()
+    header: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    numeric: Collection[int] = (),
+    sorts: bool = False,
 ) -> Markup:
-    """The columns in `numeric` align to the right. A very long table says what it leaves out."""
+    """Builds a table whose `numeric` columns align to the right. A very long one is cut short.
 
-    def line(kind: str, cells: Sequence[Any]) -> Markup:
+    If it `sorts`, each heading is a radio button and each row holds its rank in every column. The
+    style sheet then orders the rows, so the page needs no script.
+    """
+
+    def line(kind: str, cells: Sequence[Any], style: str | None = None) -> Markup:
+        contents = (cell.content if isinstance(cell, Sorted) else cell for cell in cells)
         classes = ("jipu-number" if i in numeric else None for i in range(len(cells)))
-        return tag("tr", (tag(kind, x, class_=c) for x, c in zip(cells, classes, strict=True)))
+        tags = (tag(kind, x, class_=c) for x, c in zip(contents, classes, strict=True))
+        return tag("tr", tags, style=style)
 
     rows = list(rows)
-    body = tag("tbody", (line("td", row) for row in rows[:_MOST_ROWS]))
-    more = len(rows) - _MOST_ROWS
+    shown, more = rows[:_MOST_ROWS], len(rows) - _MOST_ROWS
+    styles = _ranks(shown) if sorts else [None] * len(shown)
+    button = Markup('<input type="radio" name="sort">')
+    head = line("th", [tag("label", button, name) if sorts else name for name in header])
+    body = (line("td", row, style) for row, style in zip(shown, styles, strict=True))
+    whole = tag("table", tag("thead", head), tag("tbody", body))
+    if sorts:  # a form keeps one table's buttons apart from another's
+        whole = tag("form", whole, class_="jipu-sorts", style=f"--columns:{len(header)}")
     return join(
-        tag("div", tag("table", tag("thead", line("th", header)), body), class_="jipu-scroll"),
+        tag("div", whole, class_="jipu-scroll"),
         remark(f"And {more:,} more, which a report saved as .json has.") if more > 0 else None,
     )
+
+
+def _ranks(rows: Sequence[Sequence[Any]]) -> Sequence[str | None]:
+    """Returns, as CSS variables, each row's place when the table is sorted by each column."""
+    styles = [""] * len(rows)
+    for number, column in enumerate(zip(*rows, strict=True), 1):
+        keys = [cell.key if isinstance(cell, Sorted) else str(cell) for cell in column]
+        for rank, row in enumerate(sorted(range(len(rows)), key=keys.__getitem__), 1):
+            styles[row] += f"--r{number}:{rank};"
+    return styles
 
 
 def _written(child: Any) -> str:

@@ -11,7 +11,9 @@ from jipu.report.html.chart import Rows, Scale, box, faint, key, label, line
 from jipu.report.html.markup import code, folded, join, number, remark, section, table, tag
 from jipu.report.html.style import CATEGORY_COLOURS, GREY, HEAT, RED
 from jipu.report.html.tiles import heat_map
-from jipu.report.memory import MemoryRecord
+from jipu.report.html.timeline import draw_lanes
+from jipu.report.memory import CurvePoint, MemoryRecord
+from jipu.report.spans import step_lane
 from jipu.report.step import StepRecord
 from jipu.report.text import (
     buffer_type,
@@ -44,7 +46,7 @@ def memory_section(report: StepRecord) -> Markup | None:
         category_bars(report.memory, reach),
         category_legend(report.memory),
         tag("h4", f"Live memory through the step, on {worst.unit} {worst.ipu}"),
-        liveness(worst, others, reach),
+        liveness(report, others, reach),
         heat_map(report.memory) if has_tiles(report) else None,
         tag("h4", f"Largest buffers at the peak of {worst.unit} {worst.ipu}"),
         _buffers(worst, _LARGEST),
@@ -99,9 +101,15 @@ def category_legend(memories: Sequence[MemoryRecord]) -> Markup:
 
 
 def liveness(
-    memory: MemoryRecord, others: Sequence[MemoryRecord], reach: int, width: int = chart.FULL_WIDTH
+    report: StepRecord, others: Sequence[MemoryRecord], reach: int, width: int = chart.FULL_WIDTH
 ) -> Markup:
-    last = max(each.curve[-1].position for each in (memory, *others)) + 1
+    """Draws the fullest IPU's memory through the step, above its row of the schedule."""
+    memory = fullest(report)
+    is_timed = memory.peak.modelled_span is not None
+    lane = step_lane(report, memory.ipu) if is_timed else []
+    lasts = (each.curve[-1] for each in (memory, *others))
+    ends = (p.modelled_span[1] if p.modelled_span else p.position + 1 for p in lasts)
+    last = max([*ends, *(span.end for span in lane)])
     x = Scale(last, chart.LEFT, width - chart.RIGHT)
     y = Scale(reach, 20.0 + _CURVE_HEIGHT, 20.0)
     outline = _steps(memory, x, y)
@@ -121,14 +129,21 @@ def liveness(
     if 0 < (limit := _limit(memory)) <= reach:
         parts.append(_limit_line(x.start, y(limit), x.end, y(limit)))
         keys.append(key(RED, "limit"))
+    row = Rows(1 if lane else 0, top=y.start + 4 * bool(lane))
+    axis = (
+        (chart.time_ticks, row.bottom, "modelled time")
+        if is_timed
+        else (chart.count_ticks, row.bottom, "the step's tasks and transfers, in order")
+    )
     canvas = chart.canvas(
         width,
-        y.start + chart.AXIS_HEIGHT,
+        row.bottom + chart.AXIS_HEIGHT,
         f"The {memory.basis} live memory of {memory.unit} {memory.ipu} through the step",
         _byte_grid(x, y),
         parts,
         _peak(memory, x, y),
-        chart.x_axis(x, chart.count_ticks, y.start, "the step's tasks and transfers, in order"),
+        lane and [faint(x.start - 8, row.y(0) + 16, "passes", "end"), draw_lanes([lane], row, x)],
+        chart.x_axis(x, *axis),
     )
     return join(canvas, chart.legend(keys))
 
@@ -166,8 +181,12 @@ def _words(category: str) -> str:
     return category.replace("_", " ")
 
 
+def _place(point: CurvePoint) -> float:
+    return point.modelled_span[0] if point.modelled_span else point.position
+
+
 def _steps(memory: MemoryRecord, x: Scale, y: Scale) -> str:
-    corners = (f"H{x(point.position):.1f}V{y(point.bytes):.1f}" for point in memory.curve)
+    corners = (f"H{x(_place(point)):.1f}V{y(point.bytes):.1f}" for point in memory.curve)
     return f"M{x.start} {y(memory.curve[0].bytes):.1f}{''.join(corners)}H{x.end}"
 
 
@@ -178,7 +197,7 @@ def _byte_grid(x: Scale, y: Scale) -> Iterator[Markup]:
 
 
 def _peak(memory: MemoryRecord, x: Scale, y: Scale) -> Iterator[Markup]:
-    at, height = x(memory.peak.position), y(memory.peak.bytes)
+    at, height = x(_place(memory.peak)), y(memory.peak.bytes)
     text = f"peak {format_bytes(memory.peak.bytes)}: {memory.peak.label}"
     half = len(text) * chart.CHARACTER_WIDTH / 2.2
     yield line(at, 14, at, height, opacity=0.7)
@@ -192,7 +211,7 @@ def _buffers(memory: MemoryRecord, count: int) -> Markup:
             format_bytes(buffer.bytes),
             f"{buffer.bytes / memory.total:.0%}",
             key(_hue(buffer.category), _words(buffer.category)),
-            code(buffer.name),
+            code(buffer.full_name),
             code(buffer_type(buffer)),
             code(short_source(buffer.source)),
         )

@@ -23,6 +23,7 @@ from jipu.report.html.stages import stages_section
 from jipu.report.html.style import CSS, PAGE_CSS
 from jipu.report.html.summary import summary
 from jipu.report.html.timeline import measured_section, schedule_section
+from jipu.report.html.times import times_section
 from jipu.report.step import StepRecord
 from jipu.report.text import (
     counted,
@@ -46,7 +47,7 @@ _HEAD = Markup(
 def report_fragment(report: StepRecord) -> Markup:
     time = [mesh_section(report), stages_section(report)]
     time += [remark(copies)] if (copies := working_copies(report)) else []
-    time += [schedule_section(report), measured_section(report)]
+    time += [schedule_section(report), measured_section(report), times_section(report)]
     memory = memory_section(report)
     sections = [time, memory] if report.fits else [memory, time]
     return fragment(

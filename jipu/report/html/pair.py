@@ -16,7 +16,6 @@ from jipu.report.html.summary import verdict
 from jipu.report.html.timeline import timeline, timeline_legend
 from jipu.report.spans import Lanes, measured_lanes, modelled_lanes
 from jipu.report.step import StepRecord
-from jipu.report.text import fullest
 
 
 def comparison_fragment(title: str, reports: Sequence[StepRecord], labels: Sequence[str]) -> Markup:
@@ -38,7 +37,7 @@ def comparison_fragment(title: str, reports: Sequence[StepRecord], labels: Seque
         both = [each for report in reports for each in report.memory]
         reach = memory.axis_reach(both)
         bars = (memory.category_bars(report.memory, reach, HALF_WIDTH) for report in reports)
-        curves = (memory.liveness(fullest(report), (), reach, HALF_WIDTH) for report in reports)
+        curves = (memory.liveness(report, (), reach, HALF_WIDTH) for report in reports)
         charts = [
             _columns(labels, bars),
             memory.category_legend(both),

@@ -17,6 +17,14 @@ TASK_COLOURS = {
     "exchange": "#d68fb4",
     "outer": GREY,
 }
+WORK_COLOURS = {
+    "matmul": "#4a7cc0",
+    "other ops": "#8dbbe8",
+    "collectives": "#d68fb4",
+    "transfers": "#e0913a",
+    "host": "#b08ad0",
+    "idle": GREY + "40",
+}
 DEPTH_COLOURS = ("#4a7cc0", "#e0913a", "#4fae9b", "#b08ad0", "#a9c46c", "#d68fb4")
 CATEGORY_COLOURS = {
     "weights": "#4a7cc0",
@@ -32,6 +40,7 @@ CATEGORY_COLOURS = {
 # Each selector is put under the report's root, so that none reaches the notebook around it. The
 # root's class is repeated to outweigh the notebook's own rules for tables and headings.
 _ROOT = ".jipu-report.jipu-report.jipu-report"
+_MOST_COLUMNS = 20
 _RULES = {
     "": "--line:#8b95a147;--wash:#8b95a114;--dim:color-mix(in srgb,currentColor 68%,transparent);"
     "--good:#2da160;--bad:#e5534b;max-width:920px;padding:4px 2px 12px;text-align:left;"
@@ -69,7 +78,7 @@ _RULES = {
     ".jipu-better": "font-weight:600;color:color-mix(in srgb,var(--good) 75%,currentColor)",
     ".jipu-worse": "font-weight:600;color:color-mix(in srgb,var(--bad) 80%,currentColor)",
     ".jipu-figures": "display:flex;flex-wrap:wrap;gap:10px;margin-top:10px",
-    ".jipu-figures>p": "flex:1 1 110px;padding:9px 12px;border-radius:6px;background:var(--wash)",
+    ".jipu-figures>p": "flex:1 1 auto;padding:9px 12px;border-radius:6px;background:var(--wash)",
     ".jipu-figures b": "display:block;font-size:19px;font-weight:600",
     ".jipu-figures small": "display:block;font-size:12px;color:var(--dim)",
     ".jipu-badge": "font-size:11px;font-weight:500;padding:1px 8px;margin-left:4px;"
@@ -86,6 +95,22 @@ _RULES = {
     ".jipu-pair h4": "margin-top:6px",
     ".jipu-pair .jipu-verdict": "margin:4px 0 6px",
     ".jipu-pair strong": "font-size:15px",
+    "pre": "margin:0;padding:10px 14px;border-radius:6px;background:var(--wash);color:inherit;"
+    "white-space:pre-wrap;user-select:all",
+    ".jipu-wide": "display:flex;align-items:flex-start",
+    ".jipu-wide>div:first-child": "flex:none",
+    ".jipu-wide .jipu-scroll>svg": "width:auto;min-width:0",
+    # A table that sorts is a grid, since only the cells of a grid can be put in another order.
+    ".jipu-sorts table": "display:grid;grid-template-columns:repeat(var(--columns),auto)",
+    ".jipu-sorts thead,.jipu-sorts tbody,.jipu-sorts tr": "display:contents",
+    ".jipu-sorts input": "position:absolute;opacity:0;pointer-events:none",
+    ".jipu-sorts label": "position:relative;cursor:pointer;white-space:nowrap",
+    ".jipu-sorts th:has(:checked)": "color:inherit;font-weight:700;border-color:currentColor",
+    ".jipu-sorts th:has(:focus-visible)": "text-decoration:underline",
+    **{
+        f".jipu-sorts:has(th:nth-child({n}) :checked) td": f"order:var(--r{n})"
+        for n in range(1, _MOST_COLUMNS + 1)
+    },
 }
 CSS = "".join(
     ",".join(f"{_ROOT} {part}".strip() for part in selector.split(",")) + f"{{{rule}}}"

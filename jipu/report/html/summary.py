@@ -21,6 +21,7 @@ from jipu.report.text import (
     has_tiles,
     modelled_chip,
     short_source,
+    throughput,
     utilization_noun,
 )
 
@@ -94,7 +95,8 @@ def _figures(report: StepRecord) -> Iterator[tuple[str, str, str]]:
         yield "Schedule", schedule.name, count
         yield "Modelled bubble", f"{schedule.bubble:.0%}", "of the loop is idle"
     if report.seconds:
-        yield "Modelled step", format_seconds(report.seconds), f"at {modelled_chip(report)}'s rates"
+        detail = " ".join(throughput(report) or [f"at {modelled_chip(report)}'s rates"])
+        yield "Modelled step", format_seconds(report.seconds), detail
         yield (
             f"Modelled {utilization_noun(report)}",
             f"{report.utilization:.0%}",

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from jipu.report.html import chart
 from jipu.report.html.chart import Rows, Scale, box, boxes, key, label
-from jipu.report.html.markup import fallback, folded, join, remark, section, tag
+from jipu.report.html.markup import code, fallback, folded, join, remark, section, tag
 from jipu.report.html.style import GREY, INK, TASK_COLOURS
 from jipu.report.records import ScheduleRecord
 from jipu.report.spans import KIND_NAMES, Lanes, Span, measured_lanes, modelled_lanes
@@ -20,11 +20,18 @@ from jipu.report.text import counted, format_seconds, modelled_chip
 
 _IDLE_OPACITY = 0.16
 _MOST_WITH_TIPS = 600
-_MOST_DRAWN = 8000
+_MOST_DRAWN = 70_000  # each takes some 25 bytes
 _MOST_LOOPS = 4
-_NARROWEST = 2.0  # pixels for each of a row's spans, on average; thinner ones blur
+_ROOM = chart.FULL_WIDTH - chart.LEFT - chart.RIGHT
+_NARROWEST = 3.0  # pixels for each of a row's spans, on average; thinner ones blur
 _BIN_WIDTH, _SHADES = 6.0, 5
-_ENLARGED = 16  # spans of the busiest row
+_DETAIL_WIDTH = 9.0  # pixels for each span, on average, in the timeline that scrolls
+_MARKED = 8  # where rows are too thin for numbers, one micro-batch in this many is darker
+_PERFETTO = remark(
+    "To zoom, run ",
+    code('report.save_trace("trace.json")'),
+    ", go to ui.perfetto.dev and choose Open trace file.",
+)
 
 
 def schedule_section(report: StepRecord) -> Markup | None:
@@ -36,7 +43,7 @@ def schedule_section(report: StepRecord) -> Markup | None:
     summary = f"{counted(len(others), 'shorter loop')} in the same step"
     summary += f": the first {len(shown)}" if len(shown) < len(others) else ""
     rest = folded(summary, shown) if others else None
-    return section("Schedule", "modelled", _schedule(report, main), rest)
+    return section("Schedule", "modelled", _schedule(report, main), rest, _PERFETTO)
 
 
 def measured_section(report: StepRecord) -> Markup | None:
@@ -48,41 +55,57 @@ def measured_section(report: StepRecord) -> Markup | None:
         "measured",
         remark(
             f"{format_seconds(measured.seconds)} on {measured.devices}, idle {measured.idle:.0%} "
-            f"of the time. The modelled times are for {modelled_chip(report)}: compare the shapes."
+            f"of the time. The modelled times are for {modelled_chip(report)}: compare the shapes. "
+            "The shortest tasks are drawn wider than they are."
         ),
-        _with_enlargement(lanes, measured.seconds, "measured", report.unit),
+        _with_detail(lanes, measured.seconds, "measured", report.unit),
     )
 
 
 def timeline(
     lanes: Lanes, seconds: float, basis: str, unit: str, width: int = chart.FULL_WIDTH
 ) -> Markup:
-    """The first `seconds` of `lanes`. Where spans are too thin to see, it shows their mix."""
+    """Draws the first `seconds` of `lanes`."""
     rows, scale = Rows(len(lanes)), Scale(seconds, chart.LEFT, width - chart.RIGHT)
-    is_dense = _is_dense(lanes, width)
-    tracks = (
-        (scale.start, rows.y(i), scale.length(min(seconds, _end(lanes))), rows.height)
-        for i in range(len(lanes))
-    )
     return chart.canvas(
         width,
         rows.bottom + chart.AXIS_HEIGHT,
         f"The {basis} work of each {unit} over time",
-        boxes(tracks, fill=GREY, opacity=_IDLE_OPACITY),
         rows.names(unit),
-        (_shades if is_dense else _bars)(lanes, rows, scale),
+        draw_lanes(lanes, rows, scale, widens=basis == "measured"),
         chart.x_axis(scale, chart.time_ticks, rows.bottom, f"{basis} time"),
     )
 
 
+def draw_lanes(lanes: Lanes, rows: Rows, scale: Scale, widens: bool = False) -> Markup:
+    """Draws a bar for each span or, where they would be too thin to see, their mix.
+
+    If it `widens`, even the shortest span gets room for its number, as far as the row allows.
+    """
+    room = scale.end - scale.start
+    if _is_dense(lanes, room):
+        return join(_tracks(lanes, rows, scale), _shades(lanes, rows, scale))
+    least = min(_label_width(lanes) + 2, room / 2 / max([1, *map(len, lanes)]))
+    return join(_tracks(lanes, rows, scale), _bars(lanes, rows, scale, least if widens else 1.5))
+
+
 def timeline_legend(timelines: Sequence[Lanes], width: int = chart.FULL_WIDTH) -> Markup:
+    room = width - chart.LEFT - chart.RIGHT
+    return _legend(timelines, is_mixed=any(_is_dense(lanes, room) for lanes in timelines))
+
+
+def _legend(timelines: Sequence[Lanes], is_mixed: bool = False) -> Markup:
+    hint = "Fainter is more idle." if is_mixed else ""
     kinds = {span.kind for lanes in timelines for lane in lanes for span in lane}
-    hint = "Numbers are micro-batches." if all(Rows(len(x)).height >= 12 for x in timelines) else ""
-    if any(len(_stages_in(lane)) > 1 for lanes in timelines for lane in lanes):
-        hint += " A row's stages alternate in shade."
-    if any(_is_dense(lanes, width) for lanes in timelines):
-        hint = "Fainter is more idle."
+    if is_mixed:
         kinds |= {"forward_backward"} if "backward" in kinds else set()
+    else:
+        if all(Rows(len(lanes)).height >= 12 for lanes in timelines):
+            hint = "Numbers are micro-batches."
+        elif sum(len(lane) for lanes in timelines for lane in lanes) > _MOST_WITH_TIPS:
+            hint = f"Every {_MARKED}th micro-batch is darker."
+        if any(len(_stages_in(lane)) > 1 for lanes in timelines for lane in lanes):
+            hint += " A row's stages alternate in shade."
     keys = (key(colour, KIND_NAMES[kind]) for kind, colour in TASK_COLOURS.items() if kind in kinds)
     return chart.legend(keys, key(GREY, "idle (bubble)", 2 * _IDLE_OPACITY), tag("i", hint))
 
@@ -95,40 +118,46 @@ def _schedule(report: StepRecord, schedule: ScheduleRecord) -> Markup:
             f"{format_seconds(schedule.modelled_seconds)} at {modelled_chip(report)}'s rates, "
             f"idle {schedule.bubble:.0%} of the time."
         ),
-        _with_enlargement(
-            modelled_lanes(schedule), schedule.modelled_seconds, "modelled", report.unit
-        ),
+        _with_detail(modelled_lanes(schedule), schedule.modelled_seconds, "modelled", report.unit),
         fallback(tag("pre", ([row, Markup("<br>")] for row in str(schedule).splitlines()))),
     )
 
 
-def _with_enlargement(lanes: Lanes, seconds: float, basis: str, unit: str) -> Markup:
+def _with_detail(lanes: Lanes, seconds: float, basis: str, unit: str) -> Markup:
+    """Draws a timeline. If that shows only the mix of work, a wide one has every action."""
     whole = join(timeline(lanes, seconds, basis, unit), timeline_legend([lanes]))
-    if not _is_dense(lanes, chart.FULL_WIDTH):
+    count = sum(map(len, lanes))
+    if not _is_dense(lanes, _ROOM) or count > _MOST_DRAWN:
         return whole
-    busiest = max(lanes, key=len)
-    first = (len(busiest) - _ENLARGED) // 2
-    since, until = busiest[first].start, busiest[first + _ENLARGED - 1].end
-    middle = [
-        [
-            span._replace(start=max(span.start, since) - since, end=min(span.end, until) - since)
-            for span in lane
-            if span.start < until and span.end > since
-        ]
-        for lane in lanes
-    ]
-    title = f"{format_seconds(until - since)} from the middle, enlarged"
-    return join(whole, folded(title, timeline(middle, until - since, basis, unit)))
+    rows = Rows(len(lanes))
+    busiest = max(sum(span.end - span.start for span in lane) for lane in lanes)
+    length = _DETAIL_WIDTH * max(map(len, lanes)) * min(3.0, seconds / (busiest or seconds))
+    scale, height = Scale(seconds, 6.0, 6.0 + length), rows.bottom + chart.AXIS_HEIGHT
+    names = chart.canvas(chart.LEFT - 6, height, f"The names of the {unit}s", rows.names(unit))
+    wide = chart.canvas(
+        scale.end + chart.RIGHT,
+        height,
+        f"Every {basis} action of each {unit}",
+        _tracks(lanes, rows, scale),
+        _bars(lanes, rows, scale),
+        chart.x_axis(scale, chart.time_ticks, rows.bottom, ""),
+    )
+    detail = tag("div", names, wide, class_="jipu-wide"), _legend([lanes])
+    return join(whole, folded(f"All {count:,} actions: scroll sideways", detail, is_open=True))
+
+
+def _tracks(lanes: Lanes, rows: Rows, scale: Scale) -> Markup:
+    length = scale.length(min(scale.limit, _end(lanes)))
+    tracks = ((scale.start, rows.y(row), length, rows.height) for row in range(len(lanes)))
+    return boxes(tracks, fill=GREY, opacity=_IDLE_OPACITY)
 
 
 def _end(lanes: Lanes) -> float:
     return max((lane[-1].end for lane in lanes if lane), default=0.0)
 
 
-def _is_dense(lanes: Lanes, width: int) -> bool:
-    longest = max(map(len, lanes), default=0)
-    is_many = longest > _ENLARGED and sum(map(len, lanes)) > _MOST_DRAWN
-    return is_many or longest * _NARROWEST > width - chart.LEFT - chart.RIGHT
+def _is_dense(lanes: Lanes, room: float) -> bool:
+    return max(map(len, lanes), default=0) * _NARROWEST > room
 
 
 def _stages_in(lane: Sequence[Span]) -> list[int | None]:
@@ -137,26 +166,52 @@ def _stages_in(lane: Sequence[Span]) -> list[int | None]:
     )
 
 
-def _bars(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
+def _edges(lane: Sequence[Span], scale: Scale, least: float) -> list[tuple[float, float]]:
+    """Returns where each span's bar begins and ends. A short one takes room from its neighbours."""
+    edges, right = [], scale.start
+    for span in lane:
+        left = max(right, scale(span.start))
+        right = max(left + least, scale(span.end))
+        edges.append((left, right))
+    left = scale.end  # bars that were pushed past the end now push back
+    for i in reversed(range(len(edges))):
+        right = min(left, edges[i][1])
+        left = min(right - least, edges[i][0])
+        edges[i] = left, right
+    return edges
+
+
+def _bars(lanes: Lanes, rows: Rows, scale: Scale, least: float = 1.5) -> Iterator[Markup]:
     has_tips = sum(map(len, lanes)) <= _MOST_WITH_TIPS
-    plain, labels = defaultdict(list), []
+    plain, labels, needed = defaultdict(list), [], _label_width(lanes)
     for ipu, lane in enumerate(lanes):
-        opacities = dict.fromkeys(_stages_in(lane)[1::2], 0.65)
-        for span in lane:
-            x, y, width = scale(span.start), rows.y(ipu), scale.length(span.end - span.start)
-            shape = x, y, max(0.4, width - min(1.0, width / 5)), rows.height
+        opacities, y = dict.fromkeys(_stages_in(lane)[1::2], 0.65), rows.y(ipu)
+        for span, (x, right) in zip(lane, _edges(lane, scale, least), strict=True):
+            width = right - x - min(1.0, (right - x) / 5)
             colour, opacity = TASK_COLOURS[span.kind], opacities.get(span.stage)
             if has_tips:
                 tip = f"{span.description}: {format_seconds(span.end - span.start)}"
-                yield box(*shape, tip, fill=colour, opacity=opacity)
+                yield box(x, y, width, rows.height, tip, fill=colour, opacity=opacity)
             else:
-                plain[colour, opacity].append(shape)
+                plain[colour, opacity].append((x, y, width, rows.height))
+                if (
+                    rows.height < 12
+                    and span.micro_batch is not None
+                    and not span.micro_batch % _MARKED
+                ):
+                    plain[INK, 0.4].append((x, y, width, rows.height))
             text = "" if span.micro_batch is None else str(span.micro_batch)
-            if text and rows.height >= 12 and len(text) * 5.8 + 2 <= width:
-                labels.append(label(x + shape[2] / 2, y + rows.height / 2 + 3.5, text))
-    for (colour, opacity), shapes in plain.items():
+            if text and rows.height >= 12 and needed <= right - x + 0.01:
+                labels.append(label(x + width / 2, y + rows.height / 2 + 3.2, text))
+    for (colour, opacity), shapes in sorted(plain.items(), key=lambda item: item[0][0] == INK):
         yield boxes(shapes, fill=colour, opacity=opacity)
-    yield tag("g", labels, fill=INK, font_size=10, text_anchor="middle", pointer_events="none")
+    yield tag("g", labels, fill=INK, font_size=9, text_anchor="middle", pointer_events="none")
+
+
+def _label_width(lanes: Lanes) -> float:
+    """Returns the room for the longest number, so that like bars either all have one or none."""
+    last = max((span.micro_batch or 0 for lane in lanes for span in lane), default=0)
+    return len(str(last)) * 5.2 + 2
 
 
 def _shades(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
