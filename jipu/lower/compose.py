@@ -79,14 +79,14 @@ class _While:
 
 
 class Composer:
-    """Tasks that it makes of the same programs, wired alike, share a program."""
+    """Fuses tasks. Those that it makes of the same programs, wired alike, share a program."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.buffers = list(buffers)
         self._programs: dict[Hashable, Program] = {}
 
     def sequence(self, runs: Sequence[Run], needed: Collection[int]) -> Run:
-        """One run that does the work of `runs`, and gives their results that are `needed`."""
+        """Fuses `runs` into one, which returns their results that are `needed`."""
         made = dict.fromkeys(slot for run in runs for slot in run.outputs)
         inputs = tuple(dict.fromkeys(s for run in runs for s in run.inputs if s not in made))
         outputs = tuple(slot for slot in made if slot in needed)
@@ -200,7 +200,7 @@ class Composer:
 
 
 def _region(runs: Sequence[Run], inputs: Sequence[int], outputs: Sequence[int]) -> Region | None:
-    """The ops of `runs` together, for the memory model, if all of them have theirs."""
+    """Returns the ops of all `runs` for the memory model, or None if one has no ops."""
     variables: dict[int, Var] = {}
     ops: list[Op] = []
     for run in runs:

@@ -45,7 +45,7 @@ class _Joiner:
     def block(
         self, instructions: Sequence[Instruction], wanted: Iterable[int]
     ) -> tuple[Instruction, ...]:
-        """`instructions` in fewer calls, which still make the `wanted` buffers."""
+        """Fuses `instructions` into fewer calls, which still make the `wanted` buffers."""
         looped = (self._loop(i) if isinstance(i, Iterate) else i for i in instructions)
         groups: list[list[Any]] = []
         for place, stretch in itertools.groupby(looped, self._place):
@@ -96,7 +96,7 @@ class _Joiner:
         return self._devices.groups_of(instruction.task.stage.ipus), instruction.task.per_replica
 
     def _cut(self, runs: list[Run]) -> list[list[Run]]:
-        """As many calls as are free, since like layers in like calls are compiled only once."""
+        """Groups `runs` into as many calls as are free, since equal calls are compiled once."""
         bonus = self._beside_loops if runs[0].task.kind == "outer" else 0
         most = max(_calls_for_depth(runs), self._free_calls(runs) + bonus)
         most = 1 if _spans_ipus(runs) and not self._unrolls else most
@@ -126,7 +126,7 @@ def _calls_for_depth(runs: Sequence[Run]) -> float:
 
 
 def _in_runs_of(layers: int, repeats: Sequence[list[Run]]) -> list[list[Run]]:
-    """A call for every so many like tasks, and one for all that lies between two such calls."""
+    """Returns a call for every `layers` equal tasks, and one for the tasks between such calls."""
     calls: list[list[Run]] = [[]]
     for like in repeats:
         whole = len(like) // layers * layers if len(like) >= 2 * layers else 0

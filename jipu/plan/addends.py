@@ -1,4 +1,4 @@
-"""Finds the parts that a gradient is the sum of."""
+"""Finds the parts that a gradient is the sum of, so that `adding` can accumulate each one."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Addend(NamedTuple):
 
 
 def split_terms(passes: Passes) -> Passes:
-    """A term for each use of a tied weight, so that no use's gradient waits for another's."""
+    """Gives each use of a tied weight its own term, so that no gradient waits for another."""
     ops = passes.ops
     makers = {var: op for op in ops if op.phase == "backward" for var in op.outputs}
     reads = _reads(ops, [term.value for term in passes.terms])
@@ -86,7 +86,7 @@ def split_terms(passes: Passes) -> Passes:
 
 
 def with_sums_in(dtype: str, region: Region, homes: dict[Var, Stage]) -> Region:
-    """The partitioned `region`, with its float32 sums of gradients in `dtype`."""
+    """Returns the partitioned `region` with its float32 sums of gradients in `dtype`."""
     nodes = []
     for node in region.ops:
         casts = []
@@ -175,7 +175,7 @@ class Finder:
         return [*first, Addend("carry", position, value, view)]
 
     def _windows(self, op: Op) -> list[tuple[Atom, tuple[int, ...]]]:
-        """The operands that `op` lays side by side or among zeros, and where each begins."""
+        """Returns the operands that `op` concatenates or pads with zeros, and their offsets."""
         if op.primitive.name == "pad" and self._is_zero(op.inputs[1]):
             config = op.params["padding_config"]
             if all(min(low, high) >= 0 and not between for low, high, between in config):
@@ -202,7 +202,7 @@ class Finder:
 
 
 def _only_adds(scan: Operation, number: int) -> bool:
-    """Whether all that a scan's trips do with one of its carries is to add to it."""
+    """Returns whether a scan does nothing with one of its carries but add to it."""
     body = scan_body(scan)
     reads = _reads(body.ops, body.outputs)
     start = value = body.inputs[compat.scan_layout(scan.eqn.params)[0] + number]

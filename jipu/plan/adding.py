@@ -1,7 +1,7 @@
 """Adds a gradient to its sum where its parts are made, so that it never exists whole.
 
 JAX scatters an embedding's gradient into zeros, pads that of a slice, and has a scan stack or add
-up those of its trips. Each is a second array as large as the weight.
+up those of its iterations. Each is a second array as large as the weight.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def add_up(
     on_mesh: bool,
     skipped: Collection[Var] = (),
 ) -> list[Op]:
-    """`ops`, also making `sums`. What is `wanted` stays, and what is `skipped` counts as zero."""
+    """Adds the updates of `sums` to `ops`. `wanted` values stay, and `skipped` ones are zero."""
     finder = Finder(ops, [*wanted, *(value for each in sums for value in each.values)], skipped)
     due: dict[int, list[tuple[int, Addend]]] = defaultdict(list)
     for number, each in enumerate(sums):
@@ -115,7 +115,7 @@ def _summing_scan(
     totals: list[Any],
     on_mesh: bool,
 ) -> list[Op]:
-    """Ops in place of `scan`, which carry `totals` through it, and replace them in that list."""
+    """Returns a scan that also carries the accumulators in `totals`, and updates that list."""
     fields = {"origin": scan.origin, "stage": scan.stage, "phase": scan.phase}
     views = tuple(
         (scan.outputs.index(addend.value), addend.view, sums[number].scale is not None)
@@ -136,7 +136,7 @@ def _summing_scan(
 def _scan(
     scan: Operation, summed: tuple[tuple[int, View, bool], ...], on_mesh: bool, *args: Any
 ) -> list[Any]:
-    """The scan's results, with a total in place of each that is `summed`."""
+    """Runs the scan, and returns an updated accumulator for each result that is `summed`."""
     params, count = scan.eqn.params, len(scan.eqn.invars)
     constants, carried = compat.scan_layout(params)
     given = dict(zip((i for i, _, _ in summed), args[count:], strict=False))
@@ -168,7 +168,7 @@ def _scan(
 def _summing_body(
     scan: Operation, summed: Any, dtypes: Sequence[Any], axes: dict[int, int], on_mesh: bool
 ) -> Any:
-    """A trip that takes the totals, or their entries along `axes`, and then the scales."""
+    """Returns a body that also takes the accumulators, or their entries, and then the scales."""
     body, (constants, _) = scan_body(scan), compat.scan_layout(scan.eqn.params)
     sums, outputs = [], list(body.outputs)
     for (i, (shape, order), is_scaled), dtype in zip(summed, dtypes, strict=True):

@@ -31,7 +31,7 @@ _WORTH_SHARING = 32
 
 
 def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
-    """`drafts` in parts. Literals that differ between like parts go into `constants`."""
+    """Cuts `drafts` into parts. Literals that differ between like parts go into `constants`."""
     # Stacked layers are already traced once.
     repeats = [[] if draft.stage.group else find_repeats(draft.ops, smallest=2) for draft in drafts]
     # A stage's passes over the same layers are cut alike, or their stashes would be packed in
@@ -75,7 +75,7 @@ def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:
 
 
 def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]:
-    """The repeat in equal runs; none if it is best left whole."""
+    """Returns the repeat in equal runs, or none if it is best left whole."""
     layer = _layer(draft, repeat)
     is_large = work(layer).bytes >= _LARGE_LAYER
     layers = 1 if is_large else 1 << (math.ceil(_SMALLEST_PART / longest_pass) - 1).bit_length()
@@ -89,7 +89,7 @@ def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]
 
 
 def _is_in_a_chain(layer: Sequence[Op], ops: Sequence[Op]) -> bool:
-    """Whether `layer` is links of a longer elementwise chain. Cut, that would store each array."""
+    """Returns whether `layer` is part of an elementwise chain, which XLA fuses if it is uncut."""
     if not all(op.primitive.name in ELEMENTWISE | VIEWS for op in layer):
         return False
     own = set(layer)

@@ -32,7 +32,7 @@ def may_pack(mesh: Mesh | AbstractMesh | None) -> bool:
 
 
 def pack(drafts: Sequence[Draft], keep: Collection[Var]) -> list[Draft]:
-    """`drafts`, passing small values with one maker, type and set of readers as one vector."""
+    """Packs small values that have the same producer, type and readers into one vector."""
     read_by = defaultdict(list)
     for position, draft in enumerate(drafts):
         for var in free_variables(draft.ops):
@@ -80,7 +80,7 @@ def unpack(vector: Var, outputs: Sequence[Var], **fields: Any) -> list[list[Op]]
 
 
 def before_first_use(ops: Sequence[Op], makers: dict[Var, list[Op]]) -> list[Op]:
-    """`ops`, with the `makers` of each variable put in just before it is first read."""
+    """Inserts each variable's `makers` into `ops`, just before it is first read."""
     waiting = dict(makers)
     merged: list[Op] = []
     for op in ops:

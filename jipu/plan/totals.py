@@ -1,4 +1,4 @@
-"""The buffers in which a loop collects its results, and the outer ops that finish them."""
+"""Gives a loop accumulators for its results, and makes the outer ops that finish them."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Accumulator:
         self._lanes: dict[Any, list[Any]] = defaultdict(list)  # the drafts' that add to each sum
 
     def __call__(self, drafts: Sequence[Draft]) -> tuple[list[Draft], list[Total]]:
-        """`drafts` are in the order of one trip."""
+        """Returns the new `drafts`, which are in one iteration's order, and their accumulators."""
         for draft in drafts:
             for result in self._sums(draft):
                 self._lanes[result, draft.stage.ipu].append(draft.lane)
@@ -90,7 +90,7 @@ class Accumulator:
         return self._packs and term.result.collect == "sum" and is_small(term.value.aval)
 
     def _sums(self, draft: Draft) -> dict[Result, list[Term]]:
-        """The terms of the sums that have a total to themselves."""
+        """Returns the terms of each sum that has an accumulator to itself."""
         sums = defaultdict(list)
         for term in self._made(draft.ops):
             if term.result.collect == "sum" and not self._is_packed(term):
@@ -120,7 +120,7 @@ class Accumulator:
     def _sum(
         self, draft: Draft, terms: Sequence[Term], origin: Origin, weights: Any, ops: list[Op]
     ) -> Sum:
-        """One draft's part of a sum. The ops that it needs first go onto `ops`."""
+        """Returns one draft's part of a sum, and appends the ops that it needs first to `ops`."""
         result = terms[0].result
         key = result, draft.stage.ipu
         aval = jax.core.ShapedArray(terms[0].value.aval.shape, result.output.aval.dtype)
@@ -147,7 +147,7 @@ class Accumulator:
         return Sum(values, *self._extend(key, total), decay if begins_action else None, scale)
 
     def _extend(self, key: Any, new: Total) -> tuple[Var, Var]:
-        """A total's value before and after one more update. `new` is the total after its first."""
+        """Returns an accumulator's values around one more update. `new` describes the first."""
         if (old := self._totals.get(key)) is not None:
             new = replace(old, between=(*old.between, old.after), after=new.after)
         self._totals[key] = new
@@ -156,7 +156,7 @@ class Accumulator:
     def _collecting(
         self, draft: Draft, terms: Sequence[Term], weights: Any
     ) -> tuple[list[Op], list[Var]]:
-        """The draft's ops with those that collect `terms`, and the totals that these make."""
+        """Returns the draft's ops with those that collect `terms`, and the new accumulators."""
         groups: dict[Any, list[Term]] = defaultdict(list)
         for term in terms:
             kind = term.result.output.aval.dtype, term.result.is_mean
@@ -188,7 +188,7 @@ class Accumulator:
         return ops, afters
 
     def _counting(self, draft: Draft) -> Draft:
-        """It counts on the device, so that the host sends nothing for a micro-batch."""
+        """Makes `draft` count the micro-batches itself, so that the host sends no index."""
         reader = next((op for op in draft.ops if any(x is self._index for x in op.inputs)), None)
         if reader is None:
             return draft
@@ -203,7 +203,7 @@ class Accumulator:
 def finish(
     loop: Loop, totals: Mapping[Total, Var], homes: Mapping[Var, Stage], replicas: int
 ) -> list[Op]:
-    """Outer ops that make the loop's outputs from the last value of each total.
+    """Returns outer ops that make the loop's outputs from each accumulator's last value.
 
     With replicas, those values have been summed over them, or else gathered.
     """

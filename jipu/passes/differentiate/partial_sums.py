@@ -34,7 +34,7 @@ _UNCHANGED = ("name", "sharding_constraint", "reshard")
 
 
 class Shares(NamedTuple):
-    """A value as the sum of `value` along `axis`, which the mesh axes `over` split."""
+    """Describes a value as the sum of `value` along `axis`, which the mesh axes `over` split."""
 
     value: Atom
     axis: int
@@ -59,7 +59,7 @@ class _Goal(NamedTuple):
 def in_shares(
     passes: Passes, weights: Mapping[Term, Spec], specs: dict[Var, Spec], sizes: Sizes
 ) -> tuple[Passes, dict[Term, Shares]]:
-    """The shares of the terms that have any, and `passes` with the ops that make them.
+    """Returns `passes` with ops that make partial sums, and those of each term that has any.
 
     `weights` has the spec of each term's weight: a mesh axis that splits it is summed over at once.
     """
@@ -121,7 +121,7 @@ class _Splitter:
         return None
 
     def open_scans(self, wanted: Mapping[Var, _Goal]) -> None:
-        """Makes scans give shares in place of the `ys` that only the `wanted` values need."""
+        """Makes scans give partial sums in place of the `ys` that only the `wanted` values need."""
         leading = dict(wanted)
         reads: dict[Var, int] = defaultdict(int)
         for op in reversed(self._ops):
@@ -168,7 +168,7 @@ class _Splitter:
         self._scans[scan] = replace(scan, operation=operation, outputs=tuple(outputs))
 
     def _summed(self, op: Op, free: frozenset[str]) -> Shares | None:
-        """The shares of an op that adds up along an axis that only `free` mesh axes split."""
+        """Returns the partial sums of `op`, if it sums over an axis that `free` mesh axes split."""
         name, rule = op.primitive.name, primitive_rule(op.operation.eqn)
         if rule.combiner == "add" and name != "conv_general_dilated":  # its parts would be grouped
             summed = (f for f in rule.operands[0] if f is not None and rule.is_reduced(f))
@@ -200,7 +200,7 @@ def _scatters_rows(scatter: Op) -> bool:
 
 
 def _inlined(eqn: JaxprEqn) -> Any:
-    """A scan's trips are apart anyway, so a recomputation in one needs no wrapper."""
+    """Inlines checkpoints too: XLA cannot merge a recomputation across iterations anyway."""
     return inner_code(eqn)[0] if eqn.primitive is primitives.remat_p else called_jaxpr(eqn)
 
 
@@ -222,7 +222,7 @@ def _mapped(operation: Operation, axis: int, shares: Any) -> Any:
 
 
 def _by_shard(operation: Operation, along: Any, count: int, *args: Any) -> Any:
-    """`operation` on each shard of the axis that it sums over: `along` has it for each operand."""
+    """Applies `operation` to each shard of its summed axis. `along` has each operand's axis."""
     axes, operands = dict(along), list(args)
     for side, axis in axes.items():
         shape = args[side].shape

@@ -1,4 +1,4 @@
-"""From a partitioned loop to the forward and backward pass of each stage."""
+"""Differentiates a partitioned loop into the forward and backward pass of each stage."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ class _Sweep:
     def stage(
         self, stage: Stage, ops: Sequence[Op], mode: Recompute, is_last: bool
     ) -> tuple[StagePasses, set[Var]]:
-        """The stage's passes, and what crosses between its pieces but is not to be kept."""
+        """Returns the stage's passes, and the values between its pieces that are not stashed."""
         # A print has no derivative, so it need not cut the stage into pieces.
         prints = [
             op for op in ops if not op.outputs and not any(map(compat.is_ordered, op.effects))
@@ -163,7 +163,7 @@ class _Sweep:
         return StagePasses(stage, tuple(forward), tuple(map(tuple, blocks))), not_kept
 
     def _add_term(self, result: Result, value: Var, block: list[Op], like: Op) -> None:
-        """A maximum is of whole gradients, so a tied weight's shares are added up first."""
+        """Adds a term. A maximum needs whole gradients, so a tied weight's are summed first."""
         if result.collect == "max":
             later = [term for term in self.terms if term.result is result]
             self.terms = [term for term in self.terms if term not in later]
@@ -196,14 +196,14 @@ class _Sweep:
 
 
 def _moving(loop: Loop) -> set[Var]:
-    """What to differentiate. A custom rule runs even for a gradient that is not used."""
+    """Returns what to differentiate. A custom rule runs even for a gradient that is not used."""
     used = {result.value for result in loop.results if result.is_gradient}
     has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
     return used | loop.parameters if has_rule else used
 
 
 def _depending_on(ops: Sequence[Op], parameters: set[Var]) -> set[Var]:
-    """The values that may have a derivative with respect to `parameters`."""
+    """Returns the values that may have a derivative with respect to `parameters`."""
     active = set(parameters)
     for op in ops:
         if op.primitive.name != "stop_gradient" and not active.isdisjoint(variables(op.inputs)):
@@ -212,7 +212,7 @@ def _depending_on(ops: Sequence[Op], parameters: set[Var]) -> set[Var]:
 
 
 def _behind_rules(loop: Loop, active: set[Var]) -> set[Var]:
-    """What reaches the objective through a `custom_vjp`.
+    """Returns the values that reach the objective through a `custom_vjp`.
 
     JAX runs the rules that make these even if that one returns no cotangent. Flax's fp8 layers
     rely on it to update their state.
@@ -233,7 +233,7 @@ def _like(op: Op, phase: str = "backward") -> dict[str, Any]:
 
 
 def _add(shares: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
-    """The sum of `shares`; the ops that add them go onto `ops`."""
+    """Returns the sum of `shares`, and appends the ops that add them to `ops`."""
     total = shares[0]
     for share in shares[1:]:
         add = ad.add_jaxvals if is_extended(share) else jax.lax.add  # it has its own way to add
@@ -246,7 +246,7 @@ def _add(shares: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
 def _define(
     outputs: Sequence[Var], values: Sequence[Atom], ops: Sequence[Op], like: Op
 ) -> tuple[list[Op], dict[Var, Atom]]:
-    """`ops`, changed to make `outputs` where they made `values`; and what that renamed."""
+    """Returns `ops` changed to make `outputs` instead of `values`, and that renaming."""
     made = {var for op in ops for var in op.outputs}
     renamed: dict[Var, Atom] = {}
     copies = []

@@ -12,7 +12,7 @@ from jipu.passes.differentiate.pieces import is_checkpoint
 
 
 def just_in_time(ops: Sequence[Op]) -> list[Op]:
-    """`ops` with each recomputation moved down to its first reader."""
+    """Returns `ops` with each recomputation moved down to its first reader."""
     waiting = Waiting(op for op in ops if op.phase == "recompute" and not op.effects)
     ordered = []
     for op in ops:
@@ -27,7 +27,7 @@ def recompute_instead(
     varying: set[Var],
     not_kept: set[Var],
 ) -> list[list[Op]]:
-    """The backward `blocks`, recomputing two kinds of value that `jax.checkpoint` would keep.
+    """Makes the backward `blocks` recompute two kinds of value that `jax.checkpoint` would keep.
 
     What does not vary between micro-batches, such as a cast of a weight, would be kept once for
     each of them. `not_kept` crosses from one piece to another without being a checkpoint.
@@ -54,7 +54,7 @@ def recompute_instead(
 
 
 def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
-    """`block`, making again for the backward pass what it made from weights for its recomputation.
+    """Computes values of weights twice in `block`: for its recomputation, and for its gradients.
 
     Otherwise a dequantised weight would live from one to the other, that of every layer at once.
     """
@@ -77,7 +77,7 @@ def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
 
 
 class Waiting:
-    """Ops that are handed out once, when something first needs them."""
+    """Holds ops back, and hands each out once, when its result is first needed."""
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._makers = {var: (i, op) for i, op in enumerate(ops) for var in op.outputs}

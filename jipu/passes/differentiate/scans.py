@@ -51,7 +51,7 @@ _REMAT = primitives.remat_p.name
 
 
 def prepare_scans(loop: Loop, options: Options) -> Loop:
-    """The partitioned `loop`, with the bodies of its scans as they are to be differentiated."""
+    """Returns the partitioned `loop` with the recomputation moved into the bodies of its scans."""
     scans = [op for op in loop.ops if op.primitive is primitives.scan_p and not op.effects]
     scans = [op for op in scans if op.params["length"]]
     if not scans:
@@ -118,7 +118,7 @@ def _one_layer(xs: Sequence[Atom], makers: dict[Var, Op]) -> tuple[Region, list[
 
 @functools.lru_cache(maxsize=64)
 def _rewritten(layered: _Layered, mode: Recompute | None) -> tuple[Region, bool] | None:
-    """The new scan, and whether it does all its own recomputation; None if it needs no change."""
+    """Returns the new scan and whether it does all its own recomputation, or None for no change."""
     body, stacks = _body(layered), layered.stacks
     pairs = zip(body.inputs, layered.is_fixed, strict=True)
     varying = dependents(body.ops, (var for var, is_fixed in pairs if not is_fixed))
@@ -151,7 +151,7 @@ def _rewritten(layered: _Layered, mode: Recompute | None) -> tuple[Region, bool]
 
 
 def _body(layered: _Layered) -> Region:
-    """One trip, from an entry of each stack."""
+    """Returns one iteration, which reads an entry of each stack."""
     start, stop = layered.stacks.start, layered.stacks.stop
 
     def trip(*args: Any) -> Any:
@@ -172,7 +172,7 @@ def _has_checkpoint(op: Op) -> bool:
 def _in_segments(
     body: Region, of_weights: Sequence[Op], varying: set[Var], mode: Recompute
 ) -> Callable[..., Any]:
-    """`body` under `mode`, but for the user's checkpoints. Each part makes the weights it reads."""
+    """Checkpoints `body` under `mode`, between the user's own. Each part casts its own weights."""
     eqns = (eqn for op in of_weights for eqn in nested_eqns(op.operation.eqn))
     never = frozenset(signature(eqn.primitive, (a.aval for a in eqn.invars)) for eqn in eqns)
     rest = [op for op in body.ops if op not in set(of_weights)]
