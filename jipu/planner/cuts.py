@@ -97,7 +97,7 @@ class Partitioner:
             self._profiles[axes] = self._profiler(options)
         self.profile = self._profiles[axes]
         parts = options.replicas if options.shard_optimizer_state else 1
-        self._copies = 1 + (0 if options.offload_optimizer_state else self.state / parts)
+        self.copies = 1 + (0 if options.offload_optimizer_state else self.state / parts)
 
     def under(self, options: Options) -> Partitioner:
         """Returns one for other `options`. On a mesh of other sizes, it can only `guess`."""
@@ -212,7 +212,7 @@ class Partitioner:
         loop = self.main.loop
         count = max(1, loop.micro_batches // options.replicas)
         training, sightings = loop.objective is not None, self._sightings[options.schedule]
-        facts = count, training, options, self._copies, sightings, loop.origin.source
+        facts = count, training, options, self.copies, sightings, loop.origin.source
         return Estimator(self.profile, slots.stages, *facts, bool(options.working_copies))
 
     def _proposals(

@@ -21,8 +21,6 @@ from jipu.schedule.auto import auto_schedule
 from jipu.schedule.simulate import Costs, run_rows
 from jipu.schedule.tables import schedule_for
 
-_WEIGHTS_SHARE = 0.4  # of a layer's backward pass, the part that makes its weights' gradients
-
 
 class Layout(NamedTuple):
     """What the planner decides."""
@@ -135,8 +133,17 @@ class Estimator:
         ends, _ = run_rows(self.schedule, many, self.schedule.rows, np.maximum)
         copied = sum(self.profile.weights[span] for span in spans) - self.profile.weights[0, -1]
         if self.restacks:
-            copied += self.profile.stacked[0, -1] / len(self.schedule.rows)
+            copied = copied + self._restacked(spans)
         return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
+
+    def _restacked(self, spans: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """Returns the bytes of the layers that run on another IPU than holds their part."""
+        before = self.profile.stacked[0]
+        part, moved = before[-1] / len(self.schedule.rows), before[-1]
+        for stage, (start, stop) in zip(self.stages, spans, strict=True):
+            own = stage.ipu * part, (stage.ipu + 1) * part
+            moved = moved - (before[stop].clip(*own) - before[start].clip(*own))
+        return moved
 
     def whole_step(self, layout: Layout, loop_seconds: float) -> float:
         """Adds what follows the loop: the sums over replicas and data axes, and the update."""
@@ -179,14 +186,18 @@ class Estimator:
         again = np.where(recomputes, whole, again)
         if s == len(self.stages) - 1 and self._turns_at_once:
             again = np.where(p.checkpoints[span] > 0, again, np.minimum(again, p.again[span]))
-        backward = p.backward[span] + again + preparing
-        backward = backward + is_direct * (p.reducing[span] + 2 * p.sums[span] / bandwidth)
-        late = p.weight_gradients[span] if s else backward
-        if self.has_copies and p.stacked[0, -1]:  # the layers are taken out of their scan
-            late = np.maximum(late, _WEIGHTS_SHARE * (p.backward[span] + preparing))
-        late = late * self.schedule.splits_backward
+        backward = p.backward[span] + again
+        if is_direct:
+            backward = backward + preparing + p.reducing[span] + 2 * p.sums[span] / bandwidth
+        late = (self._weight_gradients(span) if s else backward) * self.schedule.splits_backward
         durations |= {"B": backward - late, "W": late}
         return self._with_messages(s, start, stop, durations)
+
+    def _weight_gradients(self, span: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """Returns the time of a "W" pass. Working copies take layers out of a scan, to split it."""
+        p = self.profile
+        is_unrolled = self.has_copies and p.stacked[0, -1] > 0
+        return np.maximum(p.weight_gradients[span], is_unrolled * p.backward[span] / 2)
 
     def _with_messages(
         self, s: int, start: np.ndarray, stop: np.ndarray, durations: dict[str, np.ndarray]
@@ -222,12 +233,13 @@ class Estimator:
         if self.training and mode == "stage":
             held += self._depths[s] * (p.received[span] + p.checkpoints[span])
             held += p.between_checkpoints[span]
-            # What is made again then waits for the weight gradients, which are half of a backward
-            # pass where all of it is split.
-            split = (2 * p.weight_gradients[span] / (p.backward[span] + 1e-30)).clip(0, 1)
-            held += self._late[s] * split * (p.kept[span] + p.recomputed[span])
         elif self.training:
             held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
+        # Cotangents, and what is made again, wait for the weight gradients that are put off. Those
+        # are half of a backward pass where all of it is split.
+        split = (2 * self._weight_gradients(span) / (p.backward[span] + 1e-30)).clip(0, 1)
+        late = max(0, self._late[s] - (mode != "stage"))
+        held += late * split * (p.kept[span] + p.recomputed[span] * (mode != "none"))
         return held / (target.tiles * target.usable_bytes_per_tile)
 
     def _share(

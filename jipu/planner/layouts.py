@@ -13,7 +13,10 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jipu.errors import Error
+from jipu.machines import modelled_rates
 from jipu.options import DEFAULT_RECOMPUTE, V_SCHEDULES, Options, is_given
 from jipu.planner.copies import may_copy
 from jipu.planner.cuts import WORTH_A_V, Partitioner
@@ -156,31 +159,44 @@ def _guesses(shapes: Sequence[Shape], bar: Bar) -> list[Guess]:
 
 
 def _bounded(shape: Shape) -> Iterator[tuple[bool, float, int, Shape]]:
-    """Yields for each layout if it is surely too large, about its least time, and its actions."""
+    """Yields for each layout whether it is surely too large, its closed form, and its actions."""
     partitioner, depth = shape.partitioner.under(shape.options), shape.options.auto_partition or 1
-    p, chip = partitioner.profile, shape.options.target
     count = max(1, partitioner.main.loop.micro_batches // shape.options.replicas)
-    room = chip.tiles * chip.usable_bytes_per_tile if chip else math.inf
     for options in _layouts(shape.options, partitioner):
-        forward, mode = p.forward[0, -1], options.recompute
-        again = forward if mode == "stage" else p.again[0, -1] * (mode == "elementwise")
-        work = forward + p.backward[0, -1] + again
-        if options.working_copies is False:
-            work += 2 * p.gathering[0, -1] + p.reducing[0, -1]
-        idle = count if options.schedule == "sequential" else _BUBBLES.get(options.schedule, 1 / 6)  # type: ignore[arg-type]
-        # Whatever the cuts, the first stage has its part of the weights and of one batch in flight.
-        resident = (p.weights[0, -1] * (1 + partitioner.state) + p.sums[0, -1]) / depth
-        if options.working_copies:
-            resident += (p.copies + p.unreduced - p.sums)[0, -1] / depth
-        is_lean = (
-            options.offload_weights
-            or options.offload_optimizer_state
-            or options.shard_optimizer_state
-        )
-        stashed = (mode == "none") * (p.kept + p.recomputed)[0, -1] * min(count, depth) / depth
-        is_large = not is_lean and resident + stashed * (idle <= 1) > _TOO_LARGE * room
-        seconds = work / depth * (count + idle * (depth - 1))
-        yield is_large, seconds, depth * (count + _SIZE_OF_A_STAGE), shape._replace(options=options)
+        seconds, share = _closed_form(partitioner.under(options), options, depth, count)
+        size = depth * (count + _SIZE_OF_A_STAGE)
+        yield share > _TOO_LARGE, seconds, size, shape._replace(options=options)
+
+
+def _closed_form(
+    partitioner: Partitioner, options: Options, depth: int, count: int
+) -> tuple[float, float]:
+    """Returns the time and the share of the memory limit, if the model divided evenly."""
+    p, rates, mode = partitioner.profile, modelled_rates(options), options.recompute
+
+    def part(table: np.ndarray) -> float:
+        return float(table[0, -1]) / depth
+
+    room = rates.target.tiles * rates.target.usable_bytes_per_tile
+    beside = p.copies + p.unreduced if options.working_copies else p.sums
+    held = part(partitioner.copies * p.weights + beside) * (not options.offload_weights)
+    in_flight = 1 if options.schedule == "sequential" else min(count, depth)
+    stashed = in_flight * part(p.kept + p.recomputed * (mode == "none")) * (mode != "stage")
+    again = part(p.forward) if mode == "stage" else part(p.again) * (mode != "none")
+    if held + stashed > room and not is_given(mode):  # the slowest stage recomputes everything
+        stashed, again = 0.0, part(p.forward)
+    each, once = part(p.forward + p.backward) + again, part(p.summing)
+    if options.working_copies:
+        once += part(p.gathering + 2 * p.reducing)
+    else:
+        each += part(2 * p.gathering + p.reducing + 2 * p.sums / rates.target.exchange_bandwidth)
+    if rates.crosses_hosts(0, 1) and depth > 1:
+        sent = rates.transfer_seconds(float(np.median(p.cotangents)), 0, 1)
+        each += min(4, depth) * sent * (2 if options.schedule in _FOLDED else 1)
+    if options.schedule in _FOLDED:  # most layers of a stack then run away from where they rest
+        once += rates.transfer_seconds(2 * (depth - 1) * part(p.stacked), 0, depth - 1)
+    idle = count if options.schedule == "sequential" else _BUBBLES.get(options.schedule, 1 / 4)  # type: ignore[arg-type]
+    return each * (count + idle * (depth - 1)) + once, (held + stashed) / room
 
 
 def _is_slower_kin(guess: Guess, planned: Guess) -> bool:
