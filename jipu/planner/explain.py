@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from jipu import compat
 from jipu.errors import is_users_file
@@ -17,6 +20,8 @@ from jipu.planner.segments import Segments, shared_length
 from jipu.planner.trials import Trial
 from jipu.report.choices import ChoiceRecord, CutRecord, ScanRecord
 from jipu.schedule.auto import depths
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 def schedule_choice(trial: Trial, is_auto: bool) -> ChoiceRecord:
@@ -88,7 +93,9 @@ def _line(ops: Sequence[Op], position: int) -> tuple[str, int]:
     """The user's outermost call that begins at an op, and which of its runs that is."""
 
     def stack_at(at: int) -> list[Any]:
-        return compat.call_sites(ops[at].origin.traceback) if at >= 0 else []
+        sites = compat.call_sites(ops[at].origin.traceback) if at >= 0 else []
+        # One line may reach a primitive by different ways through JAX.
+        return [site for site in sites if not site[0].co_filename.startswith(_JAX_FOLDER)]
 
     op, stack = ops[position], stack_at(position)
     if not (own := [i for i, (code, _) in enumerate(stack) if is_users_file(code.co_filename)]):

@@ -213,7 +213,7 @@ def test_a_model_that_is_called_with_adapters_on_and_off_has_no_weight_copied(
         return stack if style == "scanned" else [one] * 8
 
     args = (layers(256, 4), layers(4, 256)), layers(256, 256), shapes([256], 1024)[1]
-    planned = report(step, *args, auto_partition=4)
+    planned = report(step, *args, auto_partition=4, working_copies=False)
 
     assert not any("Copied" in note for note in planned.notes)
     assert len({scan.mark for scan in planned.chosen.scans}) == (style == "scanned")

@@ -34,7 +34,7 @@ def with_room(size):
 @functools.cache
 def cramped():
     with compilations() as compiled:
-        found = explore(step_of(), *WIDE, ipus=4, target=with_room(5e9))
+        found = explore(step_of(), *WIDE, ipus=4, target=with_room(4.5e9))
     assert not compiled
     return found
 
@@ -52,7 +52,7 @@ def test_the_reports_fit_come_fastest_first_and_are_reproduced_by_their_options(
 
 def test_no_layout_that_fits_is_faster_than_the_first():
     choices = itertools.product([1, 2, 4], ["1f1b", "zero_bubble", "zero_bubble_v"])
-    plain = functools.partial(report, step_of(), *WIDE, target=with_room(5e9), recompute="none")
+    plain = functools.partial(report, step_of(), *WIDE, target=with_room(4.5e9), recompute="none")
     reports = [
         plain(auto_partition=n, replicas=4 // n, schedule=schedule)
         for n, schedule in choices
@@ -71,7 +71,7 @@ def test_it_draws_as_a_table_and_a_chart(tmp_path):
 
     assert len(str(found).splitlines()) == len(found) + 5
     assert tags.count("tr") == len(found) + 1 and tags.count("circle") >= len(found)
-    assert "limit 4.7 GiB" in page.text and "need too much memory" in page.text
+    assert "limit 4.2 GiB" in page.text and "need too much memory" in page.text
 
 
 def test_where_nothing_fits_it_shows_the_closest():
