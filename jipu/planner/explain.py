@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,7 +22,9 @@ from jipu.planner.trials import Trial
 from jipu.report.choices import ChoiceRecord, CutRecord, ScanRecord
 from jipu.schedule.auto import depths
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_TRACING = tuple(
+    str(path) + os.sep for path in (Path(jax.__file__).parent, Path(__file__).parents[1])
+)
 
 
 def schedule_choice(trial: Trial, is_auto: bool) -> ChoiceRecord:
@@ -94,8 +97,8 @@ def _line(ops: Sequence[Op], position: int) -> tuple[str, int]:
 
     def stack_at(at: int) -> list[Any]:
         sites = compat.call_sites(ops[at].origin.traceback) if at >= 0 else []
-        # One line may reach a primitive by different ways through JAX.
-        return [site for site in sites if not site[0].co_filename.startswith(_JAX_FOLDER)]
+        # One line may reach a primitive by different ways through JAX and jipu.
+        return [site for site in sites if not site[0].co_filename.startswith(_TRACING)]
 
     op, stack = ops[position], stack_at(position)
     if not (own := [i for i, (code, _) in enumerate(stack) if is_users_file(code.co_filename)]):
