@@ -266,3 +266,19 @@ def test_an_interleaved_stack_peaks_within_a_tenth_of_a_plain_one(dtype):
         return max(memory.total for memory in report.memory)
 
     assert peak(stages=range(8), ipus=[0, 1, 2, 3] * 2) <= 1.1 * peak(stages=range(4))
+
+
+def test_working_copies_survive_a_scan_of_steps_and_a_file(tmp_path):
+    def steps(w, x):
+        def step(w, _):
+            value, gradient = gradient_of(scanned)(w, x)
+            return jax.tree.map(lambda a, b: a - b / 100, w, gradient), value
+
+        return jax.lax.scan(step, w, length=2)
+
+    args = weights(), normal(9, 8, 8)
+    compiled = jipu.jit(steps, jipu.Options(working_copies=True)).compile(*args)
+    compiled.save(tmp_path / "steps.jipu")
+
+    assert compiled.report.working_copies == (0, 1)
+    assert_close(jipu.load(tmp_path / "steps.jipu")(*args), jax.jit(steps)(*args))
