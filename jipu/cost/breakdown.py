@@ -54,12 +54,12 @@ def call_times(time: TimeModel, loops: Mapping[Pipeline, Pipeline]) -> When | No
 
     `loops` has each pipeline with the times that the report shows.
     """
-    if time.flights:  # only their first iterations are followed
-        return None
     places: dict[Run | Exchange, tuple[Pipeline, Lane, float]] = {}
     for loop in time.memory.lowered.plan.walk():
-        if not isinstance(loop, Iterate) or loop.pipeline is None:
+        if not isinstance(loop, Iterate):
             continue
+        if loop.pipeline is None:  # the memory model follows only one of its iterations
+            return None
         for (kind, stage), action in loop.actions.items():
             # The last stage may make both of its passes in one task.
             is_both = kind == "B" and ("F", stage) not in loop.actions
@@ -86,6 +86,8 @@ def batch_size(plan: Plan, loop: Pipeline) -> tuple[int, int]:
 
     Samples lie along the axis that is split. Tokens are the entries of a matrix of integers.
     """
+    if not any(isinstance(each, Iterate) and each.pipeline is loop for each in plan.instructions):
+        return 0, 0  # a loop of steps may take one batch or many
     count = loop.schedule.chain.micro_batches * plan.replicas
     batches = {buffer.aval for buffer in plan.arguments if buffer.role == "input"}
     sizes = [(0, 0)]

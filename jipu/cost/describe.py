@@ -43,7 +43,8 @@ def describe(
         stages, flows = placement.flight_stage_records(flight), flight.flows
     schedules = [placement.schedule_record(loop, plan.ipus) for loop in loops]
     schedules += [flight.schedule for flight in flights]
-    samples, tokens = batch_size(plan, main) if main else (0, 0)
+    original = next((loop for loop in retimed if retimed[loop] is main), None)
+    samples, tokens = batch_size(plan, original) if original else (0, 0)
     return Report(
         name=name,
         ipus=ipus,

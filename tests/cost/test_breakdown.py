@@ -105,3 +105,14 @@ def test_memory_lines_up_with_the_schedule(schedule):
 def test_samples_are_counted_along_the_axis_that_is_split():
     step = jipu.jit(jipu.pipeline(jnp.sin, micro_batches=2, in_axes=1, out_axes=1))
     assert step.report(jnp.ones((3, 10))).samples == 10
+
+
+def test_a_loop_of_steps_claims_no_rate_and_no_times_for_its_memory():
+    predict = jipu.pipeline(lambda w, x: jipu.stage(1)(jnp.sum)(w * x), micro_batches=2)
+
+    def steps(w, x):
+        return jax.lax.scan(lambda w, _: (predict(w, x).sum(), None), w, length=3)[0]
+
+    report = jipu.jit(steps).report(jnp.float32(1), jnp.ones(4))
+    assert report.schedules and "samples/s" not in str(report)
+    assert "tasks and transfers, in order" in report._repr_html_()
