@@ -258,7 +258,8 @@ class MemoryModel(_Memory):
                 [within_stage(buffers[slot].placement.spec) for slot in slots]
                 for slots in (runs[program].inputs, runs[program].outputs)
             )
-            flats[program] = on_one_device(flat, inputs, outputs, self._plan.inner_axes)
+            sizes, region = self._plan.inner_axes, runs[program].task.region
+            flats[program] = on_one_device(flat, inputs, outputs, sizes, region)
         return flats
 
     def _code(self, ipu: int) -> Iterator[Scratch]:

@@ -20,9 +20,9 @@ from jax.core import ShapedArray
 from jipu.errors import refusal
 from jipu.ir.axes import Factors, Rule
 from jipu.ir.cost import attention_width, size_bytes
-from jipu.ir.ops import Origin
+from jipu.ir.ops import Origin, Region
 from jipu.ir.primitives import CONTRACTIONS
-from jipu.machines.flat import Flat, FlatOp
+from jipu.machines.flat import Flat, FlatOp, origin_of
 from jipu.mesh.grid import Sizes, Spec, padded, parts_in, shard_shape, spec_of, trimmed
 from jipu.mesh.propagate import CONSTRAINTS, Specs, body_ends, propagate, sharding_rule
 
@@ -31,11 +31,18 @@ _Split = dict[int, tuple[str, ...]]
 
 
 def on_one_device(
-    flat: Flat, inputs: Sequence[Spec], outputs: Sequence[Spec], sizes: Sizes
+    flat: Flat,
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec],
+    sizes: Sizes,
+    region: Region | None = None,
 ) -> Flat:
-    """Returns one device's part of `flat`, whose inputs and outputs have these specs."""
+    """Returns one device's part of `flat`, whose inputs and outputs have these specs.
+
+    `region` has its ops, so that an error can name a line.
+    """
     pinned = dict(zip(flat.outputs, outputs, strict=True)) | dict(enumerate(inputs))
-    return _Partitioner(flat, propagate(flat, pinned, sizes), sizes).finish(outputs)
+    return _Partitioner(flat, propagate(flat, pinned, sizes), sizes, region).finish(outputs)
 
 
 def resized(part: Flat, old: Sizes, new: Sizes) -> Flat:
@@ -68,8 +75,8 @@ class _Shard(NamedTuple):
 
 
 class _Partitioner:
-    def __init__(self, flat: Flat, specs: Specs, sizes: Sizes) -> None:
-        self._flat, self._specs, self._sizes = flat, specs, sizes
+    def __init__(self, flat: Flat, specs: Specs, sizes: Sizes, region: Region | None) -> None:
+        self._flat, self._specs, self._sizes, self._region = flat, specs, sizes, region
         self._avals = [self._aval(value, spec) for value, spec in enumerate(specs.values)]
         self._held = list(specs.values)  # the specs of the new program's values
         self._nodes: list[FlatOp] = []
@@ -103,7 +110,9 @@ class _Partitioner:
             return self._emit(node, whole, whole)
         rule = sharding_rule(node.eqn)
         if attention_width(node.eqn):
-            _check_attention(node, self._spec(node.inputs[0]), rule.operands[0])
+            _check_attention(
+                origin_of(node.site, self._region), self._spec(node.inputs[0]), rule.operands[0]
+            )
         split = self._split(node, rule)
         operands, results = (
             [_spec(own, split) for own in x] for x in (rule.operands, rule.results)
@@ -167,7 +176,7 @@ class _Partitioner:
             node.bodies, inner, body_ends(node), strict=True
         ):
             wanted = [specs.values[value] for value in (*carried, *body.outputs[len(carried) :])]
-            bodies.append(_Partitioner(body, specs, self._sizes).finish(wanted))
+            bodies.append(_Partitioner(body, specs, self._sizes, None).finish(wanted))
             for value, at in enumerate(taken):
                 operands[at] = self._outer(node.inputs[at], body, value, specs.values[value])
             for value, at in zip(body.outputs, made, strict=False):
@@ -266,12 +275,12 @@ def _steps(
             yield op, tuple(names), tuple(spec)
 
 
-def _check_attention(node: FlatOp, query: Spec, factors: Factors) -> None:
+def _check_attention(origin: Origin | None, query: Spec, factors: Factors) -> None:
     for name in (n for names, f in zip(query, factors, strict=True) if f is None for n in names):
         raise refusal(
             "cuDNN's attention can be split only along its batch and its heads, but the mesh axis "
             f"{name!r} splits its sequence or the width of a head.",
             "Put jax.lax.with_sharding_constraint on its query, key and value, or give "
             'implementation="xla".',
-            Origin("", node.eqn.source_info.traceback).source,
+            origin.source if origin else None,
         )
