@@ -9,20 +9,19 @@ from typing import Any
 from jipu.archive.programs import LoadedFunction
 from jipu.mesh.grid import Sizes
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
+from jipu.plan.inspection import check_dataflow
 from jipu.plan.types import (
     Buffer,
     Exchange,
-    Instruction,
     Iterate,
     Plan,
     Run,
     Transfer,
-    Wait,
 )
 
 
 def check_plan(plan: Plan) -> None:
-    _check_dataflow(plan)
+    check_dataflow(plan)
     for buffer in set(plan.buffers):
         _check_placement(buffer, plan.inner_axes)
     for slot in (*range(plan.argument_count), *plan.results):
@@ -55,29 +54,6 @@ def _types(buffers: Iterable[Buffer]) -> list[Any]:
 
 def _varying(buffers: Iterable[Buffer]) -> set[bool]:
     return {bool(buffer.placement.varies) for buffer in buffers}
-
-
-def _check_dataflow(plan: Plan) -> None:
-    """Each buffer is written at most once, and before it is read."""
-    unwritten = set(range(len(plan.buffers)))
-
-    def write(slots: Iterable[int], written: set[int]) -> None:
-        for slot in slots:
-            _require(slot in unwritten, "a buffer is unknown, or is written twice")
-            unwritten.remove(slot)
-            written.add(slot)
-
-    def check(instructions: Iterable[Instruction], written: set[int]) -> None:
-        for each in instructions:
-            _require(written.issuperset(each.inputs), "a buffer is read before it is written")
-            if isinstance(each, Iterate):
-                write((carry.before for carry in each.carries), inside := set(written))
-                check(itertools.chain(*each.actions.values()), inside)
-            write(each.outputs, written)
-
-    known: set[int] = set()
-    write(itertools.chain(range(plan.argument_count), plan.constants), known)
-    check([*plan.instructions, Wait(plan.results)], known)
 
 
 def _check_placement(buffer: Buffer, inner: Sizes) -> None:

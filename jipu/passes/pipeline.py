@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from jax.extend.core import Var
 
@@ -30,6 +32,7 @@ from jipu.passes.split.rewrite import split_arrays
 _logger = logging.getLogger("jipu.passes")
 # The tests turn this on, and then each pass's result is verified.
 VERIFY = False
+_Form = TypeVar("_Form")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +54,19 @@ def partition(
     state = Partitioned(step, options, result_ipus, step.region)
     for name, run in PASSES:
         state = run(state)
-        if VERIFY:
-            check_region(state.region, is_placed=bool(state.homes))
-        if _logger.isEnabledFor(logging.DEBUG):
-            _logger.debug("After %s:\n%s", name, format_region(state.region))
+        check = functools.partial(check_region, is_placed=bool(state.homes))
+        observe(name, state.region, check, format_region)
     return state
+
+
+def observe(
+    name: str, form: _Form, check: Callable[[_Form], None], text: Callable[[_Form], str]
+) -> None:
+    """Verifies and logs the result of the pass `name`, where each is turned on."""
+    if VERIFY:
+        check(form)
+    if _logger.isEnabledFor(logging.DEBUG):
+        _logger.debug("After %s:\n%s", name, text(form))
 
 
 def _of_region(run: Callable[[Region], Region]) -> Callable[[Partitioned], Partitioned]:

@@ -21,11 +21,12 @@ from jipu.passes.differentiate.scans import prepare_scans
 from jipu.passes.differentiate.vjp import Differentiator
 from jipu.passes.partition.checks import check_ipus, check_on_mesh
 from jipu.passes.partition.roles import argument_roles
-from jipu.passes.pipeline import partition
+from jipu.passes.pipeline import observe, partition
 from jipu.plan.addends import with_sums_in
 from jipu.plan.copies import Copier
 from jipu.plan.drafts import Programs
 from jipu.plan.feeding import with_feeds
+from jipu.plan.inspection import check_dataflow, format_plan
 from jipu.plan.iterate import write_loop
 from jipu.plan.labels import Hosting, Label, argument_labels, follow_splits
 from jipu.plan.loop import DraftedLoop, draft_loop
@@ -93,7 +94,7 @@ def build_plan(
     with tracing_on(auto_mesh(sizes)):
         builder.write(region)
     results = tuple(map(writer.result, region.outputs))
-    return Plan(
+    plan = Plan(
         ipus=ipus,
         replicas=options.replicas,
         buffers=tuple(writer.buffers),
@@ -105,6 +106,8 @@ def build_plan(
         grid=grid,
         notes=partitioned.notes,
     )
+    observe("planning", plan, check_dataflow, format_plan)
+    return plan
 
 
 def _given_specs(step: Step, successors: Mapping[int, int]) -> dict[Var, Spec]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from jax.extend.core import Var
 
 from jipu.ir.ops import Atom, Op, Stage
-from jipu.ir.ranges import Move
+from jipu.ir.ranges import Move, Write
 from jipu.ir.stacks import Cuts
 from jipu.passes.split.demands import Demand, bounds, demands_for, merged, resolve, sources
 from jipu.passes.split.survey import Edge, Scope, Survey, is_selection
@@ -68,15 +68,26 @@ class Demands:
         later = min((self.readers[v] for v in op.outputs if v in self.readers), default=None)
         stage, moves = op.stage or later, self._survey.moves(op)
         told = {operand for move in moves for operand in self._through_move(op, move, stage)}
+        for write in self._survey.writes(op):
+            told |= self._through_write(op, write)
         for position, atom in enumerate(op.inputs):
             self._read(atom, None if position in told else stage)
-        for write in self._survey.writes(op):
-            self.add(op.inputs[0], (d for d in self.on(op.outputs[0]) if d.axis == write.axis))
-            if op.stage and op.inputs[0].aval.ndim > 1:
-                own = Demand(write.axis, op.stage, *bounds(write.window), "run")
-                self.add(op.inputs[0], [own])
         if any(var in self._on for var in op.outputs) and not self._survey.is_pinned(op):
             self._through_factors(op, scope)
+
+    def _through_write(self, op: Op, write: Write) -> set[int]:
+        """Returns the operands whose readers the demands have told."""
+        asked, told = [d for d in self.on(op.outputs[0]) if d.axis == write.axis], set()
+        self.add(op.inputs[0], asked)
+        if op.stage and op.inputs[0].aval.ndim > 1:
+            self.add(op.inputs[0], [Demand(write.axis, op.stage, *bounds(write.window), "run")])
+        for each in () if op.stage else asked:
+            if part := sources(range(len(write.window)), write.window, each.start, each.stop):
+                self._read(update := op.inputs[write.update], each.stage)
+                told.add(write.update)
+                if write.update_axis is not None:
+                    self.add(update, [Demand(write.update_axis, each.stage, *bounds(part))])
+        return told
 
     def _through_factors(self, op: Op, scope: Scope) -> None:
         rule = self._survey.rule(op, scope)
