@@ -79,9 +79,9 @@ def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) 
         if earlier[-1] == position and not live.isdisjoint(earlier[1:]):
             live = live.difference(earlier[1:]) | {position}
     blocks = [
-        Scratch(footprints[v], "activations", node.name, node.site, flat.avals[v])
+        Scratch(footprints[v], "activations", producer.name, producer.site, flat.avals[v])
         for v in sorted(live - results)
-        if born[v] >= 0 and (node := flat.producer(v))
+        if born[v] >= 0 and (producer := flat.producer(v))
     ]
     made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
     return TaskPeak(extra, (*blocks, *scratch), made, spare - live, steps[time].nodes[-1].site)

@@ -36,7 +36,7 @@ def times_section(report: StepRecord) -> Markup | None:
         chart.legend(chart.key(WORK_COLOURS[kind], kind) for kind in used),
         _table(report.unit, used, list(_ipu_rows(report, ipus))),
         _table("stage", _WORK, list(_stage_rows(report, work))) if shares_ipus else None,
-        _table("layer", _WORK, list(_layer_rows(work))) if work else None,
+        _table(f"layer, over all {report.unit}s", _WORK, list(_layer_rows(work))) if work else None,
     )
 
 
