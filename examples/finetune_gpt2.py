@@ -1,5 +1,6 @@
 """Fine-tune a pretrained GPT-2 as a pipeline over 4 IPUs, with its embedding tied.
 
+Its weights, gradient sums and optimizer state take 1.9 GiB; allow 5 GiB of memory in all.
 Needs the `gpt2` extra: pip install -e '.[gpt2]'.
 """
 

@@ -2,7 +2,7 @@
 
 A run with --checkpoints resumes from the latest one there, under any --stages and --replicas.
 With --data or --tensor, each stage runs on a mesh of that many devices.
-Needs the `llama` extra: pip install -e '.[llama]'.
+Needs about 4.5 GiB of memory with the defaults, and the `llama` extra: pip install -e '.[llama]'.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Let SmolLM2 answer questions through a pipeline. Each question is a micro-batch.
 
 With --save it also writes a folder that `examples.serve_llama` serves without this code.
-Needs the `llama` extra: pip install -e '.[llama]'.
+Needs about 1.5 GiB of memory, and the `llama` extra: pip install -e '.[llama]'.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 Each step samples several answers to each question, scores them with the frozen model, and trains
 the adapters. All three are pipelines over the same weights, which never move between them.
 A run with --checkpoints resumes from the latest one there, under any --stages and --replicas.
-Needs about 2.5 GiB of memory for each replica, and the `llama` extra: pip install -e '.[llama]'.
+Needs about 2 GiB of memory with one replica, and the `llama` extra: pip install -e '.[llama]'.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Answer questions from what `examples.generate_llama --save` wrote, with none of the model's code.
 
 Each question is a request of its own, and the Runtime joins those that wait into batches.
+The weights take 0.5 GiB; allow 2 GiB of memory in all.
 """
 
 import argparse

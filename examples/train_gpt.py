@@ -1,4 +1,7 @@
-"""Train a byte-level GPT as a two-stage pipeline, on a file or on Python's language reference."""
+"""Train a byte-level GPT as a two-stage pipeline, on a file or on Python's language reference.
+
+Needs about 0.6 GiB of memory.
+"""
 
 import argparse
 import time
