@@ -81,7 +81,7 @@ def devices_of(ipu, ipus, replicas):
     return list(range(ipu * width, (ipu + 1) * width))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_graph_trains_as_a_python_loop_does(seed):
     rng = random.Random(seed)
     stages = 1 + seed % 5

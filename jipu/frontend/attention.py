@@ -166,7 +166,7 @@ def _gradient_kernel(*operands: Any, count: int, **mask: Any) -> Any:
     query, key, value, *bias = operands[:count]
     result, sums, cotangent = operands[-3:]
     # cuDNN adds up the query's gradient in a float32 workspace.
-    workspace = _mixed(query * sums[..., None], [key, value, result, cotangent])
+    workspace = _mixed(query * sums[..., None], [key, value, result * cotangent])
     workspace, *kept = jax.lax.optimization_barrier([workspace, query, key, value, *bias])
     gradients = [_mixed(x, [workspace]) for x in kept[:3]]
     return jax.lax.optimization_barrier([*gradients, *(jnp.flip(x, -1) for x in kept[3:])])

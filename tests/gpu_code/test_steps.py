@@ -51,7 +51,8 @@ COLLECTIVES = {
     "offloading": ("", ""),
     "token loop": ("", ""),
     "Pallas": ("", ""),
-    "Llama, replicas and tensor": ("all-gather all-reduce", "all-reduce"),
+    # Between the matmuls, its tokens are split over the tensor axis.
+    "Llama, replicas and tensor": ("all-gather collective-permute reduce-scatter", "all-reduce"),
 }
 
 
