@@ -77,8 +77,11 @@ def test_a_tensor_axis_sums_one_activation_for_each_layer_and_pass():
 
 @pytest.mark.parametrize("name", STEPS)
 def test_every_donated_buffer_is_reused(name):
-    for program in reports(name)[1].programs:
-        assert "buffer_donor=" not in program.hlo.split("\n", 1)[0], program.name
+    headers = [program.hlo.split("\n", 1)[0] for program in reports(name)[1].programs]
+
+    # XLA lists a donated buffer as an alias if an output takes it, and otherwise as a donor.
+    assert any("input_output_alias=" in header for header in headers)
+    assert not any("buffer_donor=" in header for header in headers)
 
 
 @pytest.mark.parametrize("name", ["scanned", "unrolled", "tensor", "sharded state"])
