@@ -39,15 +39,22 @@ def filter_jit(
     compiler_options: CompilerOptions | None = None,
     **left_out: Any,
 ) -> Any:
-    """`eqx.filter_jit`, with each marked stage on its own device. Only arrays are traced.
+    """Compiles `f` as `eqx.filter_jit` does, with each stage on its own device.
 
-    `options` and `compiler_options` are `jipu.jit`'s. `donate` is "none", "all" or
-    "all-except-first". Equinox's "warn" forms donate the same; the report shows what is reused.
+    Args:
+        f: A function of pytrees. Leaves that are not arrays are static.
+        options: How to lay it out; see `Options`.
+        donate: "none", "all" or "all-except-first". Equinox's "warn" forms donate the same.
+        compiler_options: As in `jipu.jit`.
 
-    >>> import equinox as eqx
-    >>> model = eqx.nn.MLP(2, 3, width_size=4, depth=1, key=jax.random.key(0))
-    >>> jipu.equinox.filter_jit(lambda model, x: model(x))(model, jnp.ones(2)).shape
-    (3,)
+    Returns:
+        A function that is called as `f` is, with methods such as `report` and `explore`.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> model = eqx.nn.MLP(2, 3, width_size=4, depth=1, key=jax.random.key(0))
+        >>> jipu.equinox.filter_jit(lambda model, x: model(x))(model, jnp.ones(2)).shape
+        (3,)
     """
     refuse_keywords("jipu.equinox.filter_jit", left_out, LEFT_OUT_OF_JIT)
     check_choice("donate", donate, _DONATES_FROM)
@@ -69,23 +76,34 @@ def filter_value_and_grad(
     collect: Any = ...,
     **left_out: Any,
 ) -> Callable[..., Any]:
-    """`eqx.filter_value_and_grad`, accumulated over micro-batches as by `jipu.value_and_grad`.
+    """Computes what `eqx.filter_value_and_grad` does, accumulated over micro-batches.
 
     Modules are passed whole. An `eqx.nn.State` that `f` takes, and returns anywhere in aux, goes
-    from each micro-batch to the next. A key that is passed by position is split. A
-    `uint32[2]` array counts as a key if `f` only gives it to `jax.random`.
+    from each micro-batch to the next. A key that is passed by position is split. A `uint32[2]`
+    array counts as a key if `f` only gives it to `jax.random`.
 
     By default aux has the shapes that it would have for the whole batch: a floating-point scalar is
-    reduced as the loss is, and the rest is concatenated.
+    reduced as the loss is, and arrays are concatenated. Integer scalars make a vector, with an
+    entry for each micro-batch. The arguments that are not listed here are those of
+    `jipu.value_and_grad`.
 
-    >>> import equinox as eqx
-    >>> model = eqx.nn.MLP(2, 3, width_size=4, depth=1, key=jax.random.key(0))
-    >>> @jipu.equinox.filter_value_and_grad(micro_batches=2)
-    ... def gradient(model, x):
-    ...     return jax.vmap(model)(x).sum(axis=1).mean()
-    >>> loss, grads = jipu.equinox.filter_jit(gradient)(model, jnp.ones((4, 2)))
-    >>> print(grads.layers[1].bias, grads.activation)
-    [1. 1. 1.] None
+    Args:
+        f: The loss, as in `f(model, *batch)`.
+        micro_batches: The number of equal, consecutive parts of the batch.
+
+    Returns:
+        A function with the arguments of `f`. It returns `(loss, gradients)`, or with `has_aux`
+        `((loss, aux), gradients)`.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> model = eqx.nn.MLP(2, 3, width_size=4, depth=1, key=jax.random.key(0))
+        >>> @jipu.equinox.filter_value_and_grad(micro_batches=2)
+        ... def gradient(model, x):
+        ...     return jax.vmap(model)(x).sum(axis=1).mean()
+        >>> loss, grads = jipu.equinox.filter_jit(gradient)(model, jnp.ones((4, 2)))
+        >>> print(grads.layers[1].bias, grads.activation)
+        [1. 1. 1.] None
     """
     others = {"argnums": "Put all that is differentiated in the first argument, as a tuple."}
     refuse_keywords("jipu.equinox.filter_value_and_grad", left_out, LEFT_OUT_OF_GRAD | others)

@@ -18,25 +18,30 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Error(Exception):
-    """Everything that jipu refuses. The message names the thing, the source line and the fix.
+    """Raised for whatever jipu refuses. The message names the thing, the source line and the fix.
 
-    >>> try:
-    ...     jipu.Options(replicas=0)
-    ... except jipu.Error as error:
-    ...     print("replicas is 0" in str(error))
-    True
+    Examples:
+        >>> try:
+        ...     jipu.Options(replicas=0)
+        ... except jipu.Error as error:
+        ...     print("replicas is 0" in str(error))
+        True
     """
 
 
 class OutOfMemoryError(Error):
-    """A step does not fit its target's tiles. `report` says where the memory goes.
+    """Raised when a step does not fit its target, or the accelerator that is to run it.
 
-    >>> step = jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.MK2))
-    >>> try:
-    ...     step.compile(jax.ShapeDtypeStruct((2**30,), "float32"))
-    ... except jipu.OutOfMemoryError as error:
-    ...     print(error.report.fits)
-    False
+    Attributes:
+        report: The `Report` of the step, which says where the memory goes.
+
+    Examples:
+        >>> step = jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.MK2))
+        >>> try:
+        ...     step.compile(jax.ShapeDtypeStruct((2**30,), "float32"))
+        ... except jipu.OutOfMemoryError as error:
+        ...     print(error.report.fits)
+        False
     """
 
     def __init__(self, message: str, report: Any) -> None:

@@ -44,20 +44,30 @@ def jit(
     compiler_options: CompilerOptions | None = None,
     **left_out: Any,
 ) -> Any:
-    """`nnx.jit`, with each marked stage on its own device. The arguments are `jipu.jit`'s.
+    """Compiles `f` as `nnx.jit` does, with each stage on its own device.
 
     What the step changes in its modules, optimizers, metrics and random streams is written back to
-    them. All their arrays come back on their stages' devices; donate them to spare a copy. For an
-    object, `in_shardings` takes one spec, an `nnx.StateSharding`, or an `nnx.State` of specs.
+    them. All their arrays come back on their stages' devices; donate them to save a copy. The
+    arguments that are not listed here are those of `jipu.jit`.
 
-    >>> from flax import nnx
-    >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-    >>> @jipu.nnx.jit
-    ... def shift(model):
-    ...     model.bias[...] += 1
-    >>> shift(model)
-    >>> print(model.bias[...])
-    [1. 1.]
+    Args:
+        f: A function of NNX objects and arrays.
+        options: How to lay it out; see `Options`.
+        in_shardings: As in `jipu.jit`. For an object, give one spec, an `nnx.StateSharding`, or an
+            `nnx.State` of specs.
+
+    Returns:
+        A function that is called as `f` is, with methods such as `report` and `explore`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        >>> @jipu.nnx.jit
+        ... def shift(model):
+        ...     model.bias[...] += 1
+        >>> shift(model)
+        >>> print(model.bias[...])
+        [1. 1.]
     """
     placing = {"out_shardings": "Leave it out: each array stays on its stage's devices."}
     _refuse_keywords("jipu.nnx.jit", left_out, LEFT_OUT_OF_JIT | placing)
@@ -84,20 +94,32 @@ def value_and_grad(
     collect: Any = ...,
     **left_out: Any,
 ) -> Callable[..., Any]:
-    """`nnx.value_and_grad`, accumulated over micro-batches as by `jipu.value_and_grad`.
+    """Computes what `nnx.value_and_grad` does, with gradient accumulation over micro-batches.
 
     Modules are passed whole. Their variables that are not differentiated, such as batch statistics
     and random streams, go from each micro-batch to the next and are updated in place.
 
     By default aux has the shapes that it would have for the whole batch: a floating-point scalar is
-    reduced as the loss is, and the rest is concatenated.
+    reduced as the loss is, and arrays are concatenated. Integer scalars make a vector, with an
+    entry for each micro-batch. The arguments that are not listed here are those of
+    `jipu.value_and_grad`.
 
-    >>> from flax import nnx
-    >>> norm = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
-    >>> gradient = jipu.nnx.value_and_grad(lambda norm, x: norm(x).sum(), micro_batches=3)
-    >>> loss, grads = jipu.nnx.jit(gradient)(norm, jnp.ones((6, 1)))
-    >>> print(f"{norm.mean[0]:.3f}", grads["bias"][...])
-    0.271 [2.]
+    Args:
+        f: The loss, as in `f(model, *batch)`.
+        micro_batches: The number of equal, consecutive parts of the batch.
+        argnums: The positions to differentiate. An `nnx.DiffState` also filters the variables.
+
+    Returns:
+        A function with the arguments of `f`. It returns `(loss, gradients)`, or with `has_aux`
+        `((loss, aux), gradients)`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> norm = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
+        >>> gradient = jipu.nnx.value_and_grad(lambda norm, x: norm(x).sum(), micro_batches=3)
+        >>> loss, grads = jipu.nnx.jit(gradient)(norm, jnp.ones((6, 1)))
+        >>> print(f"{norm.mean[0]:.3f}", grads["bias"][...])
+        0.271 [2.]
     """
     _refuse_keywords("jipu.nnx.value_and_grad", left_out, LEFT_OUT_OF_GRAD)
     is_one = isinstance(argnums, int | nnx.DiffState)

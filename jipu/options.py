@@ -51,54 +51,59 @@ _ONE_REPLICA: int = _Implied(1)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """How `jipu.jit` lays a program out. No option changes its results beyond rounding.
+    """Says how `jipu.jit` lays a step out. No option changes its results beyond rounding.
 
-    >>> gradient = jipu.grad(lambda w, x: jnp.sum(x @ w), micro_batches=4)
-    >>> step = jipu.jit(gradient, jipu.Options(replicas=2))
-    >>> len(step(jnp.ones(3), jnp.ones((8, 3))).devices())
-    2
+    It is a frozen dataclass, and takes keywords only.
 
     Attributes:
         schedule: "1f1b", "gpipe", "sequential", "zero_bubble", or "auto" for the fastest in the
             model that fits the target. "1f1b" interleaves where an IPU holds several stages.
             "interleaved" is 1F1B for which `auto_partition` makes two stages on each IPU.
             "zero_bubble_v" and "dualpipe_v" are for stages placed 0, 1, .., n-1, n-1, .., 0. Or a
-            table with a row of actions for each IPU, as in `report.schedule.actions`; an action
-            may also be written `("F", stage, micro_batch)` or "0F3", and a row "0F0 0F1 0B0 0B1".
+            table with a row of actions for each IPU, as in `report.schedule.actions`; an action may
+            also be written `("F", stage, micro_batch)` or "0F3", and a row "0F0 0F1 0B0 0B1".
         replicas: Copies of the pipeline. Micro-batch `i` goes to replica `i % replicas`.
         recompute: What is computed again in the backward pass: "none"; "elementwise", all but
             matmuls and convolutions; "stage", all but a stage's inputs and the checkpoints; a
             `jax.checkpoint` policy; or a mapping from stage id to any of these.
-        auto_stage: The id of a mark that has none: "same_as_ipu", or "increment" to count
-            1, 2, 3 in program order.
+        auto_stage: The id of a mark that has none: "same_as_ipu", or "increment" to count 1, 2, 3
+            in program order.
         strict_stages: Whether an op of the model outside every mark, after the first mark, is an
             error.
         place: Sticky marks for code that cannot be edited: from a `jax.named_scope` path, such as
             "Net/Block_4", to an IPU; or for a scope with a scan over layers, to a list of IPUs, as
             in `jipu.stages`.
-        target: The chip whose limits hold, such as `jipu.targets.MK2` or `H100`. With None the
-            report checks no limit, and predicts bytes per device.
-        auto_round_ipus: With a target, whether to reserve the next power of two of IPUs rather
-            than refuse another count.
+        target: The chip whose memory and speed are modelled, such as `jipu.targets.H100`. With None
+            the report checks no limit, and models the devices that JAX runs on.
+        auto_round_ipus: With a Graphcore chip as the target, whether to reserve the next power of
+            two of IPUs rather than refuse another count.
         outlining: Whether repeated work is compiled once.
         patterns: The rewrites to apply, of "expand_cast", "slice_cast" and "in_place"; `()` for
             none.
-        available_memory_proportion: With a target, the share of a tile that a matmul's blocks
-            and partial sums may take; a number, or one for each IPU of a replica.
+        available_memory_proportion: With a Graphcore chip as the target, the share of a tile that a
+            matmul's temporaries may take: a number, or one for each IPU of a replica.
         shard_optimizer_state: Whether state that only the update reads is split over the replicas.
         offload_optimizer_state: Whether that state is kept in host memory between updates.
-        offload_weights: Whether weights and gradient sums are kept in host memory. Each is fetched
-            just ahead of its use, so a model that is larger than its device runs layer by layer.
-        offload_stashes: Whether what waits for a backward pass is kept there.
+        offload_weights: Whether weights and gradient accumulators are kept in host memory. Each is
+            fetched just ahead of its use, so a model that is larger than its device runs layer by
+            layer.
+        offload_stashes: Whether activations that wait for a backward pass are kept in host memory.
         working_copies: Whether a stage keeps its weights for the whole step in the form that its
             layers read (cast, gathered, a buffer for each layer), and its gradient accumulators
             unreduced. With None each stage does if that saves time and fits the target and the
             device; `report.working_copies` says which. False takes the least memory.
-        auto_partition: A number of IPUs for each replica, over which jipu cuts the model itself.
-            Marks are kept. A stage that does not fit recomputes more, unless `recompute` is given.
+        auto_partition: A number of IPUs for each replica, over which jipu partitions the model
+            itself. Marks are kept. A stage that does not fit recomputes more, unless `recompute` is
+            given.
         mesh: A `Mesh`, or for a report an `AbstractMesh`. Its axis "stage" indexes IPUs, and an
             axis "replica" gives `replicas`. The others shard each micro-batch, as under `jax.jit`.
             The default is the mesh that `jax.set_mesh` has set.
+
+    Examples:
+        >>> gradient = jipu.grad(lambda w, x: jnp.sum(x @ w), micro_batches=4)
+        >>> step = jipu.jit(gradient, jipu.Options(replicas=2))
+        >>> len(step(jnp.ones(3), jnp.ones((8, 3))).devices())
+        2
     """
 
     schedule: str | Sequence[Sequence[Any]] = _DEFAULT_SCHEDULE

@@ -30,13 +30,14 @@ _Result = TypeVar("_Result")
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Writes `tree` to the new folder `path`, which appears only once it is complete.
+    """Writes an ordinary Orbax checkpoint. Every process must call it.
 
-    Every process must call it, with a path that all of them can reach.
+    Args:
+        path: A new folder that all processes can reach. It appears only once it is complete.
+        tree: A pytree of arrays.
 
-    >>> jipu.orbax.save("step_1", {"w": jnp.ones(2)})
-    >>> jipu.orbax.restore("step_1", {"w": jax.ShapeDtypeStruct((2,), "float32")})
-    {'w': Array([1., 1.], dtype=float32)}
+    Examples:
+        >>> jipu.orbax.save("step_1", {"w": jnp.ones(2)})
     """
     if any(cluster.gather((folder := _folder(path)).exists())):
         raise refusal(
@@ -56,8 +57,16 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
 
     Args:
         path: The folder of an Orbax checkpoint.
-        like: The saved tree's structure, with arrays or `jax.ShapeDtypeStruct`s whose shardings
-            say where to put each leaf. A leaf with no sharding goes to each process's first device.
+        like: The saved tree's structure, with arrays or `jax.ShapeDtypeStruct`s whose shardings say
+            where to put each leaf. A leaf with no sharding goes to each process's first device.
+
+    Returns:
+        The saved pytree.
+
+    Examples:
+        >>> jipu.orbax.save("step_2", {"w": jnp.ones(2)})
+        >>> jipu.orbax.restore("step_2", {"w": jax.ShapeDtypeStruct((2,), "float32")})
+        {'w': Array([1., 1.], dtype=float32)}
     """
     if not all(cluster.gather((folder := _folder(path)).is_dir())):
         raise refusal(
@@ -83,13 +92,20 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
 
 
 def saveable(tree: Any) -> Any:
-    """Returns `tree` in a form that Orbax's own savers take, such as its `CheckpointManager`.
+    """Prepares a pytree for Orbax's own savers, such as its `CheckpointManager`.
 
-    Orbax refuses an array that lies within one of several processes, as a stage's weights do. The
-    result shares their memory, and is good for nothing but saving. Every process must call it.
+    Orbax refuses an array that lies within one of several processes, as a stage's weights do. Every
+    process must call this.
 
-    >>> jipu.orbax.saveable({"step": 3})
-    {'step': 3}
+    Args:
+        tree: A pytree of arrays.
+
+    Returns:
+        A pytree that shares their memory, and is only good for saving.
+
+    Examples:
+        >>> jipu.orbax.saveable({"step": 3})
+        {'step': 3}
     """
     leaves, structure = jax.tree.flatten(tree)
     names = leaf_names({"tree": tree})

@@ -1,7 +1,11 @@
-"""The chips that jipu can model. Nothing here runs on one: they set limits and rates.
+"""Holds the chips that jipu can model. A target sets limits and rates, and runs nothing.
 
->>> jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.MK2)).report(jnp.ones(1000)).fits
-True
+`A100`, `H100`, `H200`, `B200` and `TPU_V5P` come in any number. Graphcore's `MK1`, `MK2`, `BOW` and
+`C600` come in powers of two.
+
+Examples:
+    >>> jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.H100)).report(jnp.ones(1000)).fits
+    True
 """
 
 from __future__ import annotations
@@ -57,17 +61,51 @@ class _MemoryFraction:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
-    """A model of a chip. The defaults are MK2's; `dataclasses.replace` makes variants.
+    """Models a chip. The defaults are those of Graphcore's MK2.
 
-    Rates are for the whole chip, in FLOPs or bytes per second. A GPU, a TPU or a CPU has one
-    memory, so it is one tile, and its `exchange_bandwidth` is that memory's.
+    To make a variant, use `dataclasses.replace` on a preset in `jipu.targets`. Rates are for the
+    whole chip, in FLOPs or bytes a second. A GPU, TPU or CPU is modelled as one tile: one pool of
+    memory. The fields after `kind` apply only to those three.
 
-    >>> import dataclasses
-    >>> half = dataclasses.replace(jipu.targets.A100, name="A100 40GB", bytes_per_tile=40e9)
-    >>> x = jax.ShapeDtypeStruct((80_000, 80_000), "float32")
-    >>> chips = jipu.targets.A100, half
-    >>> [jipu.jit(jnp.sin, jipu.Options(target=chip)).report(x).fits for chip in chips]
-    [True, False]
+    Attributes:
+        name: The label in reports.
+        tiles: The number of separate memories: 1, except on Graphcore's chips.
+        bytes_per_tile: The size of each memory.
+        clock_hz: The clock rate.
+        float16_flops: The peak rate of matmuls in 16 bits.
+        float32_flops: The peak rate of float32 matmuls at JAX's default precision.
+        exchange_bandwidth: The bandwidth of the memory, or on Graphcore's chips that between tiles.
+        link_bandwidth: The bandwidth from one chip to another in the same host.
+        host_bandwidth: The bandwidth between a chip and host memory.
+        max_ipus: The most chips that a step may use.
+        memory_fraction: The share of the memory that `Report.fits` allows. On a GPU the default is
+            JAX's: 0.75, or what `XLA_PYTHON_CLIENT_MEM_FRACTION` says. Elsewhere it is 1.
+        kind: "ipu", "gpu", "tpu" or "cpu".
+        float8_flops: The peak rate of matmuls in 8 bits. None means `float16_flops`.
+        exact_float32_flops: The same in float32 with `precision="highest"`. None means
+            `float32_flops`.
+        float64_flops: The same in float64. None means `float32_flops`.
+        vector_flops: The rate of simple elementwise operations.
+        matrix_units: The number of units that share a matmul's work.
+        devices_per_host: The number of chips that `link_bandwidth` connects.
+        network_bandwidth: The bandwidth from a chip to one in another host.
+        ring_links: The number of links that a collective uses at once.
+        matmul_efficiency: The share of the peak rate that a large matmul reaches.
+        memory_efficiency: The share of the memory's bandwidth that a copy reaches.
+        link_efficiency: The share of a link's bandwidth that a long message reaches.
+        kernel_seconds: The time to launch a kernel, on the host and on the device.
+        call_seconds: The host's time to start a program.
+        link_seconds: The latency of a message.
+        cores: The number of cores that all CPU devices share. A CPU's rates are one core's.
+        thread_gain: How many times as fast a CPU device is when it has all the cores.
+
+    Examples:
+        >>> import dataclasses
+        >>> half = dataclasses.replace(jipu.targets.A100, name="A100 40GB", bytes_per_tile=40e9)
+        >>> x = jax.ShapeDtypeStruct((80_000, 80_000), "float32")
+        >>> chips = jipu.targets.A100, half
+        >>> [jipu.jit(jnp.sin, jipu.Options(target=chip)).report(x).fits for chip in chips]
+        [True, False]
     """
 
     name: str = "custom"
@@ -76,33 +114,26 @@ class Target:
     clock_hz: float = 1.325e9
     float16_flops: float = 249.6e12
     float32_flops: float = 62.4e12
-    exchange_bandwidth: float = 8e12  # between tiles
-    link_bandwidth: float = 320e9  # from one chip to another
+    exchange_bandwidth: float = 8e12
+    link_bandwidth: float = 320e9
     host_bandwidth: float = 5.5e9
     max_ipus: int = 64
-    # The share of the memory that `fits` allows. On a GPU it is JAX's: 0.75, or what
-    # XLA_PYTHON_CLIENT_MEM_FRACTION says. Elsewhere it is 1.
     memory_fraction: _MemoryFraction = _MemoryFraction()
-    kind: str = "ipu"  # or "gpu", "tpu" or "cpu". The rest is for those three alone.
-    # Matmuls in 8 bits, in float32 with precision="highest", and in float64. None stands for the
-    # nearer of the two rates above.
+    kind: str = "ipu"
     float8_flops: float | None = None
     exact_float32_flops: float | None = None
     float64_flops: float | None = None
-    vector_flops: float = 1e12  # simple operations on elements
-    matrix_units: int = 1  # that share the tiles of a matmul
-    devices_per_host: int = 8  # those that `link_bandwidth` joins
-    network_bandwidth: float = 50e9  # from one chip to another host's
-    ring_links: int = 1  # how many links of those bandwidths a collective uses at once
-    # The shares of those peaks that a large matmul, a copy and a long message reach.
+    vector_flops: float = 1e12
+    matrix_units: int = 1
+    devices_per_host: int = 8
+    network_bandwidth: float = 50e9
+    ring_links: int = 1
     matmul_efficiency: float = 1.0
     memory_efficiency: float = 1.0
     link_efficiency: float = 1.0
-    kernel_seconds: float = 0.0  # to launch a kernel, on the host and on the device
-    call_seconds: float = 0.0  # on the host, to start a program
-    link_seconds: float = 0.0  # however short a message is
-    # A CPU's rates are one core's. All its devices share `cores`, and one that has them to itself
-    # is `thread_gain` times as fast.
+    kernel_seconds: float = 0.0
+    call_seconds: float = 0.0
+    link_seconds: float = 0.0
     cores: float = 1.0
     thread_gain: float = 1.0
 
@@ -264,13 +295,15 @@ CPU = Target(
 
 
 def local() -> Target:
-    """Returns the devices that JAX runs on here, with rates measured for about two seconds.
+    """Describes the devices that JAX runs on, by timing them for about two seconds.
 
-    It is made once for each process, so that plans do not change from call to call.
+    Returns:
+        A target. It is made once for each process, so that plans do not change from call to call.
 
-    >>> here = jipu.targets.local()
-    >>> jipu.jit(jnp.sin, jipu.Options(target=here)).report(jnp.ones(1000)).seconds < 1
-    True
+    Examples:
+        >>> here = jipu.targets.local()
+        >>> jipu.jit(jnp.sin, jipu.Options(target=here)).report(jnp.ones(1000)).seconds < 1
+        True
     """
     return _measured(tuple(jax.local_devices()))
 

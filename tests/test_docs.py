@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import pytest
 
 import jipu
+from jipu.api.jit import Jitted
 from tests.frameworks.available import nnx
 
 ROOT = Path(__file__).parent.parent
@@ -67,12 +68,22 @@ def test_links_lead_to_files_and_headings(page):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_docstrings_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = operator.attrgetter(name)(jipu).__doc__, {"jax": jax, "jnp": jnp, "jipu": jipu}
-    examples = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    names = {"jax": jax, "jnp": jnp, "jipu": jipu}
+    value, runner = operator.attrgetter(name)(jipu), doctest.DocTestRunner(verbose=False)
+    assert "Examples:" in value.__doc__
 
-    results = doctest.DocTestRunner(verbose=False).run(examples)
+    for owner in (value, Jitted) if name == "jit" else (value,):
+        for examples in doctest.DocTestFinder().find(owner, name, globs=names):
+            runner.run(examples)
 
-    assert results.attempted and not results.failed
+    assert runner.tries and not runner.failures
+
+
+@pytest.mark.parametrize("kind", [jipu.Options, jipu.Report, jipu.Target])
+def test_a_docstring_describes_every_field(kind):
+    described = re.findall(r"^ +(\w+): ", kind.__doc__, re.M)
+
+    assert [field.name for field in dataclasses.fields(kind) if field.name not in described] == []
 
 
 def test_the_api_page_has_every_public_name_and_field():

@@ -31,10 +31,10 @@ from jipu.run.processes import SpreadExecutor
 
 
 class Executable(ManyPrograms):
-    """What `jipu.jit(f).compile(*args)` returns. Call it as `f`, without the static arguments.
+    """A compiled step, from `.compile` or `jipu.load`. Call it without the static arguments.
 
-    Example:
-        >>> import jax, jipu, numpy as np
+    Examples:
+        >>> import numpy as np
         >>> step = jipu.jit(lambda x: 2 * x).compile(jax.ShapeDtypeStruct((3,), "float32"))
         >>> step(np.ones(3, "float32")).tolist()
         [2.0, 2.0, 2.0]
@@ -75,9 +75,10 @@ class Executable(ManyPrograms):
 
         With several processes, each lists the programs that run on its own devices.
 
-        >>> step = jipu.jit(lambda x: jipu.stage(1)(jnp.sin)(2 * x)).compile(jnp.ones(3))
-        >>> [(program.name, program.ipus, program.calls) for program in step.programs]
-        [('stage1_outer', (1,), 1)]
+        Examples:
+            >>> step = jipu.jit(lambda x: jipu.stage(1)(jnp.sin)(2 * x)).compile(jnp.ones(3))
+            >>> [(program.name, program.ipus, program.calls) for program in step.programs]
+            [('stage1_outer', (1,), 1)]
         """
         return program_records(self._executor.lowered, self._executor.compiled)
 
@@ -90,9 +91,16 @@ class Executable(ManyPrograms):
         return memory_analysis(self._executor.lowered, self._executor.compiled)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
-        """The report, with the measured timeline of a real call on these arguments.
+        """Times a real call.
 
         The step runs twice, first to warm up. Its results are dropped, and nothing is donated.
+
+        Args:
+            *args: The step's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The report, with the timeline in `measured`.
         """
         return self._measure(self._signature.flatten(args, kwargs))
 
@@ -120,7 +128,11 @@ class Executable(ManyPrograms):
             path: The file to write.
             frozen: Leading arguments to store too, such as `(params,)`. The loaded program takes
                 the rest.
-            platforms: Where the file is to run, such as `("cpu", "cuda")`. The default is here.
+            platforms: Where the file is to run, such as `("cpu", "cuda")`. The default is the
+                current platform.
+
+        Examples:
+            >>> jipu.jit(jnp.sin).compile(jnp.ones(2)).save("sin.jipu")
         """
         write_steps(path, self._as_saved(), frozen, platforms)
 

@@ -92,16 +92,10 @@ def jit(  # type: ignore[misc]
     compiler_options: CompilerOptions | None = None,
     **left_out: Any,
 ) -> Any:
-    """Like `jax.jit`, but each marked stage runs on its own device and micro-batches overlap.
+    """Compiles `f` as `jax.jit` does, but each stage has its own device and micro-batches overlap.
 
     It is also a decorator, with or without arguments. The result compiles once for each set of
     argument types, and accepts arguments from any device.
-
-    >>> def f(x):
-    ...     with jipu.stage(1):
-    ...         return x + 1
-    >>> jipu.jit(f)(jnp.ones(2)).devices() == {jax.devices()[1]}
-    True
 
     Args:
         f: A pure function of pytrees.
@@ -116,6 +110,16 @@ def jit(  # type: ignore[misc]
             devices of the stage that made it, and so does one that is given a bare spec. With a
             mesh, small results such as a loss come back on all of it.
         compiler_options: XLA's options for every program of the step, as in `jax.jit`.
+
+    Returns:
+        A function that is called as `f` is. It also has methods such as `report` and `compile`.
+
+    Examples:
+        >>> def f(x):
+        ...     with jipu.stage(1):
+        ...         return x + 1
+        >>> jipu.jit(f)(jnp.ones(2)).device.id
+        1
     """
     refuse_keywords("jipu.jit", left_out, LEFT_OUT_OF_JIT)
 
@@ -183,7 +187,19 @@ class Jitted(Staged, Generic[_P, _R]):
         return self._compiled(planned)._run(leaves)
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
-        """What a call would do. It takes arrays or `jax.ShapeDtypeStruct`s; nothing compiles."""
+        """Describes what a call would do, and compiles nothing.
+
+        Args:
+            *args: The step's arguments, as arrays or `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The step's stages, schedule, memory and time, even if it does not fit.
+
+        Examples:
+            >>> jipu.jit(jnp.sin).report(jax.ShapeDtypeStruct((4,), "float32")).fits
+            True
+        """
         return self._look_up(args, kwargs)[0].report
 
     def explore(
@@ -194,7 +210,7 @@ class Jitted(Staged, Generic[_P, _R]):
         vary: Mapping[str, Sequence[Any]] = {},
         **kwargs: Any,
     ) -> Exploration:
-        """Returns reports of the layouts of `ipus` devices that fit, fastest first.
+        """Ranks the ways to run the step on `ipus` devices.
 
         It varies the stages, replicas, cuts, schedule, recomputation, working copies and sharding
         of the state, except where the options or marks set them. Nothing compiles. Each report's
@@ -205,14 +221,22 @@ class Jitted(Staged, Generic[_P, _R]):
             mesh_axes: The mesh axes that the model names, whose sizes are searched in place of the
                 replicas. Tensor axes stay within a host, unless a mapping gives sizes to try.
             vary: Values to try for static keyword arguments of the step.
+            *args: The step's arguments, as arrays or `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
 
-        >>> def loss(weights, x):
-        ...     return jnp.sum(x @ weights[0] @ weights[1])
-        >>> gradients = jipu.value_and_grad(loss, micro_batches=4)
-        >>> step = jipu.jit(gradients, jipu.Options(target=jipu.targets.H100))
-        >>> best = step.explore([jnp.eye(8)] * 2, jnp.ones((4, 8)), ipus=2)[0].options
-        >>> best.auto_partition * best.replicas
-        2
+        Returns:
+            A sequence of the reports of the layouts that fit, fastest first. Print it for a table.
+            Its `others` are the remaining layouts, and `closest` is the best report even if nothing
+            fits.
+
+        Examples:
+            >>> def loss(weights, x):
+            ...     return jnp.sum(x @ weights[0] @ weights[1])
+            >>> gradients = jipu.value_and_grad(loss, micro_batches=4)
+            >>> step = jipu.jit(gradients, jipu.Options(target=jipu.targets.H100))
+            >>> best = step.explore([jnp.eye(8)] * 2, jnp.ones((4, 8)), ipus=2)[0].options
+            >>> best.auto_partition * best.replicas
+            2
         """
         for name in vary if isinstance(vary, Mapping) else ():
             if name not in self._static.names:
@@ -236,16 +260,54 @@ class Jitted(Staged, Generic[_P, _R]):
         return Subject(_name_of(self._function), step, traced.donated, staying)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
-        """The report, with the measured timeline of a real call; see `Executable.measure`."""
+        """Times a real call.
+
+        The step runs twice, first to warm up. Its results are dropped, and nothing is donated.
+
+        Args:
+            *args: The step's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The report, with the timeline in `measured`.
+
+        Examples:
+            >>> jipu.jit(jnp.sin).measure(jnp.ones(4)).measured.seconds > 0
+            True
+        """
         planned, leaves = self._look_up(args, kwargs)
         return self._compiled(planned)._measure(leaves)
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
-        """Compiles for these arguments' types. It takes arrays or `jax.ShapeDtypeStruct`s."""
+        """Compiles the step for these arguments' shapes and dtypes.
+
+        Args:
+            *args: The step's arguments, as arrays or `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The compiled step.
+
+        Examples:
+            >>> print(jipu.jit(jnp.negative).compile(jnp.zeros(2))(jnp.ones(2)))
+            [-1. -1.]
+        """
         return self._compiled(self._look_up(args, kwargs)[0])
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
-        """The step, planned for these arguments' types. It has `.compile()` and `.report`."""
+        """Plans the step for these arguments' shapes and dtypes, as `jax.jit`'s `lower` does.
+
+        Args:
+            *args: The step's arguments, as arrays or `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            An object with `.report` and `.compile(compiler_options=None)`.
+
+        Examples:
+            >>> jipu.jit(jnp.sin).lower(jnp.ones(4)).report.ipus
+            1
+        """
         planned, _ = self._look_up(args, kwargs)
 
         def compile(more: CompilerOptions) -> Executable:
@@ -257,17 +319,38 @@ class Jitted(Staged, Generic[_P, _R]):
     def cross_compile(self, *args: Any, **kwargs: Any) -> Report:
         """Compiles the step for the GPUs of `Options.target`, on a machine that needs none.
 
-        It takes `jax.ShapeDtypeStruct`s and an `AbstractMesh`, and needs the extra `jipu[cuda]`.
+        It needs the extra `jipu[cuda]`. A mesh may be an `AbstractMesh`.
+
+        Args:
+            *args: The step's arguments, as arrays or `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
 
         Returns:
             The report, with XLA's `programs`. Its `memory` and `fits` count XLA's buffers, and a
             step that does not fit is no error.
+
+        Examples:
+            >>> step = jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.H100))
+            >>> step.cross_compile(jnp.ones(4)).fits  # doctest: +SKIP
+            True
         """
         check_compilable(self.options.target)
         return cross_compile(self._look_up(args, kwargs)[0])
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        """The results as `jax.ShapeDtypeStruct`s. Nothing is planned or compiled."""
+        """Traces the step, and plans and compiles nothing.
+
+        Args:
+            *args: The step's arguments, as arrays or `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The results as `jax.ShapeDtypeStruct`s.
+
+        Examples:
+            >>> jipu.jit(jnp.sum).eval_shape(jnp.ones(4)).shape
+            ()
+        """
         step = self._traced(args, kwargs)[0].step
         return step.out_tree.unflatten(struct(atom.aval) for atom in step.region.outputs)
 

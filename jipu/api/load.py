@@ -29,13 +29,19 @@ from jipu.run.devices import copy, local_devices, put, struct_of
 
 
 def load(path: str | os.PathLike[str]) -> Executable:
-    """The `Executable` that was saved, compiled for the devices that are here.
+    """Reads a saved step, and compiles it for this process's devices.
 
-    It takes the arguments that were not frozen. If the file holds several, each call runs the one
-    for its arguments' shapes. A saved program is code: load only files that you trust.
+    It needs none of the model's source. A saved program is code: load only files that you trust.
 
-    Example:
-        >>> import jipu, numpy as np
+    Args:
+        path: A file from `jipu.save` or `Executable.save`.
+
+    Returns:
+        A step that takes the arguments that were not frozen. If the file holds several, each call
+        runs the one for its arguments' shapes.
+
+    Examples:
+        >>> import numpy as np
         >>> w, x = np.float32(2), np.arange(3, dtype="float32")
         >>> jipu.jit(lambda w, x: w * x).compile(w, x).save("model.jipu", frozen=(w,))
         >>> jipu.load("model.jipu")(x).tolist()
@@ -49,12 +55,17 @@ def load(path: str | os.PathLike[str]) -> Executable:
 
 
 def load_frozen(path: str | os.PathLike[str]) -> tuple[Any, ...]:
-    """The arguments that were saved as `frozen`, whether or not this JAX can run the programs.
+    """Reads the arguments that were saved as `frozen`, even if this JAX cannot run the programs.
 
-    They are read-only NumPy arrays in plain containers. A typed key is its `jax.random.key_data`.
+    Args:
+        path: A file from `jipu.save` or `Executable.save`.
 
-    Example:
-        >>> import jipu, numpy as np
+    Returns:
+        A tuple of them, as read-only NumPy arrays in plain containers. A typed key comes back as
+        its `jax.random.key_data`.
+
+    Examples:
+        >>> import numpy as np
         >>> params = {"w": np.ones(2, "float32")}
         >>> step = jipu.jit(lambda params, x: params["w"] * x).compile(params, 1.0)
         >>> step.save("model.jipu", frozen=(params,))

@@ -25,12 +25,13 @@ def save(
 
     Args:
         path: The file to write.
-        executables: Such as one function, compiled for several batch sizes.
+        executables: The compiled steps, such as one function at several batch sizes.
         frozen: Leading arguments of all of them, such as `(params,)`. They are stored once.
-        platforms: Where the file is to run, such as `("cpu", "cuda")`. The default is here.
+        platforms: Where the file is to run, such as `("cpu", "cuda")`. The default is the current
+            platform.
 
-    Example:
-        >>> import jipu, numpy as np
+    Examples:
+        >>> import numpy as np
         >>> step, w = jipu.jit(lambda w, x: x @ w), np.ones((3, 2), "float32")
         >>> sizes = [step.compile(w, np.ones((rows, 3), "float32")) for rows in (1, 8)]
         >>> jipu.save("model.jipu", sizes, frozen=(w,))

@@ -11,15 +11,22 @@ CHECKPOINT_NAME = "jipu.checkpoint"
 
 
 def recomputation_checkpoint(*values: Any) -> Any:
-    """Returns its value, or a tuple of several. Under recomputation they are kept, not recomputed.
+    """Marks values that the backward pass keeps instead of computing them again.
 
-    Each value may be a pytree. A checkpoint after each layer, with `Options(recompute="stage")`,
-    leaves one layer's activations in memory at a time.
+    A checkpoint after each layer, with `Options(recompute="stage")`, leaves one layer's activations
+    in memory at a time.
 
-    >>> def layer(h, w):
-    ...     return jipu.recomputation_checkpoint(jnp.tanh(h @ w))
-    >>> print(layer(jnp.zeros(2), jnp.eye(2)))
-    [0. 0.]
+    Args:
+        *values: Arrays or pytrees.
+
+    Returns:
+        The value, or a tuple of several.
+
+    Examples:
+        >>> def layer(h, w):
+        ...     return jipu.recomputation_checkpoint(jnp.tanh(h @ w))
+        >>> print(layer(jnp.zeros(2), jnp.eye(2)))
+        [0. 0.]
     """
 
     def keep(leaf: Any) -> Any:

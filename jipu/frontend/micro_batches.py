@@ -36,31 +36,25 @@ def value_and_grad(
     collect: Any = "stack",
     **left_out: Any,
 ) -> Callable[_P, Any]:
-    """Like `jax.value_and_grad` of `f(params, *batch)`, accumulated over micro-batches.
+    """Computes a loss and its gradients, with gradient accumulation over micro-batches.
 
-    Under `jipu.jit` the micro-batches flow through the stages of `f` as a pipeline. Anywhere else
-    they are an ordinary loop with the same results.
-
-    >>> def loss(w, mean, x):
-    ...     return 0.9 * mean + 0.1 * x.mean(), jnp.mean(w * x)
-    >>> gradient = jipu.value_and_grad(loss, micro_batches=3, carry=1)
-    >>> mean, (value, grad) = jipu.jit(gradient)(2.0, 0.0, jnp.ones(6))
-    >>> print(f"{mean:.3f}", value, grad)
-    0.271 2.0 1.0
+    It is `jax.value_and_grad` of `f(params, *batch)`. Under `jipu.jit` the micro-batches flow
+    through the stages of `f` as a pipeline. Anywhere else they are an ordinary loop with the same
+    results.
 
     Args:
         f: Returns a scalar loss, or with `has_aux` a pair `(loss, aux)`.
         argnums: The position of the argument to differentiate, or a tuple of several.
         has_aux: Whether `f` returns a pair.
-        micro_batches: Into how many equal, consecutive parts the batch is cut.
-        in_axes: For each argument, as a pytree prefix, the axis that is cut or `None` to pass it
-            whole. By default differentiated arguments are whole, and the others are cut along
-            axis 0. Scalars and keyword arguments are passed whole. A typed PRNG key that has an
-            axis here is split, so that each micro-batch has its own.
+        micro_batches: The number of equal, consecutive parts of the batch, over all replicas.
+        in_axes: For each argument, as a pytree prefix: the axis to split, or `None` to pass it
+            whole. By default the state and the differentiated arguments are passed whole, and the
+            others are split along axis 0. Scalars and keyword arguments are passed whole. A typed
+            PRNG key that has an axis becomes `jax.random.split(key, micro_batches)[i]`.
         out_axes: The axis along which aux is stacked or concatenated, as a pytree prefix.
         carry: The position of an argument that is state. `f` then returns `(state, result)`, and
             the call `(state, (result, gradients))`. Each micro-batch gets the state that the one
-            before it returned. To each gradient the state is a constant.
+            before it returned. Gradients do not flow through the state.
         reduce: "mean" or "sum", of the loss and gradients over the micro-batches. `None` is the
             mean, except that a sum which is divided by a count from the batch, such as
             `mask.sum()`, is divided by the whole batch's count. A padded loss, and such a ratio in
@@ -70,6 +64,15 @@ def value_and_grad(
         accumulate_dtype: The type that gradients are added up in; by default float32, or their own
             if that is wider. A float16 mean is kept as a running mean, which does not overflow.
         collect: What becomes of aux, as in `jipu.pipeline`.
+
+    Returns:
+        A function with the arguments of `f`. It returns `(loss, gradients)`, or with `has_aux`
+        `((loss, aux), gradients)`.
+
+    Examples:
+        >>> gradient = jipu.value_and_grad(lambda w, x: jnp.mean(w * x), micro_batches=2)
+        >>> print(*jipu.jit(gradient)(2.0, jnp.arange(4.0)))
+        3.0 1.5
     """
     refuse_keywords("jipu.value_and_grad", left_out, LEFT_OUT_OF_GRAD)
     gradient = as_argnums(argnums), has_aux, reduce, reduce_grads, accumulate_dtype
@@ -92,11 +95,18 @@ def grad(
     collect: Any = "stack",
     **left_out: Any,
 ) -> Callable[_P, Any]:
-    """`jipu.value_and_grad` without the value: it gives `gradients`, or `(gradients, aux)`.
+    """Computes gradients over micro-batches, as `jipu.value_and_grad` does, without the loss.
 
-    >>> gradient = jipu.grad(lambda w, x: jnp.mean(w * x), micro_batches=2)
-    >>> print(jipu.jit(gradient)(1.0, jnp.arange(4.0)))
-    1.5
+    It takes the same arguments.
+
+    Returns:
+        A function with the arguments of `f`. It returns `gradients`, or with `has_aux` `(gradients,
+        aux)`.
+
+    Examples:
+        >>> gradient = jipu.grad(lambda w, x: jnp.mean(w * x), micro_batches=2)
+        >>> print(jipu.jit(gradient)(1.0, jnp.arange(4.0)))
+        1.5
     """
     refuse_keywords("jipu.grad", left_out, LEFT_OUT_OF_GRAD)
     gradient = as_argnums(argnums), has_aux, reduce, reduce_grads, accumulate_dtype
@@ -113,22 +123,27 @@ def pipeline(
     carry: int | None = None,
     collect: Any = "concat",
 ) -> Callable[_P, Any]:
-    """Runs `f(params, *batch)` on each micro-batch, without gradients: inference, evaluation.
-
-    >>> predict = jipu.pipeline(lambda w, x: w * x, micro_batches=2)
-    >>> print(jipu.jit(predict)(2.0, jnp.arange(4.0)))
-    [0. 2. 4. 6.]
+    """Runs `f(params, *batch)` on each micro-batch without gradients, as for inference.
 
     Args:
         f: Returns any pytree.
-        micro_batches: Into how many equal, consecutive parts the batch is cut.
+        micro_batches: The number of equal, consecutive parts of the batch, over all replicas.
         in_axes: As in `jipu.value_and_grad`. By default the first argument is passed whole, so a
             function with no parameters says `in_axes=0`.
         out_axes: The axis of "stack" and "concat", as a pytree prefix.
-        carry: The position of an argument that is state. `f` and the call then both return
-            `(state, results)`.
-        collect: How results are joined, as one word or a pytree prefix: "stack" (a new axis),
-            "concat" (scalars make a vector), "sum", "mean" or "last".
+        carry: The position of an argument that is state. `f` and the call then both return `(state,
+            results)`.
+        collect: How results are combined, as one word or a pytree prefix: "stack" (a new axis),
+            "concat" (scalars make a vector), "sum", "mean" or "last". A sum or mean of integers has
+            the dtype that `jnp.sum` or `jnp.mean` gives.
+
+    Returns:
+        A function with the arguments of `f`, which returns the combined results.
+
+    Examples:
+        >>> predict = jipu.pipeline(lambda w, x: w * x, micro_batches=2)
+        >>> print(jipu.jit(predict)(2.0, jnp.arange(4.0)))
+        [0. 2. 4. 6.]
     """
     return _Looped(MicroBatched(f, micro_batches, in_axes, out_axes, collect, carry), "pipeline")
 

@@ -23,15 +23,19 @@ def stochastic_round(key: jax.Array, tree: Any, dtype: Any) -> Any:
     The nearer neighbour is the likelier, so on average an update counts in full even if it is far
     smaller than the step between two half-precision numbers. Other leaves are returned as they are.
 
-    >>> exact = jnp.full(10_000, 1 + 2**-12)  # to the nearest float16, that is 1
-    >>> rounded = jipu.stochastic_round(jax.random.key(0), exact, jnp.float16)
-    >>> print(rounded.dtype, f"{rounded.astype(jnp.float32).mean():.4f}")
-    float16 1.0002
-
     Args:
         key: A PRNG key. Use a new one for each step.
         tree: A pytree. Values beyond the range of `dtype` are rounded as by `astype`.
         dtype: float16 or bfloat16.
+
+    Returns:
+        A pytree with the same structure, whose floating-point leaves have `dtype`.
+
+    Examples:
+        >>> exact = jnp.full(10_000, 1 + 2**-12)  # to the nearest float16, that is 1
+        >>> rounded = jipu.stochastic_round(jax.random.key(0), exact, jnp.float16)
+        >>> print(rounded.dtype, f"{rounded.astype(jnp.float32).mean():.4f}")
+        float16 1.0002
     """
     dtype = float_dtype("The dtype of stochastic_round", dtype, ("float16", "bfloat16"))
     is_typed = is_array(key) and compat.is_key(key) and not key.shape

@@ -32,21 +32,26 @@ def serialized(
     """Runs `f` on `factor` pieces in turn, so that only one piece's intermediates are alive.
 
     The backward pass computes each piece again. Under `jipu.value_and_grad` and `jipu.jit`, each
-    piece's gradients go straight into the sums over micro-batches. It works under plain JAX too.
-
-    >>> table, h = jnp.eye(4), jnp.ones((6, 4))
-    >>> logits = jipu.serialized(lambda rows: h @ rows.T, 2, out_axes=1)  # cuts a weight
-    >>> loss = jipu.serialized(lambda x: jnp.mean(x**2), 3, collect="mean")  # cuts the tokens
-    >>> print(logits(table).shape, loss(logits(table)))
-    (6, 4) 1.0
+    piece's gradients go straight into the gradient accumulators. It works under plain JAX too.
 
     Args:
-        f: Takes and returns pytrees. What it closes over is whole, and so are keyword arguments.
-        factor: Into how many equal, consecutive pieces the arguments are cut.
-        in_axes: For each argument, as a pytree prefix, the axis that is cut or `None` to pass it
-            whole. Scalars are whole. A typed PRNG key that has an axis here is split.
+        f: Takes and returns pytrees. What it closes over is not split, and nor are keyword
+            arguments.
+        factor: The number of equal, consecutive pieces.
+        in_axes: For each argument, as a pytree prefix, the axis to split, or `None` to pass it
+            whole. Scalars are passed whole. A typed PRNG key that has an axis here is split.
         out_axes: The axis of "stack" and "concat", as a pytree prefix.
         collect: How the pieces' results are joined, as in `jipu.pipeline`.
+
+    Returns:
+        A function with the arguments of `f`, which returns the combined results.
+
+    Examples:
+        >>> table, h = jnp.eye(4), jnp.ones((6, 4))
+        >>> logits = jipu.serialized(lambda rows: h @ rows.T, 2, out_axes=1)  # splits a weight
+        >>> loss = jipu.serialized(lambda x: jnp.mean(x**2), 3, collect="mean")  # splits the tokens
+        >>> print(logits(table).shape, loss(logits(table)))
+        (6, 4) 1.0
     """
     if not callable(f):
         raise refusal(f"{f!r} is not callable.", "Give jipu.serialized a function first.")

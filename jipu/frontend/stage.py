@@ -75,15 +75,20 @@ def stage(
     `jipu.jit` a mark does nothing. Applied to a module instance, it gives a new instance with the
     same parameters, whose calls are marked.
 
-    >>> double = jipu.stage(1)(lambda x: 2 * x)
-    >>> jipu.jit(double)(1.0).devices() == {jax.devices()[1]}
-    True
-
     Args:
         id: The stage's number. Without one, `Options.auto_stage` chooses it.
-        ipu: The virtual IPU that runs the stage; by default its `id`.
+        ipu: The IPU that runs the stage: a device, or on a mesh a group of devices. The default is
+            `id`.
         name: A label for reports.
         sticky: Whether the mark lasts past the end of the call or block, until the next mark.
+
+    Returns:
+        A mark, to use in a `with` statement, to apply to a function or module, or to `.begin()`.
+
+    Examples:
+        >>> double = jipu.stage(1)(lambda x: 2 * x)
+        >>> jipu.jit(double)(1.0).devices() == {jax.devices()[1]}
+        True
     """
     if callable(id):
         raise refusal("jipu.stage was given a function.", "Give it an id first: @jipu.stage(0).")
@@ -103,18 +108,21 @@ def stage(
 
 
 def stages(ids: Iterable[int], *, ipus: Iterable[int] | None = None) -> Marker:
-    """Cuts a scan over stacked layers into stages: a `with` block or a decorator around the scan.
+    """Divides a scan over stacked layers into stages.
 
     The layers are the iterations of all outermost scans in the block that run over weights. They
     are cut, in the order that they run, into `len(ids)` parts that differ by at most one. Each IPU
-    then holds only its layers' weights, gradient sums and optimizer state. Outside `jipu.jit` it
-    does nothing.
+    then holds only its layers' weights, gradient accumulators and optimizer state. Outside
+    `jipu.jit` it does nothing.
 
     Args:
         ids: The stage of each part, as in `range(4)`, or for an uneven cut `[0] * 3 + [1] * 5`.
         ipus: The IPU of each part; by default its id.
 
-    Example:
+    Returns:
+        A mark to put around the scan, as a `with` block or a decorator.
+
+    Examples:
         >>> def model(layers, h):
         ...     with jipu.stages(range(2)):
         ...         return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, layers)[0]
@@ -137,13 +145,18 @@ def stages(ids: Iterable[int], *, ipus: Iterable[int] | None = None) -> Marker:
 
 
 def remove_stages(f: _Callable) -> _Callable:
-    """A new function or module instance, with every mark inside it switched off.
+    """Switches off every mark inside a function or module.
 
-    `f` itself keeps its marks. The result, and the layers that it holds, may be marked afresh.
+    Args:
+        f: A function or module instance. It keeps its own marks.
 
-    >>> double = jipu.stage(1)(lambda x: 2 * x)
-    >>> jipu.jit(jipu.remove_stages(double))(1.0).devices() == {jax.devices()[0]}
-    True
+    Returns:
+        A new function or instance. It, and the layers that it holds, may be marked afresh.
+
+    Examples:
+        >>> double = jipu.stage(1)(lambda x: 2 * x)
+        >>> jipu.jit(jipu.remove_stages(double))(1.0).devices() == {jax.devices()[0]}
+        True
     """
     if not instances.is_module(f):
         _check_markable(f, "remove_stages")

@@ -18,22 +18,25 @@ from jipu.report.step import StepRecord
 
 @dataclass(frozen=True, repr=False)
 class Report(StepRecord):
-    """Where each op runs and in what order. `str(report)` is a summary.
+    """Describes a step: its stages, schedule, memory and time. Print it for a summary.
 
-    >>> report = jipu.jit(jipu.stage(1)(jnp.sin)).report(jnp.ones(4))
-    >>> [(op.primitive, op.ipu) for op in report.ops]
-    [('sin', 1)]
+    Times and bytes are modelled unless a field says otherwise. They may improve from release to
+    release; the fields stay.
 
     Attributes:
-        name: The function's.
+        name: The function's name.
         ipus: The IPUs reserved, replicas included.
-        replicas: Copies of the pipeline. All that follows describes one.
+        replicas: The number of copies of the pipeline. The other fields describe one.
         pipelined: Whether a micro-batch loop overlaps work on more than one IPU.
-        ops: In program order, a loop's body once.
-        stages: Those of the main loop: the one that takes longest.
+        ops: The ops in program order, with a loop's body once. Each has `primitive`, `scope`,
+            `source`, `stage`, `ipu` and `phase` ("forward", "recompute", "backward" or "outer").
+        stages: The stages of the main loop, which is the one that takes longest. Each has `id`,
+            `ipu`, `name`, `source`, `modelled_forward_seconds` and `modelled_backward_seconds`.
         flows: What those stages send one another.
-        stashes: What waits for a backward pass; never weights.
-        schedules: One for each micro-batch loop.
+        stashes: The activations that wait for a backward pass. Each has `stage`, `shape`, `dtype`,
+            `depth` (copies in flight), `bytes` (of all copies) and `source`.
+        schedules: One for each micro-batch loop, with `actions` by IPU and `bubble`, the idle share
+            of the time. `str` gives a grid.
         notes: What may surprise: shared devices, weights that are copied.
         target: The chip that was modelled, or None.
         memory: The peak of each IPU. It is modelled, but `cross_compile` takes it from XLA.
@@ -44,24 +47,47 @@ class Report(StepRecord):
         working_copies: The stages that keep working copies of their weights for the whole step.
         measured: The times of a real step, in a report from `measure`; otherwise None.
         seconds: The modelled time of the whole step.
-        times: Where that time goes on each IPU: by stage, layer and kind of work.
+        times: Where that time goes. Each record has `kind`, `seconds`, `ipu`, `stage`, `layer` and
+            `source`.
         loop_starts: When each pipelined loop of `schedules` begins, in modelled seconds.
         samples: The size of the batch that the main loop splits; 0 if no argument is split.
         tokens: The entries of that batch, if it is a matrix of integers; otherwise 0.
-        flops: Those of its matmuls, convolutions and attention in all replicas, without what is
-            computed again. `utilization` is their share of the peak of all the devices.
-        mesh: With `Options.mesh`, its axes and the devices of each IPU; otherwise None.
+        flops: The FLOPs of matmuls, convolutions and attention in all replicas. Recomputation does
+            not count, and fused causal attention counts half.
+        mesh: With a mesh: its `axes`, `is_abstract`, and in `groups` the devices of each IPU and
+            replica. Otherwise None.
         collectives: The modelled bytes of a step by kind, such as "all-gather", added up over one
             device of each IPU. Each collective counts as the larger of its operand and result.
         timed_on: The chip whose rates give the modelled times: the target, or with none a preset
             for the kind of device that JAX runs on.
         programs: What XLA made, in the report of `cross_compile` or an `Executable`; else None.
         options: In a report from `explore`, the `Options` that give this layout; otherwise None.
-        arguments: There, the values of the keywords that `vary` names.
+        arguments: In a report from `explore`, the values of the keywords that `vary` names.
+        fits: Whether every device or tile holds what it must. With no target, no limit is checked.
+        schedule: The main loop's entry of `schedules`.
+        utilization: `flops`, as a share of what all the devices could do in 16 bits in `seconds`.
+            On a GPU or TPU this is called MFU.
+
+    Examples:
+        >>> report = jipu.jit(jipu.stage(1)(jnp.sin)).report(jnp.ones(4))
+        >>> [(op.primitive, op.ipu) for op in report.ops]
+        [('sin', 1)]
     """
 
     def compare(self, other: Report, labels: tuple[str, str] = ("before", "after")) -> Comparison:
-        """This report and `other` side by side, to print, display in a notebook or save."""
+        """Sets this report beside another.
+
+        Args:
+            other: The report to compare with.
+            labels: The names of this report and of `other`.
+
+        Returns:
+            A comparison to print, to display in a notebook, or to `.save` as .html.
+
+        Examples:
+            >>> small, large = (jipu.jit(jnp.sin).report(jnp.ones(n)) for n in (4, 400))
+            >>> small.compare(large, labels=("small", "large")).save("both.html")
+        """
         if not isinstance(other, Report):
             raise refusal(
                 f"A report cannot be compared with a {type(other).__name__}.",
@@ -72,7 +98,14 @@ class Report(StepRecord):
         return Comparison((self, other), (labels[0], labels[1]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the report as one self-contained .html file, or as .json."""
+        """Writes the report to one self-contained file.
+
+        Args:
+            path: A name that ends in .html or .json.
+
+        Examples:
+            >>> jipu.jit(jnp.sin).report(jnp.ones(4)).save("report.html")
+        """
         derived = {"fits": self.fits, "utilization": self.utilization}
         views = {
             ".html": lambda: document(self.name, self._repr_html_()),
@@ -81,7 +114,14 @@ class Report(StepRecord):
         save_view(path, "A report", views)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the modelled and measured timelines as a .json Chrome trace, for Perfetto."""
+        """Writes the modelled and measured timelines as a Chrome trace, which Perfetto opens.
+
+        Args:
+            path: A name that ends in .json.
+
+        Examples:
+            >>> jipu.jit(jnp.sin).measure(jnp.ones(4)).save_trace("trace.json")
+        """
         save_view(path, "A trace", {".json": lambda: chrome_trace(self)})
 
     def __repr__(self) -> str:

@@ -32,13 +32,20 @@ _digests: dict[int, int | None] = {}
 
 
 def device_get(tree: Any) -> Any:
-    """Like `jax.device_get`, but also for arrays that other processes hold.
+    """Copies arrays to the host as `jax.device_get` does, also those that other processes hold.
 
     Every process must call it with the same tree, and each gets all of it in host memory. The
     devices hold only a few megabytes of it at a time.
 
-    >>> jipu.device_get({"x": jipu.jit(jnp.negative)(jnp.ones(2))})
-    {'x': array([-1., -1.], dtype=float32)}
+    Args:
+        tree: A pytree of arrays.
+
+    Returns:
+        The same pytree, with NumPy arrays.
+
+    Examples:
+        >>> jipu.device_get({"x": jipu.jit(jnp.negative)(jnp.ones(2))})
+        {'x': array([-1., -1.], dtype=float32)}
     """
     if jax.process_count() == 1:
         return jax.device_get(tree)

@@ -24,9 +24,15 @@ def configure(*, devices: int) -> None:
 
     Calling it again with the same count does nothing, so a notebook's cell can be run twice.
 
-    >>> jipu.configure(devices=8)
-    >>> len(jax.devices("cpu"))
-    8
+    Importing jipu changes no setting of JAX.
+
+    Args:
+        devices: The number of CPU devices in this process. One for each core is a good start.
+
+    Examples:
+        >>> jipu.configure(devices=8)
+        >>> len(jax.devices("cpu"))
+        8
     """
     check_count("devices", devices, minimum=1)
     try:

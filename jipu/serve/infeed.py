@@ -26,7 +26,7 @@ class _Failure:
 
 
 class Infeed:
-    """A stream of pytrees for `repeat`, loaded ahead in the background.
+    """Feeds a stream of pytrees to `repeat`, loading them ahead in the background.
 
     Each `repeat` goes on where the last one stopped, and reads no more than it needs.
 
@@ -34,8 +34,8 @@ class Infeed:
         iterable: Any iterable of pytrees: a list, a generator, a Grain or PyTorch loader.
         prefetch: How many elements may wait on the devices.
 
-    Example:
-        >>> import jipu, numpy as np
+    Examples:
+        >>> import numpy as np
         >>> infeed = jipu.Infeed(np.arange(5, dtype="float32"))
         >>> add = lambda total, x: (total + x, None)
         >>> [float(jipu.repeat(2, add, np.float32(0), infeed)) for _ in range(2)]

@@ -35,8 +35,8 @@ class Outfeed:
     Args:
         mode: "all" keeps every element until it is dequeued; "last" keeps only the newest.
 
-    Example:
-        >>> import jipu, numpy as np
+    Examples:
+        >>> import numpy as np
         >>> infeed, outfeed = jipu.Infeed(np.arange(3, dtype="float32")), jipu.Outfeed()
         >>> jipu.repeat(3, lambda carry, x: (carry, {"square": x * x}), (), infeed, outfeed)
         ()

@@ -38,7 +38,7 @@ def repeat(
     *,
     progress: bool | str | None = None,
 ) -> Any:
-    """Runs `carry, y = body(carry, x)` on the next `n` elements of `infeed`; returns the carry.
+    """Runs `carry, y = body(carry, x)` on the next `n` elements of `infeed`.
 
     An exception that stops the loop, Ctrl-C included, has the attributes `carry` and `steps`: the
     last good carry, and how many steps led to it.
@@ -52,8 +52,11 @@ def repeat(
         outfeed: Where each `y` goes.
         progress: True or a label shows a bar, with the latest scalars of `y`.
 
-    Example:
-        >>> import jipu, numpy as np
+    Returns:
+        The last carry.
+
+    Examples:
+        >>> import numpy as np
         >>> def body(total, batch):
         ...     return total + batch.sum(), batch.mean()
         >>> batches = jipu.Infeed(np.ones((10, 4), "float32"))

@@ -43,8 +43,8 @@ class Runtime:
             along axis 0 are independent: waiting requests are joined, padded to the smallest saved
             size that holds them, and each gets its own rows back, as NumPy arrays.
 
-    Example:
-        >>> import jipu, numpy as np
+    Examples:
+        >>> import numpy as np
         >>> jipu.jit(lambda x: 2 * x).compile(np.ones((8, 2), "float32")).save("double.jipu")
         >>> with jipu.Runtime("double.jipu", batch_timeout=0.002) as runtime:
         ...     runtime(np.ones((1, 2), "float32"))
@@ -107,7 +107,13 @@ class Runtime:
     def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queues one request, waiting first while the queue is full.
 
-        A request that does not fit the program gets a future with a `jipu.Error`.
+        Args:
+            *args: The arguments after the frozen and leading ones.
+            **kwargs: The keyword arguments.
+
+        Returns:
+            A future of the answer. If the request does not fit the program, it holds a
+            `jipu.Error`.
         """
         self._engine.check_open()
         try:
