@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from jipu.archive.frozen import decode_frozen, encode_frozen
 from jipu.archive.plans import decode_plan, encode_plan
 from jipu.archive.shardings import decode_sharding, encode_sharding
 from jipu.archive.trees import Skeleton
-from jipu.cost.placement import schedule_record
+from jipu.cost.placement import schedule_record, with_times
 from jipu.errors import Error, refusal
 from jipu.frontend.settings import Settings
 from jipu.plan.types import Plan
@@ -151,7 +152,8 @@ def _decode(
     arguments = trees.decode_skeleton(entry["arguments"])
     shardings = entry["out_shardings"]
     report = from_dict(Report, container.decompress(pick(blobs, entry["report"])))
-    remade = tuple(schedule_record(loop, plan.ipus) for loop in plan.all_loops())
+    loops = itertools.starmap(with_times, itertools.zip_longest(plan.all_loops(), report.loops))
+    remade = tuple(schedule_record(loop, plan.ipus) for loop in loops)
     report = replace(report, schedules=remade + report.schedules)
     return Saved(
         name=str(entry["name"]),

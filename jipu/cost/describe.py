@@ -64,7 +64,7 @@ def describe(
         timed_on=rates.target,
         seconds=float(time.seconds),
         times=tuple(time_records(time, rates)),
-        loop_starts=tuple(float(time.starts[loop]) for loop in retimed),
+        loops=tuple(placement.loop_record(new, time.starts[old]) for old, new in retimed.items()),
         samples=samples,
         tokens=tokens,
         working_copies=tuple(stage.id for stage in plan.copying_stages),

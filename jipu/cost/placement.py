@@ -22,6 +22,7 @@ from jipu.plan.types import Pipeline
 from jipu.report.records import (
     ActionRecord,
     FlowRecord,
+    LoopRecord,
     MeshRecord,
     OpRecord,
     ScheduleRecord,
@@ -111,6 +112,20 @@ def schedule_record(loop: Pipeline, ipus: int) -> ScheduleRecord:
     )
     count = schedule.chain.micro_batches
     return ScheduleRecord(schedule.name, count, tuple(rows), timeline.duration, timeline.bubble)
+
+
+def loop_record(loop: Pipeline, start: float) -> LoopRecord:
+    tables = loop.costs.durations, loop.costs.delays
+    durations, delays = (tuple((*lane, float(x)) for lane, x in each.items()) for each in tables)
+    return LoopRecord(float(start), durations, delays)
+
+
+def with_times(loop: Pipeline, record: LoopRecord | None) -> Pipeline:
+    """Returns `loop` with the times in a saved report. An older file has none."""
+    if record is None:
+        return loop
+    tables = record.durations, record.delays
+    return replace(loop, costs=Costs(*({(k, at): x for k, at, x in each} for each in tables)))
 
 
 def mesh_record(mesh: Mesh | AbstractMesh) -> MeshRecord:

@@ -98,6 +98,16 @@ class ScheduleRecord:
 
 
 @dataclass(frozen=True)
+class LoopRecord:
+    """The modelled seconds of a pipelined loop, from which a loaded report redraws its schedule."""
+
+    start: float  # in the step
+    # By kind of pass and position in the chain of stages: its length, and how late its input is.
+    durations: tuple[tuple[str, int, float], ...]
+    delays: tuple[tuple[str, int, float], ...]
+
+
+@dataclass(frozen=True)
 class MeasuredTask:
     """Work that really ran. Its times are seconds from the start of the step."""
 

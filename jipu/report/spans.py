@@ -53,8 +53,8 @@ def modelled_lanes(schedule: ScheduleRecord) -> Lanes:
 def step_lane(report: StepRecord, ipu: int) -> list[Span]:
     """Returns an IPU's passes in all the loops, timed from the start of the step."""
     spans = [
-        span._replace(start=span.start + start, end=span.end + start)
-        for loop, start in zip(report.schedules, report.loop_starts, strict=False)
+        span._replace(start=span.start + timed.start, end=span.end + timed.start)
+        for loop, timed in zip(report.schedules, report.loops, strict=False)
         for lane in modelled_lanes(replace(loop, actions=loop.actions[ipu : ipu + 1]))
         for span in lane
     ]

@@ -11,6 +11,7 @@ from jipu.report.memory import KernelRecord, MemoryRecord
 from jipu.report.programs import ProgramRecord
 from jipu.report.records import (
     FlowRecord,
+    LoopRecord,
     MeasuredStep,
     MeshRecord,
     OpRecord,
@@ -49,7 +50,7 @@ class StepRecord:
     timed_on: Target = MK2  # the default is for files of earlier releases
     working_copies: tuple[int, ...] = ()
     times: tuple[TimeRecord, ...] = field(default=(), compare=False)  # they hold source lines
-    loop_starts: tuple[float, ...] = ()
+    loops: tuple[LoopRecord, ...] = ()
     samples: int = 0
     tokens: int = 0
     # They depend on the compiler and the devices, so they are not compared.
