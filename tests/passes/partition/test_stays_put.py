@@ -70,7 +70,13 @@ CALLED_TWICE = {
 }
 
 
-@pytest.mark.parametrize("options", [{"place": {"layer2": 1, "layer4": 2}}, {"auto_partition": 3}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"place": {"layer2": 1, "layer4": 2}},
+        {"auto_partition": 3, "target": jipu.targets.MK2, "auto_round_ipus": True},
+    ],
+)
 @pytest.mark.parametrize("name", CALLED_TWICE)
 def test_two_calls_of_a_model_share_its_cuts(name, options):
     loss, args = CALLED_TWICE[name], (layers(0), layers(10), normal(20, 64, 16))
