@@ -27,18 +27,18 @@ SCHEDULES += ("dualpipe_v",)
 
 def closed_form(schedule: str, devices: int, count: int) -> float:
     """Returns a step's time, where F, B and W each take a device 1 for all of its stages."""
-    if schedule == "sequential":  # a stage's W need not delay the stage before it
+    if schedule == "sequential":
         return 3 * devices * count
     bubbles = {"interleaved": 1.5, "zero_bubble": 1, "zero_bubble_v": 0.5, "dualpipe_v": 0.5}
     return 3 * count + bubbles.get(schedule, 3) * (devices - 1)
 
 
-def sleeping_layer(seconds: float) -> Any:
-    """Returns `x * w`, whose forward pass and two gradients each sleep for `seconds`."""
+def sleeping_layer(seconds: list[float]) -> Any:
+    """Returns `x * w`, whose forward pass and two gradients each sleep for `seconds[0]`."""
 
     def sleep(x: jax.Array) -> jax.Array:
         return jax.pure_callback(
-            lambda x: time.sleep(seconds) or x, jax.ShapeDtypeStruct(x.shape, x.dtype), x
+            lambda x: time.sleep(seconds[0]) or x, jax.ShapeDtypeStruct(x.shape, x.dtype), x
         )
 
     @jax.custom_vjp
@@ -57,7 +57,7 @@ def time_step(schedule: str, args: argparse.Namespace) -> float:
     ipus = list(range(jax.device_count()))
     if schedule == "interleaved" or schedule.endswith("_v"):
         ipus += ipus if schedule == "interleaved" else ipus[::-1]
-    layer = sleeping_layer(args.seconds * jax.device_count() / len(ipus))
+    layer = sleeping_layer(seconds := [0.0])  # the first step only compiles
 
     def loss(params: Any, x: jax.Array) -> jax.Array:
         weights, bias = params
@@ -77,6 +77,7 @@ def time_step(schedule: str, args: argparse.Namespace) -> float:
         start = time.perf_counter()
         jax.block_until_ready(step(params, x))
         times.append(time.perf_counter() - start)
+        seconds[0] = args.seconds * jax.device_count() / len(ipus)
     return statistics.median(times[1:])
 
 
@@ -85,8 +86,9 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def work(args: argparse.Namespace, devices: int, processes: int, index: int, at: str) -> Any:
+def work(args: argparse.Namespace, devices: int, processes: int, index: int, at: str) -> None:
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)  # there is nothing to optimize
     jipu.configure(devices=devices // processes)
     if processes > 1:
         if args.direct:
@@ -95,25 +97,34 @@ def work(args: argparse.Namespace, devices: int, processes: int, index: int, at:
         jax.distributed.initialize(
             at, processes, index, cluster_detection_method="deactivate", coordinator_bind_address=at
         )
-    times = {schedule: time_step(schedule, args) for schedule in args.schedules}
+    title = f"jipu, {processes} process(es)"
+    for schedule in args.schedules:
+        seconds = time_step(schedule, args)
+        if index == 0:  # it has the first stage, which is the last to finish
+            show(title, devices, schedule, seconds, args)
     jax.distributed.shutdown()
-    return times
 
 
-def measure(args: argparse.Namespace, devices: int, processes: int) -> dict[str, float]:
-    """Returns each schedule's seconds for a step, in the slowest process."""
+def show(title: str, devices: int, schedule: str, seconds: float, args: argparse.Namespace) -> None:
+    ideal = args.seconds * closed_form(schedule, devices, args.micro_batches)
+    ratio = f"{seconds / ideal:.2f} times the closed form's {ideal:.3f} s"
+    print(f"{title}, {devices} devices, {schedule}: {seconds:.3f} s, {ratio}", flush=True)
+
+
+def measure(args: argparse.Namespace, devices: int, processes: int) -> None:
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         at = free_address()
-        runs = [pool.submit(work, args, devices, processes, i, at) for i in range(processes)]
-        return {name: max(run.result()[name] for run in runs) for name in args.schedules}
+        for run in [pool.submit(work, args, devices, processes, i, at) for i in range(processes)]:
+            run.result()
 
 
-def measure_torch(args: argparse.Namespace, devices: int) -> dict[str, float]:
+def measure_torch(args: argparse.Namespace) -> None:
     script = Path(__file__).parent / "contenders" / "torch_sleeping.py"
-    numbers = devices, args.micro_batches, args.seconds, args.steps
+    numbers = args.processes, args.micro_batches, args.seconds, args.steps
     command = [args.torch, script, *map(str, numbers), *args.schedules]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return {name: float(seconds) for name, seconds in map(str.split, lines.splitlines())}
+    for schedule, seconds in map(str.split, lines.splitlines()):
+        show("PyTorch", args.processes, schedule, float(seconds), args)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -127,19 +138,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--direct", action="store_true", help="send with jax.device_put")
     parser.add_argument("--torch", nargs="?", const=sys.executable, help="a Python with PyTorch")
     args = parser.parse_args(argv)
-    print(machine())
-    runs = [
-        ("jipu, one process", args.stages, lambda: measure(args, args.stages, 1)),
-        ("jipu, processes", args.processes, lambda: measure(args, args.processes, args.processes)),
-        ("PyTorch", args.torch and args.processes, lambda: measure_torch(args, args.processes)),
-    ]
-    for title, devices, run in runs:
-        for schedule, seconds in run().items() if devices else ():
-            ideal = args.seconds * closed_form(schedule, devices, args.micro_batches)
-            print(
-                f"{title}, {devices} devices, {schedule}: {seconds:.3f} s, "
-                f"{seconds / ideal:.2f} times the closed form's {ideal:.3f} s"
-            )
+    print(machine(), flush=True)
+    if args.stages:
+        measure(args, args.stages, 1)
+    if args.processes:
+        measure(args, args.processes, args.processes)
+    if args.torch:
+        measure_torch(args)
 
 
 if __name__ == "__main__":

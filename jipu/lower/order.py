@@ -17,7 +17,7 @@ from jipu.lower.fetching import direction, in_phases
 from jipu.lower.rounds import PAUSE, with_locks, with_pauses
 from jipu.machines.machine import Machine
 from jipu.machines.rates import Rates
-from jipu.plan.types import Instruction, Iterate, Plan, Run, Transfer
+from jipu.plan.types import Iterate, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, simulate
 
@@ -177,8 +177,15 @@ def block_order(
 
 
 def _costs(loop: Iterate, rates: Rates) -> Costs:
-    def seconds(action: Iterable[Instruction]) -> float:
-        amounts = (each.task.program.work for each in action if isinstance(each, Run))
-        return sum(map(rates.seconds, filter(None, amounts)))
-
-    return Costs({lane: seconds(action) for lane, action in loop.actions.items()})
+    """Models each action's time. A callback's is unknown, so then every pass counts the same."""
+    tasks = {
+        lane: [each.task for each in action if isinstance(each, Run)]
+        for lane, action in loop.actions.items()
+    }
+    if any(task.program.calls_back for own in tasks.values() for task in own):
+        backward = 1.0 if any(kind == "W" for kind, _ in tasks) else 2.0
+        passes = {"backward": backward, "forward_backward": 1 + backward}
+        kinds = {lane: {task.kind for task in own} for lane, own in tasks.items()}
+        return Costs({lane: sum(passes.get(k, 1.0) for k in own) for lane, own in kinds.items()})
+    works = {lane: [task.program.work for task in own] for lane, own in tasks.items()}
+    return Costs({lane: sum(map(rates.seconds, filter(None, own))) for lane, own in works.items()})
