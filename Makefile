@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-gpu-code notebooks lint bench bench-gpu clean
+.PHONY: demo test test-gpu-code notebooks docs lint bench bench-gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
 # make demo TEXT=my_book.txt trains on a file of your own; add ENCODING=cp1252 if it is not UTF-8.
@@ -25,6 +25,10 @@ test-gpu-code:
 # USED_KERNEL=1 starts JAX with one device first, and runs every cell twice.
 notebooks: $(VENV)/.has-notebooks
 	$(BIN)/python notebooks/run.py $(if $(REFRESH),--refresh) $(if $(USED_KERNEL),--used-kernel)
+
+# Builds the manual in build/site. A broken link or docstring fails it.
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m mkdocs build
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import dataclasses
 import doctest
 import operator
+import os
 import re
 import subprocess
 import sys
@@ -33,25 +34,24 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
-def test_the_readme_example_trains_on_two_devices(tmp_path):
-    script = tmp_path / "example.py"
-    script.write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{code_of(README)}", "utf-8")
-
-    output = subprocess.check_output([sys.executable, "-X", "utf8", script], encoding="utf-8")
-
-    assert "2 virtual IPUs, pipelined" in output
-    loss, device = output.splitlines()[-1].split(maxsplit=1)
-    assert float(loss) < 0.1
-    assert device.endswith((":1", "CPU_1"))
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_a_pages_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    if "nnx" in code_of(page):
+@pytest.mark.parametrize("page", list(filter(code_of, [README, *PAGES])), ids=lambda p: p.name)
+def test_a_pages_code_runs_alone_and_prints_what_it_says(page, tmp_path):
+    code = code_of(page)
+    if "nnx" in code:
         pytest.importorskip("flax.nnx", exc_type=ImportError)
+    (tmp_path / "page.py").write_text(code, "utf-8")
+    unset = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
 
-    exec(compile(code_of(page), str(page), "exec"), {"__name__": "__page__"})
+    output = subprocess.check_output(
+        [sys.executable, "-X", "utf8", "page.py"],
+        cwd=tmp_path,
+        env=unset | {"PYTHONPATH": str(ROOT)},
+        encoding="utf-8",
+        timeout=600,
+    )
+
+    lines = iter(output.splitlines())  # an iterator, so that they must come in order
+    assert [said for said in re.findall(r"# prints: (.*)", code) if said not in lines] == [], output
 
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
@@ -86,9 +86,7 @@ def test_a_docstring_describes_every_field(kind):
     assert [field.name for field in dataclasses.fields(kind) if field.name not in described] == []
 
 
-def test_the_api_page_has_every_public_name_and_field():
-    text = (ROOT / "docs" / "api.md").read_text("utf-8")
-    fields = [f.name for kind in (jipu.Options, jipu.Report) for f in dataclasses.fields(kind)]
-    listed = {*re.findall(r"`(\w+)[`(=.]", text), *re.findall(r"`(\w+\.\w+)\(", text)}
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^::: jipu\.(\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
 
-    assert [name for name in (*PUBLIC, *fields) if name not in listed] == []
+    assert [name for name in PUBLIC if name not in listed] == []

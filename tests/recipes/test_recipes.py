@@ -1,4 +1,4 @@
-"""What docs/recipes.md claims beyond its own assertions. The code under test is the page's."""
+"""The recipes of docs/recipes.md compute what plain JAX does. The code is the page's own."""
 
 import contextlib
 import re
@@ -25,6 +25,53 @@ def recipe(*headings):
     for code in re.findall(r"```python\n(.*?)```", opening + chosen, re.DOTALL):
         exec(compile(code, str(PAGE), "exec"), names)
     return names
+
+
+def masked(page, rows):
+    def loss(params):
+        return page["mse"](page["forward"](params, page["x"][:rows]), page["y"][:rows])
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("headings", "loss_of"),
+    [
+        (["A masked"], lambda page: masked(page, 5)),
+        (["A masked", "A short"], lambda page: masked(page, 7)),
+        (["A contrastive"], lambda n: lambda p: n["contrastive"](n["embed"](p, n["x"], n["y"]))),
+        (["A teacher"], lambda n: lambda p: n["dpo"](p, n["fixed"], n["x"], n["y"])),
+    ],
+    ids=["masked", "short", "contrastive", "dpo"],
+)
+def test_a_loss_and_its_gradients_are_the_whole_batchs(headings, loss_of):
+    page = recipe(*headings)
+    expected = jax.jit(jax.value_and_grad(loss_of(page)))(page["params"])
+    assert_close((page["value"], page["grads"]), expected)
+
+
+@pytest.mark.parametrize(
+    ("heading", "names"),
+    [
+        ("Linen with", "state x y"),
+        ("An unedited", "params state x y"),
+        ("LoRA", "adapters state frozen x y"),
+    ],
+)
+def test_a_step_is_pipelined_and_equals_plain_jax(heading, names):
+    page = recipe(heading)
+    args = jax.device_get([page[name] for name in names.split()])
+    step = jipu.jit(page["step"], page.get("options"))
+    assert step.report(*args).pipelined
+    assert_close(step(*args), jax.jit(page["step"])(*args))
+
+
+def test_fp8_state_is_the_whole_batchs():
+    page = recipe("fp8")
+    variables, x, y = page["variables"], page["x"], page["y"]
+    start = type(page["state"]).create(apply_fn=None, params=variables, tx=page["optimizer"])
+    expected = start.apply_gradients(grads=jax.jit(jax.grad(page["loss"]))(variables, x, y))
+    assert_close(page["state"], expected)
 
 
 def test_replicas_average_one_update_of_the_statistics_from_each_micro_batch():
@@ -76,8 +123,7 @@ def test_an_initialiser_makes_each_weight_on_its_own_ipu_also_with_replicas(resu
 
 def test_a_run_resumed_under_other_cuts_takes_the_step_that_plain_jax_takes(resumed):
     page = resumed
-    with page["ocp"].StandardCheckpointer() as checkpointer:
-        restored = checkpointer.restore(page["folder"], page["wanted"])
+    restored = page["restored"]
     batch = page["x"], page["y"]
     plain = jax.jit(page["training_step"](lambda p, x, y: page["mse"](page["forward"](p, x), y)))
     *after_one, _ = plain(*page["initialise"](page["key"]), *batch)
