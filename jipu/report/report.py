@@ -49,7 +49,7 @@ class Report(StepRecord):
         seconds: The modelled time of the whole step.
         times: Where that time goes. Each record has `kind`, `seconds`, `ipu`, `stage`, `layer` and
             `source`.
-        loop_starts: When each pipelined loop of `schedules` begins, in modelled seconds.
+        loops: When each pipelined loop of `schedules` begins, and how long its passes take.
         samples: The size of the batch that the main loop splits; 0 if no argument is split.
         tokens: The entries of that batch, if it is a matrix of integers; otherwise 0.
         flops: The FLOPs of matmuls, convolutions and attention in all replicas. Recomputation does
