@@ -113,7 +113,7 @@ class Rates:
         held = dict(durations)
         delays: dict[_Pass, _Amount] = defaultdict(float)  # type: ignore[arg-type]
         for size, sender, receiver, source, target in messages:
-            seconds: _Amount = self.transfer_seconds(size, source, target)  # type: ignore[arg-type, assignment]
+            seconds: _Amount = self.transfer_seconds(size, source, target)  # type: ignore[arg-type, assignment, type-var]
             if self.crosses_hosts(source, target):
                 held |= {end: held.get(end, 0.0) + seconds for end in (sender, receiver)}
             elif source != target:

@@ -112,7 +112,8 @@ def sharding_rule(eqn: JaxprEqn) -> Rule:
         return tuple(i if name in _SHIFTS or n == shape[i] else None for i, n in enumerate(own))
 
     is_known = name.startswith(("cum", "sort", "top_k", "dynamic_slice", "fft"))
-    return rule if is_known else Rule(*(tuple(map(factors, x)) for x in (eqn.invars, eqn.outvars)))
+    guess = Rule(tuple(map(factors, eqn.invars)), tuple(map(factors, eqn.outvars)))
+    return rule if is_known else guess
 
 
 def _indexing_rule(eqn: JaxprEqn, rule: Rule) -> Rule:

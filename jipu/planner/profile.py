@@ -128,7 +128,10 @@ class _Passes:
 
         shared = [var for var in trained if gradient(var) == gradient(var, True)]
         return Profile(
-            *(_summed(each[:, 0]) for each in times),
+            forward=_summed(times[0][:, 0]),
+            backward=_summed(times[1][:, 0]),
+            weight_gradients=_summed(times[2][:, 0]),
+            again=_summed(times[3][:, 0]),
             gathering=_summed(times[0][:, 1]),
             reducing=_summed(times[1][:, 2]),
             summing=self._read(shared, lambda var: meter.summing_seconds(gradient(var))),

@@ -52,7 +52,7 @@ def sharding_of(step: Step, segments: Segments, options: Options) -> Sharding:
             if is_op:
                 sharder.outer(list(run))  # type: ignore[arg-type]
             for scan in (node for node in run if isinstance(node, Scan)):
-                sharder.scan(scan)
+                sharder.scan(scan, ())
                 follow(scan.body.ops)
 
     follow(step.region.ops)
