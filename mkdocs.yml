@@ -34,6 +34,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_overloads: false
             show_root_heading: true
             show_source: false
 
@@ -52,16 +53,16 @@ nav:
       - processes.md
       - compiled.md
   - Make it fit:
-      - memory.md
+      - Memory: memory.md
   - Make it fast:
-      - speed.md
+      - Schedules and compile time: speed.md
       - reports.md
       - planner.md
   - Generate and serve:
       - generation.md
       - serving.md
   - Troubleshoot:
-      - troubleshooting.md
+      - Symptoms: troubleshooting.md
       - limits.md
   - Reference:
       - api.md

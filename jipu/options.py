@@ -53,7 +53,9 @@ _ONE_REPLICA: int = _Implied(1)
 class Options:
     """Says how `jipu.jit` lays a step out. No option changes its results beyond rounding.
 
-    It is a frozen dataclass, and takes keywords only.
+    It is a frozen dataclass, and takes keywords only. The defaults are `schedule="1f1b"`,
+    `replicas=1`, `recompute="elementwise"`, `auto_stage="same_as_ipu"`, `outlining=True`, all
+    `patterns`, and `available_memory_proportion=0.6`. The rest are False, None or empty.
 
     Attributes:
         schedule: "1f1b", "gpipe", "sequential", "zero_bubble", or "auto" for the fastest in the

@@ -148,7 +148,7 @@ class _Traced:
 
 
 class Jitted(Staged, Generic[_P, _R]):
-    """What `jipu.jit` returns. A call has the signature of the function that it was given."""
+    """Wraps a function for `jipu.jit`. Calling it compiles the function if need be, and runs it."""
 
     def __init__(
         self,
