@@ -62,8 +62,7 @@ def stored_kernels(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]
     stored = []
     for node, given in kernels:
         kernel = Fused(node, set().union(*(sources.get(value, (value,)) for value in given)))
-        value = node.outputs[0] if len(node.outputs) == 1 else None
-        if value is None or value in results:
+        if len(node.outputs) != 1 or (value := node.outputs[0]) in results:
             stored.append(kernel)
         elif _has_epilogue(node, readers[value]) or (
             _is_read_in_place(kernel, sizes, lasting)
