@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 import orbax.checkpoint as ocp  # type: ignore[import-untyped]
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jipu import compat
