@@ -17,7 +17,7 @@ Device: TypeAlias = Any
 
 _ROUNDS = 11
 _LARGE_BLOCK = 31 << 20
-_SMALL_TRIPS, _CALLS, _BUFFERS = 200, 20, 16
+_SMALL_ITERATIONS, _CALLS, _BUFFERS = 200, 20, 16
 
 
 def measure(devices: Sequence[Device]) -> dict[str, Any]:
@@ -44,28 +44,30 @@ def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
     # Until a large block has been freed, glibc maps each new array afresh, which takes three times
     # as long as filling it. Any process that has run a step is past that.
     np.empty(_LARGE_BLOCK, np.uint8)
-    rows, width, trips = 256, 256, 8
+    rows, width, iterations = 256, 256, 8
     weights = [(width, 4 * width), (4 * width, width)]
     probes = {
-        "matmul": _Probe(_matmuls, trips, busy, "float32", (rows, width), *weights),
+        "matmul": _Probe(_matmuls, iterations, busy, "float32", (rows, width), *weights),
         # As in a step, its arrays exceed a core's own cache.
         "memory": _Probe(_sweeps, 2, busy, "float32", *[(4 * rows, 4 * width)] * 3),
-        "vector": _Probe(_curves, 4 * trips, busy, "float32", (rows, width)),
-        "kernel": _Probe(_matmuls, _SMALL_TRIPS, busy, "float32", (32, 32), (32, 128), (128, 32)),
+        "vector": _Probe(_curves, 4 * iterations, busy, "float32", (rows, width)),
+        "kernel": _Probe(
+            _matmuls, _SMALL_ITERATIONS, busy, "float32", (32, 32), (32, 128), (128, 32)
+        ),
     }
     runs: dict[str, Callable[[], Any]] = {**probes, "call": _calls(devices[0])}
     runs |= {f"{name} alone": probes[name].alone for name in ("matmul", "memory")}
     seconds = _timed(runs)
-    flops = trips * _matmul_flops(rows, width) / seconds["matmul"]
+    flops = iterations * _matmul_flops(rows, width) / seconds["matmul"]
     bandwidth = 2 * _sweep_bytes(4 * rows * 4 * width) / seconds["memory"]
-    small = seconds["kernel"] / _SMALL_TRIPS
+    small = seconds["kernel"] / _SMALL_ITERATIONS
     launching = max(small - _matmul_flops(32, 32) / flops, small / 4)
     together, alone = (seconds["matmul" + end] + seconds["memory" + end] for end in ("", " alone"))
     return {
         "bytes_per_tile": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         "float16_flops": flops,  # XLA widens them
         "float32_flops": flops,
-        "vector_flops": 4 * trips * rows * width * _CURVE_OPERATIONS / seconds["vector"],
+        "vector_flops": 4 * iterations * rows * width * _CURVE_OPERATIONS / seconds["vector"],
         "exchange_bandwidth": bandwidth,
         **dict.fromkeys(("link_bandwidth", "host_bandwidth"), bandwidth / 2),
         "kernel_seconds": launching / _KERNELS,
@@ -77,22 +79,22 @@ def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
 
 def _on_an_accelerator(devices: Sequence[Device]) -> dict[str, Any]:
     """What is measured takes the place of a peak, with an efficiency of 1."""
-    first, rows, width, trips = devices[:1], 4096, 2048, 4
+    first, rows, width, iterations = devices[:1], 4096, 2048, 4
     shapes = (rows, width), (width, 4 * width), (4 * width, width)
     seconds = _timed(
         {
-            "float16_flops": _Probe(_matmuls, trips, first, "bfloat16", *shapes),
-            "float32_flops": _Probe(_matmuls, trips, first, "float32", *shapes),
-            "memory": _Probe(_sweeps, 4 * trips, first, "float32", *[(rows, 4 * width)] * 3),
+            "float16_flops": _Probe(_matmuls, iterations, first, "bfloat16", *shapes),
+            "float32_flops": _Probe(_matmuls, iterations, first, "float32", *shapes),
+            "memory": _Probe(_sweeps, 4 * iterations, first, "float32", *[(rows, 4 * width)] * 3),
             "call": _calls(devices[0]),
         }
     )
-    flops = trips * _matmul_flops(rows, width)
+    flops = iterations * _matmul_flops(rows, width)
     limit = memory_limit(devices[0])
     return {
         **({"bytes_per_tile": limit, "memory_fraction": 1.0} if limit else {}),
         **{name: flops / seconds[name] for name in ("float16_flops", "float32_flops")},
-        "exchange_bandwidth": 4 * trips * _sweep_bytes(rows * 4 * width) / seconds["memory"],
+        "exchange_bandwidth": 4 * iterations * _sweep_bytes(rows * 4 * width) / seconds["memory"],
         **dict.fromkeys(("matmul_efficiency", "memory_efficiency"), 1.0),
         "call_seconds": seconds["call"] / _CALLS,
     }
@@ -102,13 +104,18 @@ class _Probe:
     """`trips` of `body` in one program, on each of `devices` at once."""
 
     def __init__(
-        self, body: Any, trips: int, devices: Sequence[Device], dtype: str, *shapes: tuple[int, ...]
+        self,
+        body: Any,
+        iterations: int,
+        devices: Sequence[Device],
+        dtype: str,
+        *shapes: tuple[int, ...],
     ) -> None:
         random = np.random.default_rng(0)
         arrays = [(random.random(s, np.float32) - 0.5).astype(jnp.dtype(dtype)) for s in shapes]
         self._operands = [jax.device_put(arrays, device) for device in devices]
         self._run = jax.jit(
-            lambda *state: jax.lax.fori_loop(0, trips, lambda _, old: body(*old), state)
+            lambda *state: jax.lax.fori_loop(0, iterations, lambda _, old: body(*old), state)
         )
 
     def __call__(self) -> Any:

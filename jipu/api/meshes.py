@@ -29,7 +29,7 @@ from jipu.mesh.grid import (
     spec_of,
 )
 from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
-from jipu.passes.partition.prune import prune
+from jipu.passes.partition.dead_code import eliminate_dead_code
 from jipu.passes.partition.roles import argument_roles
 from jipu.plan.types import Plan
 
@@ -145,7 +145,7 @@ def with_state_like_weights(step: Step, specs: tuple[Spec, ...]) -> tuple[Spec, 
     """State that has no spec takes that of the weight of its shape whose path ends most alike."""
     if not any(specs):
         return specs
-    roles, _ = argument_roles(replace(step, region=prune(step.region)))
+    roles, _ = argument_roles(replace(step, region=eliminate_dead_code(step.region)))
     weights = defaultdict(list)
     for var, name, spec in zip(step.arguments, step.names, specs, strict=True):
         if roles[var] == "weight":

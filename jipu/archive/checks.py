@@ -122,7 +122,9 @@ def _check_loop(loop: Iterate, plan: Plan) -> None:
     _require(bool(loop.actions), "a loop has no actions")
     forms = (loop.pipeline is not None) + loop.is_while + bool(loop.in_flight)
     _require(forms <= 1, "a loop is of two kinds")
-    _require(loop.in_flight <= loop.trips, "a loop has more iterations in flight than it makes")
+    _require(
+        loop.in_flight <= loop.iterations, "a loop has more iterations in flight than it makes"
+    )
     if loop.is_while:
         first = [plan.buffers[carry.before] for carry in loop.carries[:1]]
         is_flag = _types(first) == [((), bool)] and _varying(first) == {False}
@@ -136,7 +138,9 @@ def _check_loop(loop: Iterate, plan: Plan) -> None:
     for each in itertools.chain(*loop.actions.values()):
         if isinstance(each, Transfer) and each.how == "feed":
             rows = plan.buffers[each.inputs[0]].aval.shape[each.axis : each.axis + 1]
-            fits = rows == (loop.trips * plan.replicas * each.rows,) and loop.pipeline is not None
+            fits = (
+                rows == (loop.iterations * plan.replicas * each.rows,) and loop.pipeline is not None
+            )
             _require(fits and each.inputs[0] < plan.argument_count, "a feed does not fit its loop")
     befores = {carry.before for carry in loop.carries}
     for slot, before in loop.relays:

@@ -94,11 +94,11 @@ class _Encoder:
         return entry | {"in": list(instruction.inputs), "out": list(instruction.outputs)}
 
     def _loop(self, loop: Iterate, plan: Plan) -> dict[str, Any]:
-        check_limit(self._path, "iterations of one loop", loop.trips)
+        check_limit(self._path, "iterations of one loop", loop.iterations)
         pipeline = loop.pipeline and compress(self._path, encode_pipeline(loop.pipeline))
         return {
             "do": "iterate",
-            "trips": int(loop.trips),
+            "trips": int(loop.iterations),
             "actions": [
                 {"lane": lane, "instructions": [self._instruction(each, plan) for each in action]}
                 for lane, action in loop.actions.items()

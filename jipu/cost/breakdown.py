@@ -7,7 +7,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from jipu.cost.flights import with_counts
+from jipu.cost.interleaving import with_counts
 from jipu.cost.memory import When
 from jipu.cost.names import layer_name
 from jipu.cost.time import TimeModel

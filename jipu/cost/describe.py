@@ -35,14 +35,14 @@ def describe(
     retimed = {loop: time.retimed(loop) for loop in plan.all_loops()}
     loops, when = list(retimed.values()), call_times(time, retimed)
     main = max(loops, key=lambda loop: loop.timeline.duration, default=None)
-    flights = list(time.flights.values())
+    interleavings = list(time.interleavings.values())
     stages = placement.stage_records(main.ops if main else plan.ops, main)
     flows = tuple(placement.flow_records(main)) if main else ()
-    flight = max(flights, key=lambda each: each.schedule.modelled_seconds, default=None)
+    flight = max(interleavings, key=lambda each: each.schedule.modelled_seconds, default=None)
     if flight and (main is None or flight.schedule.modelled_seconds > main.timeline.duration):
-        stages, flows = placement.flight_stage_records(flight), flight.flows
+        stages, flows = placement.interleaved_stage_records(flight), flight.flows
     schedules = [placement.schedule_record(loop, plan.ipus) for loop in loops]
-    schedules += [flight.schedule for flight in flights]
+    schedules += [flight.schedule for flight in interleavings]
     original = next((loop for loop in retimed if retimed[loop] is main), None)
     samples, tokens = batch_size(plan, original) if original else (0, 0)
     return Report(
@@ -50,7 +50,7 @@ def describe(
         ipus=ipus,
         replicas=plan.replicas,
         pipelined=any(_overlaps(loop, plan.replicas) for loop in loops)
-        or any(f.overlaps for f in flights),
+        or any(f.overlaps for f in interleavings),
         ops=tuple(placement.op_records(plan.ops)),
         stages=tuple(stages),
         flows=flows,

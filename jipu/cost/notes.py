@@ -113,8 +113,8 @@ def _no_state(plan: Plan, options: Options) -> Iterator[str]:
                 yield f"{name} finds no state: no argument that only an update reads comes back."
     if options.offload_weights and all(buffer.role != "weight" for buffer in plan.arguments):
         yield "offload_weights finds no weights among the arguments. Closed-over arrays stay put."
-    is_parked = (b.role == "stash" and b.placement.memory == "host" for b in plan.buffers)
-    if options.offload_stashes and not any(is_parked):
+    is_offloaded = (b.role == "stash" and b.placement.memory == "host" for b in plan.buffers)
+    if options.offload_stashes and not any(is_offloaded):
         yield "offload_stashes finds nothing that waits for a backward pass of a micro-batch."
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from jipu import compat
-from jipu.cost.flights import Flight
+from jipu.cost.interleaving import Interleaving
 from jipu.frontend.marks import mark_p, read_scopes
 from jipu.ir.convert import called_jaxpr, is_identity, is_library_call
 from jipu.ir.cost import size_bytes
@@ -72,7 +72,7 @@ def stage_records(ops: Sequence[Op], loop: Pipeline | None) -> Iterator[StageRec
         yield StageRecord(stage.id, stage.ipu, stage.name, source, len(own), *times)
 
 
-def flight_stage_records(flight: Flight) -> Iterator[StageRecord]:
+def interleaved_stage_records(flight: Interleaving) -> Iterator[StageRecord]:
     seconds: dict[int, float] = defaultdict(float)
     for stage, duration in flight.seconds.items():
         seconds[stage.id] += duration

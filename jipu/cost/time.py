@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from jipu import machines
-from jipu.cost.flights import model_flight, with_counts
+from jipu.cost.interleaving import model_interleaving, with_counts
 from jipu.cost.memory import MemoryModel
 from jipu.ir.cost import useful_flops
 from jipu.lower.calls import HostLoop, Lowered, distinct_calls, is_program
@@ -59,8 +59,8 @@ class TimeModel:
         self.starts: dict[Pipeline | Run | Exchange, float] = {}
         self._bundles: dict[tuple[object, ...], int] = {}
         turns = (call.instruction for call in distinct_calls(self._lowered.calls))
-        self.flights = {
-            loop.carried: model_flight(loop, self._plan, functools.cache(self._instruction))
+        self.interleavings = {
+            loop.carried: model_interleaving(loop, self._plan, functools.cache(self._instruction))
             for loop in turns
             if isinstance(loop, HostLoop) and loop.in_flight
         }
@@ -114,8 +114,8 @@ class TimeModel:
             return max(devices, host)
         # The host and all the devices share the cores, and any that are spare speed kernels up.
         work = busy * self._each + host
-        spare = max(0.0, target.cores * devices / work - 1) if work else 0.0
-        gain = 1 + (target.thread_gain - 1) * min(1.0, spare / max(1.0, target.cores - 1))
+        donatable = max(0.0, target.cores * devices / work - 1) if work else 0.0
+        gain = 1 + (target.thread_gain - 1) * min(1.0, donatable / max(1.0, target.cores - 1))
         return max(devices / gain, host, work / target.cores)
 
     def _host_seconds(self, lowered: Lowered) -> float:
@@ -197,19 +197,19 @@ class TimeModel:
             ipu = buffers[slot].ipu
             clocks[ipu] = max(clocks[ipu], ready[slot])
         if loop.in_flight:
-            flight = self.flights[tuple(carry.before for carry in loop.carries)]
+            flight = self.interleavings[tuple(carry.before for carry in loop.carries)]
             busy, end = flight.busy, max(clocks.values()) + flight.schedule.modelled_seconds
             clocks.update(dict.fromkeys(clocks, end))
         elif loop.pipeline is None:
             start, own = max(clocks.values()), dict.fromkeys(clocks, 0.0)
             body = [each for action in loop.actions.values() for each in action]
-            busy = loop.trips * self._follow(body, own, defaultdict(float), zero + start)
-            clocks.update(dict.fromkeys(clocks, start + loop.trips * max(own.values())))
+            busy = loop.iterations * self._follow(body, own, defaultdict(float), zero + start)
+            clocks.update(dict.fromkeys(clocks, start + loop.iterations * max(own.values())))
         else:
             schedule, costs = loop.pipeline.schedule, self._loop_costs(loop, loop.pipeline)
-            busy = loop.trips * sum(costs.durations.values())
+            busy = loop.iterations * sum(costs.durations.values())
             if (size := self._bundles.get(loop.pipeline.ops, 1)) > 1:
-                schedule = schedule.first(loop.trips // size)
+                schedule = schedule.first(loop.iterations // size)
                 costs = Costs({lane: size * x for lane, x in costs.durations.items()}, costs.delays)
             start = max(clocks[ipu] for ipu in schedule.rows)
             self.starts.setdefault(loop.pipeline, zero + start)
@@ -256,7 +256,7 @@ class TimeModel:
         if self._target.kind == "ipu":
             seconds = rates.seconds(task.program.work) if task.program.work else 0.0
             return Duration(seconds / (parts if interface.split_inputs and task.stage.group else 1))
-        split = interface._replace(spare=frozenset(), reuse=())
+        split = interface._replace(donatable=frozenset(), reuse=())
         return self._program_time(self.memory.flats[task.program], split, parts, rates)
 
     def program_seconds(self, each: Run | Exchange) -> float:
@@ -316,9 +316,9 @@ def step_flops(plan: Plan) -> int:
         total = 0
         for each in instructions:
             if isinstance(each, Iterate) and each.pipeline:
-                total += each.trips * plan.replicas * useful_flops(each.pipeline.ops)
+                total += each.iterations * plan.replicas * useful_flops(each.pipeline.ops)
             elif isinstance(each, Iterate):
-                total += each.trips * sum(map(count, each.actions.values()))
+                total += each.iterations * sum(map(count, each.actions.values()))
             elif isinstance(each, Run) and each.task.region:
                 total += useful_flops(each.task.region.ops)
         return total

@@ -125,11 +125,11 @@ def _scan_op(body: Region, carried: int, operands: Sequence[Atom], loop: Loop) -
     function = core.jaxpr_as_fun(code)
 
     def ahead(*args: jax.Array) -> list[jax.Array]:
-        def trip(state: list[jax.Array], _: None) -> tuple[list[Any], list[Any]]:
+        def iteration(state: list[jax.Array], _: None) -> tuple[list[Any], list[Any]]:
             results = function(*args[:fixed], *state)
             return results[:carried], results[carried:]
 
-        state, stacks = jax.lax.scan(trip, list(args[fixed:]), length=loop.micro_batches)
+        state, stacks = jax.lax.scan(iteration, list(args[fixed:]), length=loop.micro_batches)
         return [
             with_type(x, atom.aval) for x, atom in zip(state + stacks, body.outputs, strict=True)
         ]

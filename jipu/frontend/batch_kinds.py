@@ -61,7 +61,7 @@ class Kinds:
 
     def __init__(self, code: Inlined, inputs: Sequence[Kind], is_inner: bool = False) -> None:
         self.code, self.is_inner = code, is_inner
-        self.makers = {var: eqn for eqn in code.eqns for var in eqn.outvars}
+        self.made_by = {var: eqn for eqn in code.eqns for var in eqn.outvars}
         # The counts that reduce rows, each with the `jax.lax` function that combines its parts.
         self.reductions: dict[Var, str] = {}
         self.bodies: dict[int, list[Kinds]] = {}  # by the id of the equation that runs them
@@ -232,7 +232,7 @@ class Kinds:
 
     def addend(self, atom: Atom, accumulator: Var) -> Atom | None:
         """Returns what is added to `accumulator` to make `atom`, if nothing else reads it."""
-        eqn = self.makers.get(atom) if isinstance(atom, Var) else None
+        eqn = self.made_by.get(atom) if isinstance(atom, Var) else None
         readers = [e for e in self.code.eqns for x in e.invars if x is accumulator]
         if eqn is None or eqn.primitive.name != "add" or len(readers) != 1:
             return None
@@ -242,7 +242,7 @@ class Kinds:
         return others[0] if len(others) == 1 else None
 
     def _is_zero(self, atom: Atom) -> bool:
-        while isinstance(atom, Var) and (eqn := self.makers.get(atom)):
+        while isinstance(atom, Var) and (eqn := self.made_by.get(atom)):
             if eqn.primitive.name not in _RESHAPING:
                 return False
             atom = eqn.invars[0]

@@ -111,7 +111,7 @@ def _ahead(body: Body, kinds: Kinds, reductions: Sequence[Var], operands: Sequen
     code, carried = kinds.code, list[int]()
     while True:
         step = code.only([*reductions, *(code.outputs[body.carried[i]] for i in carried)]).jaxpr()
-        pruned, used = partial_eval.dce_jaxpr(
+        live_part, used = partial_eval.dce_jaxpr(
             compat.lift_constants(step).jaxpr, [True] * len(step.out_avals)
         )
         read = list(itertools.compress(range(-len(step.consts), len(operands)), used))
@@ -119,7 +119,7 @@ def _ahead(body: Body, kinds: Kinds, reductions: Sequence[Var], operands: Sequen
             break
         carried += more  # such as a stream of random keys
     given = dict(enumerate([*step.consts, *operands], -len(step.consts)))
-    function = core.jaxpr_as_fun(_with_marks_if_heavy(pruned))
+    function = core.jaxpr_as_fun(_with_marks_if_heavy(live_part))
 
     def one(state: dict[int, Any], batch: dict[int, Any]) -> Any:
         results = function(*map((given | state | batch).get, read))
@@ -182,14 +182,14 @@ class _Rewrite:
     def _new_whole(self, var: Var) -> Atom:
         if var in self._kinds.reductions:
             return self.totals.setdefault(var, Var(var.aval))
-        if (eqn := self._kinds.makers.get(var)) is None:  # a scan or cond is given it whole
+        if (eqn := self._kinds.made_by.get(var)) is None:  # a scan or cond is given it whole
             return var
         value = self._again(eqn, map(self.whole, eqn.invars))[eqn.outvars.index(var)]
         return self._scaled(value, -1, eqn) if self._kinds.is_mean(eqn) else value
 
     def _new_share(self, var: Var, degree: float) -> Atom:
         kinds = self._kinds
-        kind, eqn = kinds[var], kinds.makers.get(var)
+        kind, eqn = kinds[var], kinds.made_by.get(var)
         if kind.is_count and (kinds.is_inner or eqn is None or power(eqn) < 0):
             return self.whole(var)
         # Only the terms that come from the batch are scaled, so a sum is taken apart.
@@ -216,7 +216,7 @@ class _Rewrite:
         if result.form == "rows" and not carries_ratio(kind, result):
             return atom
         if result.form == "rows" and kind.is_count:
-            return self._scaled(self.whole(atom), -kind.degree, self._kinds.makers.get(atom))
+            return self._scaled(self.whole(atom), -kind.degree, self._kinds.made_by.get(atom))
         return self.share(atom, degree) if kind.is_ratio or kind.form == "pooled" else atom
 
     def _with_bodies(self, eqn: JaxprEqn) -> Sequence[Atom]:

@@ -255,13 +255,16 @@ class _Walker:
         form = whiles if is_while else scans
         before = self.numbering.position
         state = self._inline(traced(form.initial_state, eqn, args), args, context, nodes)
-        body = self.region(traced(form.one_trip, eqn, (*args, *state)), context)
+        body = self.region(traced(form.one_iteration, eqn, (*args, *state)), context)
         if not context.in_loop:
             self.numbering.position = before
         captured = _captured(body)
         body = replace(body, inputs=(*captured, *body.inputs))
-        outputs, trips = _fresh(body.outputs), eqn.params.get("length", whiles.ASSUMED_TRIPS)
-        nodes.append(Scan((*captured, *args, *state), outputs, body, trips, origin, is_while))
+        outputs, iterations = (
+            _fresh(body.outputs),
+            eqn.params.get("length", whiles.ASSUMED_ITERATIONS),
+        )
+        nodes.append(Scan((*captured, *args, *state), outputs, body, iterations, origin, is_while))
         return outputs[len(outputs) - len(eqn.outvars) :]
 
     def _unrolls(self, scan: JaxprEqn, context: _Context, origin: Origin) -> bool:
@@ -269,13 +272,13 @@ class _Walker:
         if scan.params["length"] == 1:
             return True
         before = self.numbering.position
-        trips = [self.region(scan.params["jaxpr"], context) for _ in range(2)]
+        iterations = [self.region(scan.params["jaxpr"], context) for _ in range(2)]
         self.numbering.position = before
-        stages, later = (_stages([*walk(trip.ops)]) for trip in trips)
+        stages, later = (_stages([*walk(iteration.ops)]) for iteration in iterations)
         if stages != later or not context.prefers_schedule:
             return stages != later
         constants, carried = compat.scan_layout(scan.params)
-        return not scans.flows_back(trips[0], trips[0].inputs[constants:][:carried])
+        return not scans.flows_back(iterations[0], iterations[0].inputs[constants:][:carried])
 
     def _loop(
         self, eqn: JaxprEqn, args: tuple[Atom, ...], context: _Context, origin: Origin

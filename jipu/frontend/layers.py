@@ -166,18 +166,18 @@ def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
     ops: list[Op] = []
     stacks: dict[int, Sequence[Var]] = {}
     done = 0
-    for trips, stage in parts:
-        start = scan.params["length"] - done - trips if scan.params["reverse"] else done
+    for iterations, stage in parts:
+        start = scan.params["length"] - done - iterations if scan.params["reverse"] else done
         entries: list[Atom] = []
         for whole in scan.inputs[constants + carried :]:
             slicing, entry = slice_ops(
-                Slice(whole, 0, start, start + trips), **like(scan, stage=stage)
+                Slice(whole, 0, start, start + iterations), **like(scan, stage=stage)
             )
             ops += slicing
             entries.append(entry)
-        operation = _shortened(scan.operation, trips)
+        operation = _shortened(scan.operation, iterations)
         outputs = tuple(Var(var.aval) for var in operation.eqn.outvars)
-        done += trips
+        done += iterations
         if done == scan.params["length"]:
             outputs = (*scan.outputs[:carried], *outputs[carried:])
         inputs = (*fixed, *carry, *entries)
@@ -191,17 +191,17 @@ def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
 
 
 @functools.lru_cache(maxsize=64)
-def _shortened(scan: Operation, trips: int) -> Operation:
+def _shortened(scan: Operation, iterations: int) -> Operation:
     """Stages with as many layers share it, and so are differentiated once."""
     eqn = scan.eqn
     constants, carried = compat.scan_layout(eqn.params)
 
     def cut(atoms: Sequence[Atom], whole: int) -> list[Atom]:
-        return [*atoms[:whole], *(Slice(atom, 0, 0, trips).fresh() for atom in atoms[whole:])]
+        return [*atoms[:whole], *(Slice(atom, 0, 0, iterations).fresh() for atom in atoms[whole:])]
 
     invars, outvars = cut(eqn.invars, constants + carried), cut(eqn.outvars, carried)
     return Operation(
-        eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"length": trips})
+        eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"length": iterations})
     )
 
 

@@ -136,8 +136,8 @@ def _scan(*operands: Any, **params: Any) -> list[Any]:
     results, means = all_results(params), running_means(params)
     carried = {i: result for result, (i, _) in enumerate(params["carried"])}
 
-    def step(totals: dict[int, Any], trip: tuple[dict[int, Any], Any]) -> tuple[Any, Any]:
-        entries, weights = trip
+    def step(totals: dict[int, Any], iteration: tuple[dict[int, Any], Any]) -> tuple[Any, Any]:
+        entries, weights = iteration
         given = entries | {i: totals[result] for i, result in carried.items()}
         values = dict(enumerate(run(*(given.get(i, x) for i, x in enumerate(operands)))))
         totals = {

@@ -20,12 +20,12 @@ from jipu.ir.ops import Op, Origin, Region, Stage, variables
 def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     """The scan's results, with its body written out once for each trip."""
     constants, carry, xs = _split(eqn, operands)
-    trips = range(eqn.params["length"])
+    iterations = range(eqn.params["length"])
     ys = {}
-    for trip in reversed(trips) if eqn.params["reverse"] else trips:
-        entries = [jax.lax.index_in_dim(x, trip, keepdims=False) for x in xs]
-        carry, ys[trip] = _call_body(eqn, constants, carry, entries)
-    stacks = map(jnp.stack, zip(*(ys[trip] for trip in trips), strict=True))
+    for iteration in reversed(iterations) if eqn.params["reverse"] else iterations:
+        entries = [jax.lax.index_in_dim(x, iteration, keepdims=False) for x in xs]
+        carry, ys[iteration] = _call_body(eqn, constants, carry, entries)
+    stacks = map(jnp.stack, zip(*(ys[iteration] for iteration in iterations), strict=True))
     return _typed_as(eqn.outvars, [*carry, *stacks])
 
 
@@ -36,18 +36,18 @@ def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     return [jnp.int32(0), *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
-def one_trip(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
+def one_iteration(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
     """The next state, from the scan's operands followed by a state."""
     constants, carry, xs = _split(eqn, operands_and_state[: len(eqn.invars)])
-    trip, *state = operands_and_state[len(eqn.invars) :]
+    iteration, *state = operands_and_state[len(eqn.invars) :]
     carry, ys = state[: len(carry)], state[len(carry) :]
-    index = eqn.params["length"] - 1 - trip if eqn.params["reverse"] else trip
+    index = eqn.params["length"] - 1 - iteration if eqn.params["reverse"] else iteration
     entries = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in xs]
     carry, new = _call_body(eqn, constants, carry, entries)
     ys = [
         jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in zip(ys, new, strict=True)
     ]
-    return [trip + 1, *_typed_as(eqn.outvars, [*carry, *ys])]
+    return [iteration + 1, *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
 def flows_back(body: Region, carried: Sequence[core.Var]) -> bool:

@@ -15,11 +15,11 @@ from jipu.frontend.ahead import with_state_ahead
 from jipu.frontend.arguments import merge_static
 from jipu.frontend.dtypes import needs_x64
 from jipu.frontend.flatten import flatten_jaxpr
-from jipu.frontend.flights import with_flights
 from jipu.frontend.loop_primitive import loop_p
 from jipu.frontend.module_scopes import module_paths, with_module_scopes
 from jipu.frontend.settings import ESTABLISHED_FORMS, Settings
 from jipu.frontend.shard_maps import with_stage_axis_unused
+from jipu.frontend.token_loops import with_token_loops
 from jipu.frontend.updates import Updates
 from jipu.ir.ops import Loop, Region, dependents, needed, nested_eqns, variables
 from jipu.mesh.grid import Spec
@@ -98,7 +98,7 @@ def trace(
     if changed:
         _check_update_is_returned(region, {region.inputs[i]: names[i] for i in changed})
     with settings.applied():
-        region = with_flights(with_state_ahead(region))
+        region = with_token_loops(with_state_ahead(region))
     step = Step(region, constants, tuple(names), in_tree, jax.tree.structure(results), settings)
     loops = (e for eqn in jaxpr.eqns for e in nested_eqns(eqn) if e.primitive is loop_p)
     return replace(step, local_divisions=sum((e.params["local_divisions"] for e in loops), ()))

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jipu.ir.convert import with_type
 
 # How many trips the models of time take a `while_loop` to make.
-ASSUMED_TRIPS = 64
+ASSUMED_ITERATIONS = 64
 
 
 def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -20,7 +20,7 @@ def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     return _state(eqn, operands, operands[len(operands) - len(eqn.outvars) :])
 
 
-def one_trip(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
+def one_iteration(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
     """The next state, from the loop's operands followed by a state."""
     operands, state = operands_and_state[: len(eqn.invars)], operands_and_state[len(eqn.invars) :]
     start, tests = eqn.params["cond_nconsts"], len(state) - len(eqn.outvars)

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Var, primitives
 
 from jipu.ir.lineage import updated_value
-from jipu.ir.ops import Loop, Op, Region, Result, readers, variables
+from jipu.ir.ops import Loop, Op, Region, Result, producers, readers, variables
 from jipu.ir.windows import Cut
 
 
@@ -38,7 +38,7 @@ class Windows:
 
 def find_windows(loop: Loop, region: Region) -> Windows:
     """`loop` is one of the ops of `region`."""
-    makers = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
+    made_by = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
     only_reader = {
         var: region.ops[at[0]]
         for var, at in readers(region.ops).items()
@@ -46,9 +46,9 @@ def find_windows(loop: Loop, region: Region) -> Windows:
     }
     taken, given, replaced = {}, {}, dict[Result, Var]()
     for binder, operand in zip(loop.binders, loop.inputs, strict=True):
-        if binder in loop.sliced and (window := _cut_from(operand, makers)):
+        if binder in loop.sliced and (window := _cut_from(operand, made_by)):
             taken[binder] = window
-    inner = {var: node for node in loop.ops for var in node.outputs}
+    inner = producers(loop.ops)
     for result in loop.results:
         if result.collect == "stack" and (window := _joined_into(result.output, only_reader)):
             given[result] = window
@@ -63,12 +63,12 @@ def _form(window: Window) -> tuple[int, ShapedArray]:
     return window.axis, window.whole.aval
 
 
-def _cut_from(stack: Any, makers: Mapping[Var, Op]) -> Window | None:
+def _cut_from(stack: Any, made_by: Mapping[Var, Op]) -> Window | None:
     """Undoes `cut_batch`."""
-    op, axis = makers.get(stack) if isinstance(stack, Var) else None, 0
+    op, axis = made_by.get(stack) if isinstance(stack, Var) else None, 0
     if op and op.primitive is primitives.transpose_p and isinstance(op.inputs[0], Var):
         axis, *others = op.params["permutation"]
-        op = makers.get(op.inputs[0]) if others == sorted(others) else None
+        op = made_by.get(op.inputs[0]) if others == sorted(others) else None
     if op and _is_reshape(op) and op.inputs[0].aval.shape == _joined_shape(stack, axis):
         return Window(op.inputs[0], axis)
     return None

@@ -13,15 +13,15 @@ from jipu.ir.primitives import UPDATES
 from jipu.ir.slicing import slices_taken
 
 
-def updated_value(value: Atom, makers: Mapping[Var, Node]) -> Var | None:
+def updated_value(value: Atom, made_by: Mapping[Var, Node]) -> Var | None:
     """The variable of its type, from outside `makers`, that `value` is but for some entries."""
-    pending = [var for var in variables([value]) if var in makers]
+    pending = [var for var in variables([value]) if var in made_by]
     seen = set(pending)
     while pending:
         var = pending.pop()
-        if var not in makers:
+        if var not in made_by:
             return var
-        for source in variables(_sources(var, makers)):
+        for source in variables(_sources(var, made_by)):
             if source not in seen and _is_alike(source, var):
                 seen.add(source)
                 pending.append(source)
@@ -32,11 +32,11 @@ def updated_operands(scan: Op) -> dict[int, int]:
     """For each of the `ys` of a `lax.scan` that is one of its `xs` updated, both positions."""
     constants, carried = compat.scan_layout(scan.params)
     body = from_jaxpr(scan.params["jaxpr"])
-    makers = producers(body.ops)
+    made_by = producers(body.ops)
     entries = {var: i for i, var in enumerate(body.inputs) if i >= constants + carried}
     pairs = {}
     for position, value in list(enumerate(body.outputs))[carried:]:
-        if (source := updated_value(value, makers)) in entries:
+        if (source := updated_value(value, made_by)) in entries:
             pairs[position] = entries.pop(source)
     return pairs
 
@@ -46,8 +46,8 @@ def passes_on(op: Op) -> bool:
     return is_identity(op) or (op.primitive.name == "optimization_barrier" and not op.inputs[1:])
 
 
-def _sources(var: Var, makers: Mapping[Var, Node]) -> Iterator[Atom]:
-    node = makers[var]
+def _sources(var: Var, made_by: Mapping[Var, Node]) -> Iterator[Atom]:
+    node = made_by[var]
     position = node.outputs.index(var)
     if isinstance(node, Scan):
         yield node.inputs[position - len(node.outputs)]
@@ -61,14 +61,14 @@ def _sources(var: Var, makers: Mapping[Var, Node]) -> Iterator[Atom]:
         if (operand := updated_operands(node).get(position)) is not None:
             yield node.inputs[operand]
     elif node.primitive is primitives.concatenate_p:
-        yield from _whole_behind(node.inputs[0], makers)
+        yield from _whole_behind(node.inputs[0], made_by)
 
 
-def _whole_behind(piece: Atom, makers: Mapping[Var, Node]) -> Iterator[Var]:
+def _whole_behind(piece: Atom, made_by: Mapping[Var, Node]) -> Iterator[Var]:
     """The array that `piece` is an updated slice of."""
-    is_made = isinstance(piece, Var) and piece in makers
-    for source in variables(_sources(piece, makers) if is_made else ()):
-        if isinstance(op := makers.get(source), Op):
+    is_made = isinstance(piece, Var) and piece in made_by
+    for source in variables(_sources(piece, made_by) if is_made else ()):
+        if isinstance(op := made_by.get(source), Op):
             yield from (part.whole for var, part in slices_taken(op) if var is source)
 
 

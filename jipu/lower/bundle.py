@@ -44,9 +44,9 @@ def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates)
     }
     for slot in own:
         buffers[slot] = _stacked(buffers[slot], size)
-    trips = loop.trips // size
-    pipeline = replace(loop.pipeline, schedule=loop.pipeline.schedule.first(trips))
-    return replace(loop, trips=trips, actions=actions, pipeline=pipeline, bundle=size)
+    iterations = loop.iterations // size
+    pipeline = replace(loop.pipeline, schedule=loop.pipeline.schedule.first(iterations))
+    return replace(loop, iterations=iterations, actions=actions, pipeline=pipeline, bundle=size)
 
 
 def _can_bundle(loop: Iterate, pipeline: Pipeline) -> bool:
@@ -75,12 +75,12 @@ def _best_size(loop: Iterate, most: int, devices: DeviceMap, rates: Rates) -> in
     slowest = max(busy.values(), default=0.0)
     if rates.free_calls(slowest, devices=1) >= calls:
         return 1
-    most = min(most, loop.trips // (_BUNDLES_A_STAGE * stages))
+    most = min(most, loop.iterations // (_BUNDLES_A_STAGE * stages))
 
     def seconds(size: int) -> float:
-        return (loop.trips / size + stages - 1) * (size * slowest + calls * rates.call_seconds)
+        return (loop.iterations / size + stages - 1) * (size * slowest + calls * rates.call_seconds)
 
-    return min((n for n in range(1, most + 1) if loop.trips % n == 0), key=seconds, default=1)
+    return min((n for n in range(1, most + 1) if loop.iterations % n == 0), key=seconds, default=1)
 
 
 def _stacked(buffer: Buffer, size: int) -> Buffer:

@@ -45,18 +45,20 @@ class _Repetition:
     """`body` again and again. Results that are not carried are stacked."""
 
     body: Callable[..., Any]
-    trips: int
+    iterations: int
     carried: tuple[tuple[int, int, ShapedArray], ...]  # a result, the input it replaces, its type
     stacked: tuple[int, ...] = ()  # the inputs that have an entry for each trip
 
     def __call__(self, *args: Any) -> list[Any]:
-        def trip(state: dict[int, Any], entries: dict[int, Any]) -> Any:
+        def iteration(state: dict[int, Any], entries: dict[int, Any]) -> Any:
             given = state | entries
             results = dict(enumerate(self.body(*(given.get(i, x) for i, x in enumerate(args)))))
             return {i: with_type(results.pop(o), aval) for o, i, aval in self.carried}, results
 
         first = {i: with_type(args[i], aval) for _, i, aval in self.carried}
-        last, results = jax.lax.scan(trip, first, {i: args[i] for i in self.stacked}, self.trips)
+        last, results = jax.lax.scan(
+            iteration, first, {i: args[i] for i in self.stacked}, self.iterations
+        )
         results |= {output: last[input] for output, input, _ in self.carried}
         return [results[position] for position in range(len(results))]
 
@@ -71,11 +73,11 @@ class _While:
     def __call__(self, *args: Any) -> list[Any]:
         fixed = args[: len(args) - len(self.avals)]
 
-        def trip(state: list[Any]) -> list[Any]:
+        def iteration(state: list[Any]) -> list[Any]:
             return list(map(with_type, self.body(*fixed, *state), self.avals))
 
         first = list(map(with_type, args[len(fixed) :], self.avals))
-        return jax.lax.while_loop(lambda state: state[0], trip, first)
+        return jax.lax.while_loop(lambda state: state[0], iteration, first)
 
 
 class Composer:
@@ -109,8 +111,12 @@ class Composer:
         reuse = tuple((i, len(loop.invariants) + i) for i in range(len(befores)))
         carried = tuple((*pair, self.buffers[befores[pair[0]]].aval) for pair in reuse)
         avals = tuple(aval for *_, aval in carried)
-        function = _While(body, avals) if loop.is_while else _Repetition(body, loop.trips, carried)
-        return Run(self._task(runs, function, reuse, loop.trips, None), loop.inputs, loop.outputs)
+        function = (
+            _While(body, avals) if loop.is_while else _Repetition(body, loop.iterations, carried)
+        )
+        return Run(
+            self._task(runs, function, reuse, loop.iterations, None), loop.inputs, loop.outputs
+        )
 
     def bundle(self, run: Run, size: int, own: Collection[int], carries: Sequence[Carry]) -> Run:
         """`run` for `size` trips, with a new axis 0 on the buffers that are each trip's `own`."""

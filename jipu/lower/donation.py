@@ -17,12 +17,12 @@ _CHUNK, _MOST_CHUNKS = 1 << 20, 16
 def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> dict[Task, Interface]:
     """A program is compiled once for its devices, so it uses up only what all its calls can."""
     runs: dict[Task, tuple[Run, Hashable]] = {}
-    spare: dict[Hashable, frozenset[int]] = {}
+    donatable: dict[Hashable, frozenset[int]] = {}
     for call in distinct_calls(calls):
         if isinstance(run := call.instruction, Run):
             key: Hashable = run.task.program, devices.groups_of(run.task.stage.ipus)
             runs.setdefault(run.task, (run, key))
-            spare[key] = spare.get(key, call.donatable) & call.donatable
+            donatable[key] = donatable.get(key, call.donatable) & call.donatable
 
     def interface(run: Run, free: frozenset[int]) -> Interface:
         inputs, outputs = ([plan.buffers[s].placement for s in side] for side in run[1:3])
@@ -39,7 +39,7 @@ def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> di
         )
         return Interface(free, reuse, *split)
 
-    return {task: interface(run, spare[key]) for task, (run, key) in runs.items()}
+    return {task: interface(run, donatable[key]) for task, (run, key) in runs.items()}
 
 
 def chunks_of(size: int, operands: int) -> int:

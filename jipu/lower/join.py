@@ -39,7 +39,7 @@ class _Joiner:
         self._unrolls = any(loop.unrolls_scans for loop in plan.all_loops())
         # Beside long loops, the rest of a step can afford more calls than its work pays for.
         loops = [each for each in plan.walk() if isinstance(each, Iterate) and each.pipeline]
-        free = sum(loop.trips * self._free_calls(_runs(loop)) for loop in loops)
+        free = sum(loop.iterations * self._free_calls(_runs(loop)) for loop in loops)
         self._beside_loops = free / devices.groups / _LOOP_CALLS_FOR_ONE
 
     def block(

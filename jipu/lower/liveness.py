@@ -131,7 +131,7 @@ class _Liveness:
             )
         lowered = HostLoop(
             inputs=(*loop.invariants, *befores),
-            count=loop.trips,
+            count=loop.iterations,
             blocks=split_at_boundaries(blocks[0].calls) if in_flight else tuple(reversed(blocks)),
             order=block_order(loop, list(parts), self._machine.rates),
             condition=befores[0] if loop.is_while else None,

@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
 class Interface(NamedTuple):
     """What a task's callers decide about its inputs and outputs, by position."""
 
-    spare: frozenset[int] = frozenset()  # inputs that nothing needs afterwards
+    donatable: frozenset[int] = frozenset()  # inputs that nothing needs afterwards
     reuse: tuple[tuple[int, int], ...] = ()  # (output, input) pairs that are donated
     split_inputs: frozenset[int] = frozenset()  # each replica holds a part
     split_outputs: frozenset[int] = frozenset()

@@ -22,9 +22,9 @@ from jipu.mesh.grid import inner_axes
 from jipu.options import Options
 from jipu.passes.partition.caches import with_caches_carried
 from jipu.passes.partition.checks import check_options, check_strict, unify_stages
+from jipu.passes.partition.dead_code import eliminate_dead_code, with_batches_in_place
 from jipu.passes.partition.in_place import with_updates_in_place
 from jipu.passes.partition.outer import partition_outer
-from jipu.passes.partition.prune import prune, with_batches_in_place
 from jipu.passes.partition.roles import successors
 from jipu.passes.rewrite.patterns import rewrite
 from jipu.passes.split.rewrite import split_arrays
@@ -126,9 +126,9 @@ def _apply_patterns(state: Partitioned) -> Partitioned:
 
 PASSES: tuple[tuple[str, Callable[[Partitioned], Partitioned]], ...] = (
     ("checking the marks", _check_marks),
-    ("eliminating dead code", _of_region(prune)),
+    ("eliminating dead code", _of_region(eliminate_dead_code)),
     ("splitting arrays over stages", _split),
-    ("eliminating the dead pieces", _of_region(prune)),
+    ("eliminating the dead pieces", _of_region(eliminate_dead_code)),
     ("carrying caches", _carry_caches),
     ("updating caches in place", _of_region(with_updates_in_place)),
     ("reading batches in place", _of_region(with_batches_in_place)),

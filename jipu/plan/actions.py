@@ -48,14 +48,16 @@ def split_actions(passes: Passes, on_mesh: bool, splits_backward: bool) -> Actio
 
 def flows(actions: Actions) -> dict[tuple[str, int, int], int]:
     """The bytes that one stage sends another for each micro-batch: (kind, from, to)."""
-    maker = {var: at for (_, at), ops in _flat(actions).items() for op in ops for var in op.outputs}
+    producer = {
+        var: at for (_, at), ops in _flat(actions).items() for op in ops for var in op.outputs
+    }
     sent: Counter[tuple[str, int, int]] = Counter()
     seen = set()
     for (kind, position), ops in _flat(actions).items():
         for var in free_variables(ops):
-            if maker.get(var, position) != position and (var, position) not in seen:
+            if producer.get(var, position) != position and (var, position) not in seen:
                 seen.add((var, position))
-                sent[kind, maker[var], position] += size_bytes(var.aval)
+                sent[kind, producer[var], position] += size_bytes(var.aval)
     return dict(sent)
 
 
@@ -80,14 +82,14 @@ def waiting_values(
     lanes: Mapping[Lane, Sequence[Op]], last_stage: int, turns_at_once: bool = True
 ) -> dict[tuple[Var, int], tuple[Op, str, str]]:
     """The values that wait in a stage: their makers, and the kinds of action that they span."""
-    makers = {v: (op, kind) for (kind, _), ops in lanes.items() for op in ops for v in op.outputs}
+    made_by = {v: (op, kind) for (kind, _), ops in lanes.items() for op in ops for v in op.outputs}
     waiting = {}
     for position in range(last_stage + 1):
         # Where the last stage's "B" follows its "F" at once, only "W" waits for anything.
         for until in "W" if position == last_stage and turns_at_once else "BW":
             for var in free_variables(lanes.get((until, position), ())):
-                if var in makers and makers[var][1] != until:
-                    waiting[var, position] = *makers[var], until
+                if var in made_by and made_by[var][1] != until:
+                    waiting[var, position] = *made_by[var], until
     return waiting
 
 
@@ -95,8 +97,8 @@ def find_stashes(actions: Actions, stages: Sequence[Stage], schedule: Schedule) 
     depth_of = functools.cache(schedule.depth)
     waiting = waiting_values(_flat(actions), len(stages) - 1, schedule.turns_at_once)
     return [
-        Stash(stages[position], var.aval, maker.origin, depth_of(position, since, until))
-        for (var, position), (maker, since, until) in waiting.items()
+        Stash(stages[position], var.aval, producer.origin, depth_of(position, since, until))
+        for (var, position), (producer, since, until) in waiting.items()
     ]
 
 

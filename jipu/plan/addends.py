@@ -62,16 +62,16 @@ class Addend(NamedTuple):
 def split_terms(passes: Passes) -> Passes:
     """Gives each use of a tied weight its own term, so that no gradient waits for another."""
     ops = passes.ops
-    makers = {var: op for op in ops if op.phase == "backward" for var in op.outputs}
+    made_by = {var: op for op in ops if op.phase == "backward" for var in op.outputs}
     reads = _reads(ops, [term.value for term in passes.terms])
 
     def parts(var: Any) -> list[Var]:
-        op = makers.get(var)
+        op = made_by.get(var)
         if op is None or reads[var] > 1 or not (is_addition(op) or is_widening(op)):
             return [var]
-        if any(isinstance(x, Literal) or x not in makers for x in op.inputs):
+        if any(isinstance(x, Literal) or x not in made_by for x in op.inputs):
             return [var]
-        if any(makers[x].stage != op.stage for x in variables(op.inputs)):
+        if any(made_by[x].stage != op.stage for x in variables(op.inputs)):
             return [var]
         found = [part for operand in op.inputs for part in parts(operand)]
         return found if len(found) > 1 else [var]

@@ -145,7 +145,7 @@ def _scan(
     body = _summing_body(scan, summed, [x.dtype for x in given.values()], axes, on_mesh)
     others = [i for i in range(carried) if i not in given]
 
-    def trip(state: dict[int, Any], entries: Any) -> Any:
+    def iteration(state: dict[int, Any], entries: Any) -> Any:
         index, xs = entries
         own = [entry(state[i], index, axes[i]) if i in axes else state[i] for i in given]
         carry = (state[i] for i in others)
@@ -160,7 +160,7 @@ def _scan(
     first |= {i: given[i].reshape(view.shape) for i, view, _ in summed}
     xs = jnp.arange(params["length"], dtype="int32"), args[constants + carried : count]
     settings = {name: params[name] for name in ("length", "reverse", "unroll")}
-    last, ys = jax.lax.scan(trip, first, xs, **settings)
+    last, ys = jax.lax.scan(iteration, first, xs, **settings)
     last |= {i: last[i].reshape(total.shape) for i, total in given.items()}
     return [value for _, value in sorted((last | ys).items())]
 

@@ -26,6 +26,7 @@ from jipu.plan.addends import with_sums_in
 from jipu.plan.copies import Copier
 from jipu.plan.drafts import Programs
 from jipu.plan.feeding import with_feeds
+from jipu.plan.hosted_layers import split_hosted_layers
 from jipu.plan.inspection import check_dataflow, format_plan
 from jipu.plan.iterate import write_loop
 from jipu.plan.labels import Hosting, Label, argument_labels, follow_splits
@@ -34,10 +35,9 @@ from jipu.plan.narrowing import cast_before_sending
 from jipu.plan.outer import outer_drafts
 from jipu.plan.outline import outline
 from jipu.plan.pack import may_pack, pack
-from jipu.plan.peel import peel
 from jipu.plan.products import widen_products
-from jipu.plan.resting import Resting
 from jipu.plan.sharding import Sharder
+from jipu.plan.specs import SpecChooser
 from jipu.plan.streaming import Streamer, side_by_side
 from jipu.plan.types import Carry, Iterate, Plan
 from jipu.plan.writer import Writer
@@ -80,7 +80,7 @@ def build_plan(
     constants, grid, sizes = dict(step.constants), grid_of(options.mesh), inner_axes(options.mesh)
     programs = Programs(options.outlining, "in_place" in options.patterns, grid)
     labels = argument_labels(step, roles, successors, fed, options)
-    resting = Resting(region, options.replicas, sizes)
+    resting = SpecChooser(region, options.replicas, sizes)
     # Only the writer needs to know which axis of a result the stages split.
     inner = {var: within_stage(spec) for var, spec in specs.items()}
     writer = Writer(programs, constants, labels, resting, ChainMap(specs, inner))
@@ -90,7 +90,7 @@ def build_plan(
         options, homes, constants, writer, sharder, copier, vjp or Differentiator(), scheduler, fed
     )
     for var in step.arguments:
-        writer.declare(var, writer.resting_place(var, homes[var].ipus))
+        writer.declare(var, writer.stored_place(var, homes[var].ipus))
     with tracing_on(auto_mesh(sizes)):
         builder.write(region)
     results = tuple(map(writer.result, region.outputs))
@@ -190,7 +190,7 @@ class _Builder:
             if self._hosting:
                 pairs = zip(loop.binders, loop.inputs, strict=True)
                 hosted = {b for b, x in pairs if self.writer.is_hosted(x) and b not in loop.sliced}
-                cutting, loop, joining = peel(loop, hosted, homes)
+                cutting, loop, joining = split_hosted_layers(loop, hosted, homes)
                 self._follow(cutting)
             loop = prepare_scans(loop, options)
             passes = differentiate(loop, options, self._vjp)
@@ -240,7 +240,7 @@ class _Builder:
         for binder, atom in zip(body.inputs, scan.inputs, strict=True):
             if isinstance(atom, Var) and atom in writer.labels:
                 writer.labels[binder] = writer.labels[atom]
-            places[binder] = writer.resting_place(binder, self._homes[binder].ipus)
+            places[binder] = writer.stored_place(binder, self._homes[binder].ipus)
             operands[binder] = writer.move(atom, places[binder])
         for binder, atom in zip(carried, body.outputs, strict=True):
             if isinstance(atom, Var) and binder in writer.labels:
@@ -248,7 +248,7 @@ class _Builder:
 
         writer.slots |= operands
         befores = [writer.declare(binder, places[binder]) for binder in carried]
-        with writer.trip(), writer.block() as trip:
+        with writer.iteration(), writer.block() as iteration:
             outer = self._sharder
             self._sharder = outer.inside(scan, self._options.replicas)
             self.write(body)
@@ -256,7 +256,7 @@ class _Builder:
             afters = list(map(writer.move, body.outputs, map(places.__getitem__, carried)))
         finals = map(writer.declare, scan.outputs, map(places.__getitem__, carried))
         carries = map(Carry, map(operands.__getitem__, carried), befores, afters, finals)
-        loop = Iterate(scan.length, {("F", 0): tuple(trip)}, tuple(carries))
+        loop = Iterate(scan.length, {("F", 0): tuple(iteration)}, tuple(carries))
         most = 1 if self._options.schedule == "sequential" else scan.in_flight
         in_flight = min(scan.in_flight, most)
         writer.instructions.append(replace(loop, is_while=scan.is_while, in_flight=in_flight))

@@ -31,12 +31,12 @@ def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict
     An argument is fed if nothing needs it whole. What is done to each of its rows ahead of a loop,
     such as a cast, moves into the loop.
     """
-    makers = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
+    made_by = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
     allowed = {var for var in arguments if _is_plain(var)}
     while True:
         axes: dict[Var, int] = {}
         nodes: list[Node] = [
-            _fed(node, makers, allowed, axes) if isinstance(node, Loop) else node
+            _fed(node, made_by, allowed, axes) if isinstance(node, Loop) else node
             for node in region.ops
         ]
         nodes = needed(nodes, region.outputs)
@@ -50,7 +50,7 @@ def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict
         allowed -= whole
 
 
-def dealt_arguments(region: Region, arguments: Collection[Var]) -> set[Var]:
+def sliced_arguments(region: Region, arguments: Collection[Var]) -> set[Var]:
     """The arguments that are only cut into micro-batches, as they are."""
     cut, whole = set[Var](), set(variables(region.outputs))
     for node in region.ops:
@@ -67,7 +67,7 @@ def _is_plain(var: Var) -> bool:
     return aval.size > 0 and not (is_extended or aval.weak_type or aval.dtype == jax.dtypes.float0)
 
 
-def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var, int]) -> Loop:
+def _fed(loop: Loop, made_by: Mapping[Var, Op], allowed: set[Var], axes: dict[Var, int]) -> Loop:
     """`loop`, reading the `allowed` arguments where it can. Its fed binders are added to `axes`."""
     operands = dict(zip(loop.binders, loop.inputs, strict=True))
     sliced, ops = set(loop.sliced), list(loop.ops)
@@ -75,13 +75,13 @@ def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var
     for binder in (binder for binder in loop.binders if binder in loop.sliced):
         if not isinstance(batch := operands[binder], Var):
             continue
-        batch, axis = _before_cutting(batch, binder, makers)
+        batch, axis = _before_cutting(batch, binder, made_by)
         if batch in allowed:
             operands[binder], axes[binder] = batch, axis
             continue
         if binder in leaving or batch.aval.shape[axis] % loop.micro_batches:
             continue
-        region, wholes = one_part([(batch, axis)], loop.micro_batches, makers)
+        region, wholes = one_part([(batch, axis)], loop.micro_batches, made_by)
         making, (value,) = list(region.ops), region.outputs
         sources = dict(zip(wholes, region.inputs, strict=False))
         if not making or not sources or any(whole not in allowed for whole, _ in sources):
@@ -105,13 +105,13 @@ def _fed(loop: Loop, makers: Mapping[Var, Op], allowed: set[Var], axes: dict[Var
     )
 
 
-def _before_cutting(batch: Var, binder: Var, makers: Mapping[Var, Op]) -> tuple[Var, int]:
+def _before_cutting(batch: Var, binder: Var, made_by: Mapping[Var, Op]) -> tuple[Var, int]:
     """The array that a loop's operand is, and the axis that is cut, if `in_axes` names another."""
-    moving = makers.get(batch)
+    moving = made_by.get(batch)
     if moving is None or moving.primitive.name != "transpose":
         return batch, 0
     axis, *others = moving.params["permutation"]
-    cutting = makers.get(moving.inputs[0]) if isinstance(moving.inputs[0], Var) else None
+    cutting = made_by.get(moving.inputs[0]) if isinstance(moving.inputs[0], Var) else None
     if cutting is None or cutting.primitive.name != "reshape" or cutting.params["dimensions"]:
         return batch, 0
     whole, shape = cutting.inputs[0], list(binder.aval.shape)

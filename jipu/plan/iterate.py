@@ -13,12 +13,12 @@ from jipu.frontend.loop_primitive import starting_total
 from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op
+from jipu.plan.accumulators import Total
 from jipu.plan.actions import by_lane, waiting_values
 from jipu.plan.drafts import Draft, interfaces
 from jipu.plan.labels import Label
 from jipu.plan.loop import DraftedLoop
-from jipu.plan.offload import parked_after
-from jipu.plan.totals import Total
+from jipu.plan.offload import offloaded_after
 from jipu.plan.types import Carry, Exchange, Instruction, Iterate
 from jipu.plan.writer import Writer
 from jipu.schedule.actions import Lane
@@ -68,9 +68,9 @@ def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
         last = total.after if per_replica else loop.totals[total]
         final = writer.declare(last, writer.buffers[before].placement, total.origin)
         carries[total] = Carry(initial, before, after, final)
-    trips = loop.pipeline.schedule.chain.micro_batches
+    iterations = loop.pipeline.schedule.chain.micro_batches
     relays = tuple((writer.slots[v], c.before) for t, c in carries.items() for v in t.between)
-    iterate = Iterate(trips, actions, tuple(carries.values()), loop.pipeline, relays=relays)
+    iterate = Iterate(iterations, actions, tuple(carries.values()), loop.pipeline, relays=relays)
     writer.instructions.append(iterate)
     for totals in by_ipu.values() if per_replica else ():
         _combine_replicas(writer, loop, [total for total in totals if total.terms])
@@ -86,8 +86,8 @@ def _write_actions(
     turns_at_once = loop.pipeline.schedule.turns_at_once
     waiting = waiting_values(by_lane(loop.drafts), len(stages) - 1, turns_at_once)
     writer.stashed = {(var, stages[at].ipu) for var, at in waiting if var not in carried}
-    parked = parked_after(regions, loop.offloaded)
-    writer.stashed.update((var, draft.stage.ipu) for draft, own in parked.items() for var in own)
+    offloaded = offloaded_after(regions, loop.offloaded)
+    writer.stashed.update((var, draft.stage.ipu) for draft, own in offloaded.items() for var in own)
     made = {*loop.fed, *(var for region in regions.values() for var in region.outputs)}
     read_on: dict[Var, dict[int, None]] = defaultdict(dict)
     lanes = defaultdict(list)
@@ -108,14 +108,14 @@ def _write_actions(
                 writer.feed(var, loop.operands[var], loop.fed[var], place, loop.micro_batches)
             for draft in lanes[lane]:
                 writer.run(draft, regions[draft], per_replica, carried)
-                for var in parked.get(draft, ()):
-                    writer.park(var, own)
+                for var in offloaded.get(draft, ()):
+                    writer.offload(var, own)
             for var in (var for draft in lanes[lane] for var in regions[draft].outputs):
                 for ipu in (ipu for ipu in read_on[var] if ipu != own):
                     writer.locate(var, ipu)
         if action:
             actions[lane] = tuple(action)
-    writer.stashed, writer.parked = set(), {}
+    writer.stashed, writer.offloaded = set(), {}
     return actions
 
 
@@ -134,7 +134,7 @@ def _combine_replicas(writer: Writer, loop: DraftedLoop, totals: Sequence[Total]
             sources = tuple(writer.locate(total.after, ipu) for total in bucket)
             targets = tuple(writer.declare(var, writer.working_place(var, ipu)) for var in lasts)
             writer.instructions.append(Exchange(how, sources, targets))
-            writer.put_to_rest(lasts)
+            writer.store(lasts)
 
 
 def _buckets(totals: Sequence[Total], least: int) -> list[list[Total]]:

@@ -14,7 +14,7 @@ from jipu.ir.primitives import ELEMENTWISE
 from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import inner_axes
 from jipu.options import Options
-from jipu.plan.feeding import dealt_arguments
+from jipu.plan.feeding import sliced_arguments
 from jipu.plan.offload import can_wait_on_host
 
 
@@ -44,7 +44,7 @@ def argument_labels(
     offloads = {"state": options.offload_optimizer_state, "weight": options.offload_weights}
     has_replicas = options.replicas > 1
     shares_batch = has_replicas and not inner_axes(options.mesh)
-    dealt = dealt_arguments(step.region, step.arguments).difference(fed) if shares_batch else ()
+    dealt = sliced_arguments(step.region, step.arguments).difference(fed) if shares_batch else ()
     labels = {}
     for var, name in zip(step.arguments, step.names, strict=True):
         is_split = roles[var] == "state" and options.shard_optimizer_state and has_replicas

@@ -17,13 +17,13 @@ from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewi
 from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.passes.differentiate.passes import Passes, StagePasses
+from jipu.plan.accumulators import Accumulator, Total, finish
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
 from jipu.plan.addends import split_terms
 from jipu.plan.drafts import Draft
 from jipu.plan.offload import can_wait_on_host, in_phases, take_over_offloads
 from jipu.plan.outline import outline, with_shared_literals
 from jipu.plan.pack import before_first_use, may_pack, pack
-from jipu.plan.totals import Accumulator, Total, finish
 from jipu.plan.types import Pipeline
 from jipu.schedule.actions import Chain
 from jipu.schedule.auto import Scheduler
@@ -131,10 +131,10 @@ def _share_out(
             readers = (op.stage for op in loop.ops if any(x is binder for x in op.inputs))
             stage = next(readers, FIRST_STAGE)  # unrolling a scan may leave an operand unread
             shape = (loop.micro_batches // replicas, replicas, *binder.aval.shape)
-            dealing, (dealt,) = emit(
-                _deal, (operands[binder],), (shape,), origin=loop.origin, stage=stage
+            scattering, (dealt,) = emit(
+                _scatter, (operands[binder],), (shape,), origin=loop.origin, stage=stage
             )
-            ops += dealing
+            ops += scattering
             operands[binder] = scattered[dealt] = Var(mapped_aval(replicas, 0, dealt.aval))
     return operands, scattered, ops
 
@@ -194,7 +194,7 @@ def _last_value(total: Total, replicas: int) -> Var:
     return Var(unmapped_aval(replicas, 0, aval) if is_gathered else aval)
 
 
-def _deal(shape: tuple[int, ...], batch: Any) -> Any:
+def _scatter(shape: tuple[int, ...], batch: Any) -> Any:
     return jnp.swapaxes(batch.reshape(shape), 0, 1)
 
 

@@ -104,7 +104,7 @@ def can_wait_on_host(var: Var) -> bool:
     return var.aval.size > 1 and not compat.is_key(var.aval) and var.aval.dtype != jax.dtypes.float0
 
 
-def parked_after(
+def offloaded_after(
     regions: Mapping[Draft, Region], offloaded: Collection[Var]
 ) -> dict[Draft, list[Var]]:
     """For each draft, the `offloaded` values that only a later pass of its stage reads next."""

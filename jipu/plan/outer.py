@@ -85,13 +85,13 @@ def rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
     """Groups of ops from one side. A group needs other sides' results only from earlier rounds."""
     sides = [side(op) for op in ops]
     numbers: list[int] = []
-    maker: dict[Var, int] = {}
+    producer: dict[Var, int] = {}
     for position, op in enumerate(ops):
-        sources = [maker[var] for var in variables(op.inputs) if var in maker]
+        sources = [producer[var] for var in variables(op.inputs) if var in producer]
         numbers.append(
             max((numbers[i] + (sides[i] != sides[position]) for i in sources), default=0)
         )
-        maker.update(dict.fromkeys(op.outputs, position))
+        producer.update(dict.fromkeys(op.outputs, position))
 
     # What no other side waits for is done as late as can be, where XLA fuses it with its readers.
     last_round: dict[Any, int] = defaultdict(int)

@@ -94,8 +94,8 @@ def _is_in_a_chain(layer: Sequence[Op], ops: Sequence[Op]) -> bool:
         return False
     own = set(layer)
     rest = [op for op in ops if op not in own and op.primitive.name in ELEMENTWISE]
-    for makers, users in (layer, rest), (rest, layer):
-        made = {var for op in makers for var in op.outputs if var.aval.size > 1}
+    for made_by, users in (layer, rest), (rest, layer):
+        made = {var for op in made_by for var in op.outputs if var.aval.size > 1}
         if not made.isdisjoint(free_variables(users)):
             return True
     return False

@@ -46,14 +46,14 @@ def pack(drafts: Sequence[Draft], keep: Collection[Var]) -> list[Draft]:
 
     packing: dict[int, list[Op]] = defaultdict(list)
     unpacking: dict[int, dict[Var, list[Op]]] = defaultdict(dict)
-    for (maker, users, _), members in groups.items():
-        if any(drafts[position].stage.group for position in (maker, *users)):
+    for (producer, users, _), members in groups.items():
+        if any(drafts[position].stage.group for position in (producer, *users)):
             continue  # they may be split over the IPUs
-        crosses = any(drafts[user].stage.ipu != drafts[maker].stage.ipu for user in users)
+        crosses = any(drafts[user].stage.ipu != drafts[producer].stage.ipu for user in users)
         if len(members) >= (2 if crosses else 4):
             values = [var for var, _ in members]
             ops, (vector,) = emit(join, values, origin=members[0][1].origin)
-            packing[maker] += ops
+            packing[producer] += ops
             taken = unpack(vector, values, origin=members[0][1].origin)
             for user in users:
                 unpacking[user].update(zip(values, taken, strict=True))
@@ -79,12 +79,12 @@ def unpack(vector: Var, outputs: Sequence[Var], **fields: Any) -> list[list[Op]]
     return taken
 
 
-def before_first_use(ops: Sequence[Op], makers: dict[Var, list[Op]]) -> list[Op]:
+def before_first_use(ops: Sequence[Op], made_by: dict[Var, list[Op]]) -> list[Op]:
     """Inserts each variable's `makers` into `ops`, just before it is first read."""
-    waiting = dict(makers)
+    waiting = dict(made_by)
     merged: list[Op] = []
     for op in ops:
-        merged += [maker for var in variables(op.inputs) for maker in waiting.pop(var, ())]
+        merged += [producer for var in variables(op.inputs) for producer in waiting.pop(var, ())]
         merged.append(op)
     return merged
 

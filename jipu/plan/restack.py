@@ -22,7 +22,7 @@ from jax.extend.core import Literal, Var
 
 from jipu.ir.axes import primitive_rule
 from jipu.ir.convert import emit, identity_op
-from jipu.ir.ops import Atom, Loop, Op, Operation, Result, Stage, variables
+from jipu.ir.ops import Atom, Loop, Op, Operation, Result, Stage, producers, variables
 from jipu.mesh.grid import Spec, trimmed
 from jipu.passes.differentiate.linear import is_addition, is_reshaping, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
@@ -72,7 +72,7 @@ class _Restacker:
         self.terms: list[Term] = []
         self.after: list[Op] = []
         self._stacks, self._specs, self._homes = stacks, specs, homes
-        self._producers = {var: op for op in ops for var in op.outputs}
+        self._producers = producers(ops)
         self._movable: set[Var] = set()  # the stacks, and what linear ops make of them
         for op in ops:
             summands = _summands(op)

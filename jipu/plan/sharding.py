@@ -28,7 +28,7 @@ from jipu.mesh.grid import (
 )
 from jipu.mesh.propagate import spread_specs
 from jipu.options import REPLICA_AXIS
-from jipu.passes.differentiate.partial_sums import Shares, in_shares
+from jipu.passes.differentiate.partial_sums import PartialSums, as_partial_sums
 from jipu.passes.differentiate.passes import Passes, Term
 from jipu.plan.loop import DraftedLoop
 
@@ -184,7 +184,7 @@ class Sharder:
             )
             for term in sums
         }
-        passes, shares = in_shares(passes, weights, self.specs, self._sizes)
+        passes, shares = as_partial_sums(passes, weights, self.specs, self._sizes)
         owners = {term.result for term in shares}
         terms, addends = [], defaultdict(list)
         for term in passes.terms:
@@ -204,7 +204,7 @@ class Sharder:
         passes = Passes(passes.stages, tuple(terms)).without_dead_ops()
         return replace(loop, results=results), passes, after
 
-    def _in_own_total(self, term: Term, shares: Shares | None) -> Term:
+    def _in_own_total(self, term: Term, shares: PartialSums | None) -> Term:
         value, output = shares.value if shares else term.value, term.result.output
         own = Var(ShapedArray(value.aval.shape, output.aval.dtype))
         others = self._sizes.keys() - (shares.over if shares else ())

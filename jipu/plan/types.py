@@ -154,7 +154,7 @@ class Iterate:
     Each trip has its own copy of the buffers that `actions` make.
     """
 
-    trips: int
+    iterations: int
     actions: Mapping[Lane, tuple[Instruction, ...]]  # in an order in which one trip can run
     carries: tuple[Carry, ...]
     pipeline: Pipeline | None = None  # how trips overlap; without one, they run in turn

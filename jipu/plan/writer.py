@@ -18,7 +18,7 @@ from jipu.mesh.grid import Spec, padded, trimmed, within_stage
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.drafts import Draft, Programs, interfaces
 from jipu.plan.labels import Label
-from jipu.plan.resting import Resting
+from jipu.plan.specs import SpecChooser
 from jipu.plan.types import (
     Buffer,
     Exchange,
@@ -37,7 +37,7 @@ class Writer:
         programs: Programs,
         constants: Mapping[Var, Any],
         labels: Mapping[Var, Label],
-        resting: Resting,
+        resting: SpecChooser,
         specs: Mapping[Var, Spec],
     ) -> None:
         self.buffers: list[Buffer] = []
@@ -48,10 +48,10 @@ class Writer:
         self.stashed: set[tuple[Var, int]] = set()  # each with the IPU that it waits on
         # In a loop: the host's buffers from which an IPU fetches these, and in one action, the
         # stashes that it has fetched.
-        self.parked: dict[tuple[Var, int], int] = {}
+        self.offloaded: dict[tuple[Var, int], int] = {}
         self._fetched: dict[int, int] = {}
         self._programs = programs
-        self._resting = resting
+        self._chooser = resting
         self._specs = specs
         self._values = constants
         self._fixed_specs: dict[Var, Spec] = {}
@@ -88,13 +88,13 @@ class Writer:
         """Whether the replicas share out the update of `weight`."""
         return weight.aval.shape in self._split_shapes
 
-    def resting_place(self, atom: Atom, ipus: Ipus) -> Placement:
+    def stored_place(self, atom: Atom, ipus: Ipus) -> Placement:
         return replace(self.working_place(atom, ipus), memory=self.label(atom).memory)
 
     def working_place(self, atom: Atom, ipus: Ipus, per_replica: bool = False) -> Placement:
         ipus = ipus if isinstance(ipus, tuple) else (ipus,)
         inner = self._specs.get(atom, ()) if isinstance(atom, Var) else ()
-        spec = self._resting.spec(atom, ipus, self.label(atom).over_replicas, inner)
+        spec = self._chooser.spec(atom, ipus, self.label(atom).over_replicas, inner)
         spec = self._fixed_specs.get(atom, spec) if isinstance(atom, Var) else spec
         return Placement(ipus, spec, (REPLICA_AXIS,) * per_replica)
 
@@ -109,8 +109,8 @@ class Writer:
     def locate(self, atom: Atom, ipus: Ipus) -> int:
         """The buffer from which a task on `ipus` reads `atom`."""
         own, wanted = self._placement(atom), self.working_place(atom, ipus)
-        if isinstance(atom, Var) and (atom, *wanted.ipus) in self.parked:
-            return self._fetch(self.parked[atom, wanted.ipus[0]])
+        if isinstance(atom, Var) and (atom, *wanted.ipus) in self.offloaded:
+            return self._fetch(self.offloaded[atom, wanted.ipus[0]])
         if own.ipus == wanted.ipus and own.memory == "host" and atom.aval.size > 1:
             return self._fetch(self.slots[atom])
         if own.ipus == wanted.ipus or len(own.ipus) == len(wanted.ipus) == 1:
@@ -123,15 +123,15 @@ class Writer:
         if own.memory == "device" or var.aval.size <= 1 or len(own.ipus) > 1:
             self.locate(var, ipu)
         elif own.ipus != (ipu,):
-            self.parked[var, ipu] = self.move(var, replace(own, ipus=(ipu,)))
+            self.offloaded[var, ipu] = self.move(var, replace(own, ipus=(ipu,)))
 
-    def park(self, var: Var, ipu: int) -> None:
+    def offload(self, var: Var, ipu: int) -> None:
         """Stores a stash in host memory, from where later tasks fetch it."""
-        if (var, ipu) not in self.parked:
+        if (var, ipu) not in self.offloaded:
             place = self.buffers[slot := self.locate(var, ipu)].placement
-            self.parked[var, ipu] = self._transfer(var, slot, replace(place, memory="host"))
+            self.offloaded[var, ipu] = self._transfer(var, slot, replace(place, memory="host"))
 
-    def put_to_rest(self, values: Sequence[Var]) -> None:
+    def store(self, values: Sequence[Var]) -> None:
         """Those that rest in host memory leave the device."""
         for var in (var for var in values if self.label(var).memory != "device"):
             slot = self.result(var)
@@ -175,7 +175,7 @@ class Writer:
         self._fetched = {}
 
     @contextlib.contextmanager
-    def trip(self) -> Iterator[None]:
+    def iteration(self) -> Iterator[None]:
         """A copy that is made inside is gone afterwards."""
         copies = dict(self._copies)
         yield
@@ -214,7 +214,7 @@ class Writer:
         )
         task = self._programs.task(draft, region, per_replica, carried)
         self.instructions.append(Run(task, inputs, outputs))
-        self.put_to_rest(region.outputs)
+        self.store(region.outputs)
 
     def _fetch(self, slot: int) -> int:
         """A copy on the device, for one task; a stash's is for a whole action."""
@@ -229,7 +229,7 @@ class Writer:
         return copy
 
     def _part(self, op: Op, ipus: tuple[int, ...]) -> None:
-        place = self.resting_place(op.outputs[0], ipus)
+        place = self.stored_place(op.outputs[0], ipus)
         sources = tuple(self.move(atom, place) for atom in op.inputs)
         ends = sources, (self.declare(op.outputs[0], place, op.origin),)
         if op.primitive.name == "concatenate":
@@ -269,7 +269,7 @@ class Writer:
             stacks.append(self.declare(op.outputs[0], place, op.origin))
             self.instructions.append(Exchange("stack", parts, (stacks[-1],)))
             if memory == "host":  # if it has to be exchanged, then on the device and by itself
-                stacks[-1] = self.move(op.outputs[0], self.resting_place(op.outputs[0], ipus))
+                stacks[-1] = self.move(op.outputs[0], self.stored_place(op.outputs[0], ipus))
         specs = [self.working_place(var, ipus).spec for var in outputs]
         self.slots.update(zip(outputs, self._reshard(stacks, specs), strict=True))
 

@@ -19,7 +19,7 @@ from jipu.machines import modelled_rates, timed_on
 from jipu.machines.rates import Rates
 from jipu.options import Options
 from jipu.passes.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
-from jipu.passes.partition.prune import prune
+from jipu.passes.partition.dead_code import eliminate_dead_code
 from jipu.passes.partition.roles import argument_roles
 from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
 from jipu.planner.even import EvenCuts
@@ -69,7 +69,7 @@ class Partitioner:
     def __init__(self, step: Step, options: Options, bench: Bench) -> None:
         if options.strict_stages:
             check_strict(step.region)
-        region = prune(replace(step.region, ops=unify_stages(step.region.ops)))
+        region = eliminate_dead_code(replace(step.region, ops=unify_stages(step.region.ops)))
         region = with_stretches(region)
         loops = [find_segments(node) for node in walk(region.ops) if isinstance(node, Loop)]
         if not loops:

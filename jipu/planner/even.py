@@ -12,15 +12,17 @@ from jipu.planner.segments import Segments
 
 class EvenCuts:
     def __init__(self, segments: Segments) -> None:
-        self._trips = []  # for each scan and each cut, the trips before it
+        self._iterations = []  # for each scan and each cut, the trips before it
         for layers in map(set, segments.layers.values()):
             own = ([op for op in segments[k] if op in layers] for k in range(segments.count))
-            self._trips.append(np.cumsum([0, *(sum(x.params["length"] for x in o) for o in own)]))
+            self._iterations.append(
+                np.cumsum([0, *(sum(x.params["length"] for x in o) for o in own)])
+            )
 
     def restacks(self, slots: Slots, cuts: Sequence[int]) -> bool:
         """Whether any scan is in unequal parts, or has two on one IPU."""
-        for trips in self._trips:
-            parts = zip(slots.stages, np.diff(trips[list(cuts)]).tolist(), strict=True)
+        for iterations in self._iterations:
+            parts = zip(slots.stages, np.diff(iterations[list(cuts)]).tolist(), strict=True)
             ipus, lengths = zip(*((s.ipu, length) for s, length in parts if length), strict=True)
             if len(set(ipus)) > 1 and (len(set(lengths)) > 1 or len(set(ipus)) < len(ipus)):
                 return True
@@ -28,14 +30,21 @@ class EvenCuts:
 
     def starts(self, slots: Slots) -> Iterator[list[list[int]]]:
         """For each run of stages that could share the longest scan equally, where all may begin."""
-        if not self._trips:
+        if not self._iterations:
             return
-        trips, count = max(self._trips, key=lambda own: own[-1]).tolist(), len(slots.stages)
-        total, ahead, behind = trips[-1], trips.count(0) - 1, trips.count(trips[-1]) - 1
+        iterations, count = (
+            max(self._iterations, key=lambda own: own[-1]).tolist(),
+            len(slots.stages),
+        )
+        total, ahead, behind = (
+            iterations[-1],
+            iterations.count(0) - 1,
+            iterations.count(iterations[-1]) - 1,
+        )
         for first in range(min(count, ahead + 1)):
             for stop in range(max(first + 1, count - behind), count + 1):
                 ipus = {stage.ipu for stage in slots.stages[first:stop]}
                 if total % (parts := stop - first) == 0 and len(ipus) == parts:
                     due = (min(max(s - first, 0), parts) * total // parts for s in range(count + 1))
                     pairs = zip(slots.starts, due, strict=True)
-                    yield [[k for k in own if trips[k] == before] for own, before in pairs]
+                    yield [[k for k in own if iterations[k] == before] for own, before in pairs]

@@ -60,9 +60,9 @@ def in_stages(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> lis
 
 
 def scan_record(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> ScanRecord:
-    trips = [stages[layer] for layer in layers for _ in range(layer.params["length"])]
-    lengths = [len(list(run)) for _, run in itertools.groupby(trips)]
-    parts = tuple((stage.id, stage.ipu) for stage in trips[:: math.gcd(*lengths)])
+    iterations = [stages[layer] for layer in layers for _ in range(layer.params["length"])]
+    lengths = [len(list(run)) for _, run in itertools.groupby(iterations)]
+    parts = tuple((stage.id, stage.ipu) for stage in iterations[:: math.gcd(*lengths)])
     return ScanRecord(scan.origin.source, f"jipu.{Mark(None, None, None, False, parts=parts)}")
 
 
@@ -77,5 +77,5 @@ def is_over_layers(op: Op, batch: set[Var]) -> bool:
 
 def _singly(scan: Op) -> list[tuple[int, Stage | None]]:
     length = scan.params["length"]
-    trips = -(-length // _MOST_PARTS)
-    return [(min(trips, length - start), None) for start in range(0, length, trips)]
+    iterations = -(-length // _MOST_PARTS)
+    return [(min(iterations, length - start), None) for start in range(0, length, iterations)]

@@ -97,7 +97,7 @@ class _Passes:
         self._kept = _first_read(backward, made & _varying(segments, forward))
         self._again = _first_read(gradients, {v for ops in again for op in ops for v in op.outputs})
         self._saved = [_checkpoints(ops, segments) for ops in own]
-        self._makers = {var: k for k in range(count) for op in segments[k] for var in op.outputs}
+        self._producers = {var: k for k in range(count) for op in segments[k] for var in op.outputs}
         self._readers = defaultdict(list)
         for k, ops in enumerate(own):
             for var in free_variables(ops):
@@ -113,7 +113,7 @@ class _Passes:
         returned = [0] * count
         for result in loop.results:
             if result.collect == "stack" and isinstance(result.value, Var):
-                returned[self._makers.get(result.value, 0)] += meter.size(result.value)
+                returned[self._producers.get(result.value, 0)] += meter.size(result.value)
         kept, recomputed, saved = (
             [sum(map(meter.size, own)) for own in values]
             for values in (self._kept, self._again, self._saved)
@@ -127,16 +127,17 @@ class _Passes:
             return meter.size(var, trained[var].aval.dtype.itemsize, is_gathered)
 
         shared = [var for var in trained if gradient(var) == gradient(var, True)]
+        forward, backward, weight_gradients, again = (_summed(each[:, 0]) for each in times)
         return Profile(
-            forward=_summed(times[0][:, 0]),
-            backward=_summed(times[1][:, 0]),
-            weight_gradients=_summed(times[2][:, 0]),
-            again=_summed(times[3][:, 0]),
+            forward=forward,
+            backward=backward,
+            weight_gradients=weight_gradients,
+            again=again,
             gathering=_summed(times[0][:, 1]),
             reducing=_summed(times[1][:, 2]),
             summing=self._read(shared, lambda var: meter.summing_seconds(gradient(var))),
-            received=self._read(self._makers, meter.size),
-            cotangents=self._read(filter(is_float, self._makers), meter.size)[:, count],
+            received=self._read(self._producers, meter.size),
+            cotangents=self._read(filter(is_float, self._producers), meter.size)[:, count],
             weights=self._read(weights, meter.size),
             stacked=self._read(stacked, meter.size),
             sums=self._read(trained, gradient),
@@ -160,7 +161,7 @@ class _Passes:
             amount, readers = size(var), self._readers[var]
             # It counts once: at its first reader in the stage.
             for previous, reader in zip(
-                (self._makers.get(var, -1), *readers), readers, strict=False
+                (self._producers.get(var, -1), *readers), readers, strict=False
             ):
                 steps[previous + 1, reader + 1] += amount
                 steps[reader + 1, reader + 1] -= amount

@@ -18,7 +18,7 @@ from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.ir.cost import has_contraction
-from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
+from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, producers, variables
 from jipu.ir.repeats import crossing_bytes, equation_count, find_repeats
 from jipu.passes.partition.loop import partition_loop
 from jipu.planner.calls import split_calls, twins
@@ -73,14 +73,14 @@ def find_segments(written: Loop) -> Segments:
     ops = _model(loop)
     computed = {var for op in ops for var in op.outputs}
     heavy = {op for op in ops if _is_heavy(op, computed, loop)}
-    makers = {var: op for op in loop.ops for var in op.outputs}
+    made_by = producers(loop.ops)
 
     @functools.cache
     def weights(op: Op) -> list[Var]:
         read = [
             var for var in variables(op.inputs) if var not in computed and var not in loop.sliced
         ]
-        sources = (weights(makers[var]) if var in makers else [var] for var in read)
+        sources = (weights(made_by[var]) if var in made_by else [var] for var in read)
         return list(dict.fromkeys(itertools.chain(*sources)))
 
     first, later = (ops, []) if any(op.stage for op in ops) else split_calls(ops, heavy, weights)
@@ -97,7 +97,7 @@ def _with_calls(
 ) -> Segments:
     """Adds each segment of the later `calls` to the one that does the same in the first call."""
     loop = main.loop
-    makers = {var: op for op in itertools.chain(main.ops, *calls) for var in op.outputs}
+    made_by = {var: op for op in itertools.chain(main.ops, *calls) for var in op.outputs}
     numbers = {op: k for k in range(main.count) for op in main[k]}
     first = [op for op in main.ops if op in heavy]
     for call in calls:
@@ -108,7 +108,7 @@ def _with_calls(
             numbers.update(dict.fromkeys(own[k], number))
     ops = [op for op in loop.ops if op in numbers]
     for op in ops:  # no op may come before what it reads
-        sources = (makers[var] for var in variables(op.inputs) if var in makers)
+        sources = (made_by[var] for var in variables(op.inputs) if var in made_by)
         numbers[op] = max([numbers[op], *map(numbers.__getitem__, sources)])
     ops.sort(key=numbers.__getitem__)
     starts = {numbers[op]: position for position, op in reversed(list(enumerate(ops)))}

@@ -14,7 +14,7 @@ from typing import Any
 from jax.extend.core import Var, primitives
 
 from jipu.frontend import scans, whiles
-from jipu.frontend.flights import with_flights
+from jipu.frontend.token_loops import with_token_loops
 from jipu.ir.convert import emit, from_jaxpr, identity_op, traced
 from jipu.ir.cost import has_contraction, work
 from jipu.ir.ops import (
@@ -27,7 +27,7 @@ from jipu.ir.ops import (
     dependents,
     free_variables,
 )
-from jipu.passes.partition.prune import prune
+from jipu.passes.partition.dead_code import eliminate_dead_code
 from jipu.planner.layers import is_over_layers
 
 
@@ -40,7 +40,7 @@ class Stretch(Loop):
 
 def with_stretches(region: Region) -> Region:
     """Returns `region` with its token loops opened, and a `Stretch` for each run of their ops."""
-    return _stretched(prune(with_flights(_opened(region))), frozenset(), 0, 1)
+    return _stretched(eliminate_dead_code(with_token_loops(_opened(region))), frozenset(), 0, 1)
 
 
 def _opened(region: Region) -> Region:
@@ -65,7 +65,9 @@ def _is_loop(op: Op, batch: set[Var]) -> bool:
 
 
 def _flops(op: Op) -> int:
-    return sum(work([op])[:2]) * (whiles.ASSUMED_TRIPS if op.primitive is primitives.while_p else 1)
+    return sum(work([op])[:2]) * (
+        whiles.ASSUMED_ITERATIONS if op.primitive is primitives.while_p else 1
+    )
 
 
 def _as_scan(op: Op) -> list[Any]:
@@ -73,10 +75,10 @@ def _as_scan(op: Op) -> list[Any]:
     form = whiles if is_while else scans
     fields: dict[str, Any] = {"origin": op.origin, "phase": op.phase}
     before, state = emit(lambda *args: form.initial_state(eqn, *args), op.inputs, **fields)
-    body = from_jaxpr(traced(form.one_trip, eqn, (*op.inputs, *state)))
+    body = from_jaxpr(traced(form.one_iteration, eqn, (*op.inputs, *state)))
     body = replace(body, ops=tuple(replace(each, phase=op.phase) for each in body.ops))
     outputs = tuple(Var(atom.aval) for atom in body.outputs)
-    length = op.params.get("length", whiles.ASSUMED_TRIPS)
+    length = op.params.get("length", whiles.ASSUMED_ITERATIONS)
     scan = Scan((*op.inputs, *state), outputs, body, length, op.origin, is_while)
     results = zip(outputs[len(outputs) - len(op.outputs) :], op.outputs, strict=True)
     return [*before, scan, *(identity_op(value, var, **fields) for value, var in results)]

@@ -242,7 +242,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         elif isinstance(instruction, Iterate):
             schedule = instruction.pipeline and instruction.pipeline.schedule
             detail = (
-                (instruction.trips, instruction.is_while, instruction.in_flight),
+                (instruction.iterations, instruction.is_while, instruction.in_flight),
                 instruction.carries,
                 list(instruction.actions),
                 str(schedule),

@@ -56,8 +56,8 @@ def _least_time(shell: Schedule, costs: Costs) -> float:
         busy[chain.ipus[stage]] += chain.micro_batches * duration  # type: ignore[assignment]
     # Unless the backward pass is split, the last micro-batch then has to go all the way back.
     kinds = "F" if shell.splits_backward else shell.kinds
-    trip = (sum(costs.durations.get((k, s), 0.0) for k in kinds) for s in range(chain.last))
-    before = [0.0, *itertools.accumulate(trip)]
+    iteration = (sum(costs.durations.get((k, s), 0.0) for k in kinds) for s in range(chain.last))
+    before = [0.0, *itertools.accumulate(iteration)]
     return max(before[chain.ipus.index(ipu)] + work for ipu, work in busy.items()) if busy else 0.0
 
 

@@ -18,8 +18,8 @@ from jipu.schedule.v_shapes import V_PRESETS, is_v_shaped
 def sequential(chain: Chain) -> Schedule:
     """One micro-batch at a time, through every stage and back: no overlap, the least memory."""
     stages = range(len(chain.ipus))
-    trip = [("F", s) for s in stages] + [("B", s) for s in reversed(stages) if chain.training]
-    order = (Action(kind, s, m) for m in range(chain.micro_batches) for kind, s in trip)
+    iteration = [("F", s) for s in stages] + [("B", s) for s in reversed(stages) if chain.training]
+    order = (Action(kind, s, m) for m in range(chain.micro_batches) for kind, s in iteration)
     return Schedule("sequential", chain, _rows(chain, order), overlaps=False)
 
 

@@ -101,7 +101,7 @@ def test_tiny_micro_batches_go_several_to_a_call(options):
     (_, gradients), _ = check(function, *args, **options)
 
     (loop,) = (i for i in lowered_for(function, *args, **options).plan.walk() if type(i) is Iterate)
-    assert loop.bundle > 1 and loop.trips >= 4
+    assert loop.bundle > 1 and loop.iterations >= 4
     assert device_ids(gradients[0]) != device_ids(gradients[1])
 
 

@@ -37,12 +37,12 @@ def peak_on_chip(flat: Flat, interface: Interface, rules: Rules) -> TaskPeak:
 
 
 def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) -> TaskPeak:
-    spare = interface.spare
+    donatable = interface.donatable
     footprints = [spread(size, rules.target) for size in exact]
     sizes = [footprint.bytes for footprint in footprints]
-    bases = bases_of(flat, spare)
+    bases = bases_of(flat, donatable)
     steps, results = steps_of(flat, bases), set(flat.outputs)
-    born = dict.fromkeys(spare, -1)  # only what the task may free
+    born = dict.fromkeys(donatable, -1)  # only what the task may free
     last_read = {}
     for time, step in enumerate(steps):
         last_read.update(dict.fromkeys((*step.reads, *step.writes), time))
@@ -84,7 +84,7 @@ def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) 
         if born[v] >= 0 and (producer := flat.producer(v))
     ]
     made = [i for i, value in enumerate(flat.outputs) if value in live and born[value] >= 0]
-    return TaskPeak(extra, (*blocks, *scratch), made, spare - live, steps[time].nodes[-1].site)
+    return TaskPeak(extra, (*blocks, *scratch), made, donatable - live, steps[time].nodes[-1].site)
 
 
 def _lineage(value: int, donors: dict[int, int]) -> Iterator[int]:

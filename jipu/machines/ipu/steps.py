@@ -23,7 +23,7 @@ class Step(NamedTuple):
     writes: tuple[int, ...]  # those that outlast it
 
 
-def bases_of(flat: Flat, spare: Collection[int]) -> list[int]:
+def bases_of(flat: Flat, donatable: Collection[int]) -> list[int]:
     """For each value, the one whose memory it is.
 
     A slice is a view only of an input that stays, since any other could be freed once it is copied.
@@ -32,7 +32,7 @@ def bases_of(flat: Flat, spare: Collection[int]) -> list[int]:
     for node in flat.nodes:
         if node.name in VIEWS | SLICES:
             base = bases[node.inputs[0]]
-            if node.name in VIEWS or (base < flat.input_count and base not in spare):
+            if node.name in VIEWS or (base < flat.input_count and base not in donatable):
                 for value in set(node.outputs) - results:
                     bases[value] = base
     return bases
@@ -84,11 +84,11 @@ def _chains(run: Sequence[FlatOp], bases: Sequence[int]) -> list[tuple[FlatOp, .
             position = later[position]
         return position
 
-    makers: dict[int, int] = {}
+    made_by: dict[int, int] = {}
     for position, node in enumerate(run):
-        for maker in (makers[bases[value]] for value in node.inputs if bases[value] in makers):
-            later[last(maker)] = position
-        makers.update(dict.fromkeys(node.outputs, position))
+        for producer in (made_by[bases[value]] for value in node.inputs if bases[value] in made_by):
+            later[last(producer)] = position
+        made_by.update(dict.fromkeys(node.outputs, position))
     chains = defaultdict(list)
     for position, node in enumerate(run):
         chains[last(position)].append(node)

@@ -51,8 +51,8 @@ def bytes_read(fused: Fused, flat: Flat, sizes: Sequence[int]) -> int:
     """A loop reads no more elements of an array than it has trips, as when it takes a slice."""
     if fused.node.name not in LOOPS:
         return sum(sizes[value] for value in fused.reads)
-    trips = extent(fused.node, flat, sizes) * len(fused.node.outputs)
-    return sum(min(sizes[value], trips * _width(value, flat)) for value in fused.reads)
+    iterations = extent(fused.node, flat, sizes) * len(fused.node.outputs)
+    return sum(min(sizes[value], iterations * _width(value, flat)) for value in fused.reads)
 
 
 def with_siblings(fused: Sequence[Fused], flat: Flat, sizes: Sequence[int]) -> list[list[Fused]]:
@@ -63,12 +63,12 @@ def with_siblings(fused: Sequence[Fused], flat: Flat, sizes: Sequence[int]) -> l
     for each in fused:
         node, number = each.node, len(groups)
         if is_loop := node.name in LOOPS and node.name not in UPDATES:
-            trips = extent(node, flat, sizes)
+            iterations = extent(node, flat, sizes)
             earliest = max((usable_from.get(value, 0) for value in each.reads), default=0)
-            large = [v for v in each.reads if sizes[v] >= trips]
-            shared = (seen_in.get((value, trips), -1) for value in large)
+            large = [v for v in each.reads if sizes[v] >= iterations]
+            shared = (seen_in.get((value, iterations), -1) for value in large)
             number = max((n for n in shared if n >= earliest), default=number)
-            seen_in.update(((value, trips), number) for value in (*large, *node.outputs))
+            seen_in.update(((value, iterations), number) for value in (*large, *node.outputs))
         if number == len(groups):
             groups.append([])
         groups[number].append(each)

@@ -46,7 +46,7 @@ def peak_on_device(
     ]
     results = set(outputs)
     temporaries = {v: span for v, span in spans.items() if span[0] >= 0 and v not in results}
-    temporaries = _without_lodgers(temporaries, sizes, vacant)
+    temporaries = _outside_outputs(temporaries, sizes, vacant)
 
     changes = [0] * (len(fused) + 1)
     for value, (first, last) in temporaries.items():
@@ -95,7 +95,7 @@ def _spans(fused: Sequence[Fused], sizes: Sequence[int]) -> dict[int, _Span]:
     return spans
 
 
-def _without_lodgers(
+def _outside_outputs(
     temporaries: Mapping[int, _Span], sizes: Sequence[int], vacant: Sequence[tuple[int, int, int]]
 ) -> dict[int, _Span]:
     """The temporaries that find no room in an output: `vacant` has its size, from and until."""

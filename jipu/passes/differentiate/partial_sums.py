@@ -33,7 +33,7 @@ _LINEAR = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "neg", "reduce
 _UNCHANGED = ("name", "sharding_constraint", "reshard")
 
 
-class Shares(NamedTuple):
+class PartialSums(NamedTuple):
     """Describes a value as the sum of `value` along `axis`, which the mesh axes `over` split."""
 
     value: Atom
@@ -56,9 +56,9 @@ class _Goal(NamedTuple):
         return op.primitive.name in _LINEAR or is_widening(op) or rounds
 
 
-def in_shares(
+def as_partial_sums(
     passes: Passes, weights: Mapping[Term, Spec], specs: dict[Var, Spec], sizes: Sizes
-) -> tuple[Passes, dict[Term, Shares]]:
+) -> tuple[Passes, dict[Term, PartialSums]]:
     """Returns `passes` with ops that make partial sums, and those of each term that has any.
 
     `weights` has the spec of each term's weight: a mesh axis that splits it is summed over at once.
@@ -82,21 +82,21 @@ def _free_axes(spec: Spec, sizes: Sizes) -> frozenset[str]:
 
 class _Splitter:
     def __init__(self, ops: Sequence[Op], specs: dict[Var, Spec], sizes: Sizes) -> None:
-        self._makers = {var: op for op in ops if op.phase != "forward" for var in op.outputs}
+        self._producers = {var: op for op in ops if op.phase != "forward" for var in op.outputs}
         self._ops = ops
         self._specs = specs
         self._sizes = sizes
         self._added: dict[Op, list[Op]] = defaultdict(list)
         self._scans: dict[Op, Op] = {}
-        self._scanned: dict[Var, Shares] = {}
+        self._scanned: dict[Var, PartialSums] = {}
 
     def spliced(self, ops: Sequence[Op]) -> list[Op]:
         return [new for op in ops for new in (self._scans.get(op, op), *self._added.get(op, ()))]
 
-    def shares(self, atom: Atom, goal: _Goal) -> Shares | None:
-        if not isinstance(atom, Var) or atom not in self._makers:
+    def shares(self, atom: Atom, goal: _Goal) -> PartialSums | None:
+        if not isinstance(atom, Var) or atom not in self._producers:
             return None
-        op = self._makers[atom]
+        op = self._producers[atom]
         name = op.primitive.name
         if atom in self._scanned or op.effects:
             return self._scanned.get(atom)
@@ -152,7 +152,7 @@ class _Splitter:
                 aval = found.value.aval
                 results[position] = found.value
                 outputs[position] = Var(ShapedArray((var.aval.shape[0], *aval.shape), aval.dtype))
-                self._scanned[var] = Shares(outputs[position], 1 + found.axis, found.over)
+                self._scanned[var] = PartialSums(outputs[position], 1 + found.axis, found.over)
                 # This is dead code, unless a reader turns out to need the sum after all.
                 fields: dict[str, Any] = {
                     "origin": scan.origin,
@@ -167,7 +167,7 @@ class _Splitter:
         operation = Operation(eqn.replace(outvars=outputs, params=params))
         self._scans[scan] = replace(scan, operation=operation, outputs=tuple(outputs))
 
-    def _summed(self, op: Op, free: frozenset[str]) -> Shares | None:
+    def _summed(self, op: Op, free: frozenset[str]) -> PartialSums | None:
         """Returns the partial sums of `op`, if it sums over an axis that `free` mesh axes split."""
         name, rule = op.primitive.name, primitive_rule(op.operation.eqn)
         if rule.combiner == "add" and name != "conv_general_dilated":  # its parts would be grouped
@@ -186,11 +186,13 @@ class _Splitter:
                     return self._emit(op, _by_shard, static, op.inputs, over)
         return None
 
-    def _emit(self, op: Op, function: Any, static: Any, args: Sequence[Atom], over: Any) -> Shares:
+    def _emit(
+        self, op: Op, function: Any, static: Any, args: Sequence[Atom], over: Any
+    ) -> PartialSums:
         fields: dict[str, Any] = {"origin": op.origin, "stage": op.stage, "phase": op.phase}
         ops, (value,) = emit(function, args, static, **fields)
         self._added[op] += ops
-        return Shares(value, 0, over)
+        return PartialSums(value, 0, over)
 
 
 def _scatters_rows(scatter: Op) -> bool:

@@ -80,16 +80,16 @@ class Waiting:
     """Holds ops back, and hands each out once, when its result is first needed."""
 
     def __init__(self, ops: Iterable[Op]) -> None:
-        self._makers = {var: (i, op) for i, op in enumerate(ops) for var in op.outputs}
+        self._producers = {var: (i, op) for i, op in enumerate(ops) for var in op.outputs}
 
     def take(self, atoms: Iterable[Atom]) -> list[Op]:
         taken = {}
         pending = variables(atoms)
         while pending:
-            if (maker := self._makers.get(pending.pop())) is not None:
-                position, op = maker
+            if (producer := self._producers.get(pending.pop())) is not None:
+                position, op = producer
                 taken[position] = op
                 pending += variables(op.inputs)
                 for var in op.outputs:
-                    del self._makers[var]
+                    del self._producers[var]
         return [taken[position] for position in sorted(taken)]

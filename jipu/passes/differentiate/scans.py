@@ -59,13 +59,13 @@ def prepare_scans(loop: Loop, options: Options) -> Loop:
     fixed = {*loop.binders, *(v for op in loop.ops for v in op.outputs)}
     effectful = (var for op in loop.ops if op.effects for var in op.outputs)
     fixed -= dependents(loop.ops, [*loop.sliced, *effectful])
-    makers = {var: op for op in loop.ops for var in op.outputs if var in fixed}
+    made_by = {var: op for op in loop.ops for var in op.outputs if var in fixed}
     rewritten = {}
     with loop.context():
         for op in scans:
             mode = recompute_for(options, op.stage.id if op.stage else 0)
             trains = loop.objective is not None and op.checkpoint is None
-            rewritten[op] = _prepared(op, mode if trains else None, fixed, makers)
+            rewritten[op] = _prepared(op, mode if trains else None, fixed, made_by)
     ops = [new for op in loop.ops for new in rewritten.get(op, [op])]
     return replace(loop, ops=tuple(needed(ops, loop.roots)))
 
@@ -85,10 +85,12 @@ class _Layered:
     stacks: range  # their positions
 
 
-def _prepared(scan: Op, mode: Recompute | None, fixed: set[Var], makers: dict[Var, Op]) -> list[Op]:
+def _prepared(
+    scan: Op, mode: Recompute | None, fixed: set[Var], made_by: dict[Var, Op]
+) -> list[Op]:
     constants, carried = compat.scan_layout(scan.params)
     first = constants + carried
-    feeding, stacks = _one_layer(scan.inputs[first:], makers)
+    feeding, stacks = _one_layer(scan.inputs[first:], made_by)
     operands = (*scan.inputs[:first], *stacks, *feeding.inputs[len(stacks) :])
     is_fixed = [not isinstance(x, Var) or x in fixed for x in operands]
     is_fixed[constants:first] = [False] * carried
@@ -105,14 +107,14 @@ def _prepared(scan: Op, mode: Recompute | None, fixed: set[Var], makers: dict[Va
     return [*ops, *(identity_op(value, output, **fields) for value, output in results)]
 
 
-def _one_layer(xs: Sequence[Atom], makers: dict[Var, Op]) -> tuple[Region, list[Var]]:
+def _one_layer(xs: Sequence[Atom], made_by: dict[Var, Op]) -> tuple[Region, list[Var]]:
     """Returns code that makes any one entry of each of `xs`, and the stacks that it reads."""
     length = xs[0].aval.shape[0] if xs else 1
 
     def has_layers_first(stack: Var, axis: int) -> bool:
         return axis == 0 and stack.aval.shape[0] == length
 
-    region, stacks = one_part([(x, 0) for x in xs], length, makers, has_layers_first)
+    region, stacks = one_part([(x, 0) for x in xs], length, made_by, has_layers_first)
     return region, [stack for stack, _ in stacks]
 
 
@@ -138,13 +140,13 @@ def _rewritten(layered: _Layered, mode: Recompute | None) -> tuple[Region, bool]
     constants, _ = compat.scan_layout(params)
 
     def scanned(*args: Any) -> list[Any]:
-        def trip(carry: Any, xs: Any) -> Any:
+        def iteration(carry: Any, xs: Any) -> Any:
             results = run(*args[:constants], *carry, *xs, *args[stacks.stop :])
             return results[: len(carry)], results[len(carry) :]
 
         settings = {name: params[name] for name in ("length", "reverse", "unroll")}
         first, xs = list(args[constants : stacks.start]), args[stacks.start : stacks.stop]
-        carry, ys = jax.lax.scan(trip, first, xs, **settings)
+        carry, ys = jax.lax.scan(iteration, first, xs, **settings)
         return [*carry, *ys]
 
     return from_jaxpr(jax.make_jaxpr(scanned)(*map(struct, layered.types))), stands_alone
@@ -154,14 +156,14 @@ def _body(layered: _Layered) -> Region:
     """Returns one iteration, which reads an entry of each stack."""
     start, stop = layered.stacks.start, layered.stacks.stop
 
-    def trip(*args: Any) -> Any:
+    def iteration(*args: Any) -> Any:
         xs = as_function(layered.feeding)(*(x[None] for x in args[start:stop]), *args[stop:])
         body = core.jaxpr_as_fun(layered.scan.eqn.params["jaxpr"])
         return body(*args[:start], *(x.squeeze(0) for x in xs))
 
     types = list(map(struct, layered.types))
     types[start:stop] = map(entry_struct, layered.types[start:stop])
-    return from_jaxpr(jax.make_jaxpr(trip)(*types))
+    return from_jaxpr(jax.make_jaxpr(iteration)(*types))
 
 
 def _has_checkpoint(op: Op) -> bool:

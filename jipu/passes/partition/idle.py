@@ -8,7 +8,7 @@ from jax.extend.core import Var
 
 from jipu.frontend.step import Step
 from jipu.ir.ops import Op, variables
-from jipu.passes.partition.prune import prune
+from jipu.passes.partition.dead_code import eliminate_dead_code
 from jipu.passes.partition.roles import successors
 
 
@@ -17,7 +17,7 @@ def idle_arguments(step: Step) -> dict[int, int]:
 
     Nothing in the step says where they belong, so they should stay where they are.
     """
-    region = prune(step.region)
+    region = eliminate_dead_code(step.region)
     tied: set[Var] = set()
     for node in region.ops:
         if not isinstance(node, Op) or node.stage is not None:

@@ -43,7 +43,7 @@ def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: An
     wholes = {result: (i, Var(scan.eqn.invars[i].aval)) for result, i in pairs}
     body = as_function(on_whole(from_jaxpr(params["jaxpr"]), wholes, Cut(0, None), scan))
 
-    def trip(state: Any, entries: Any) -> Any:
+    def iteration(state: Any, entries: Any) -> Any:
         (carry, caches), (index, xs) = state, entries
         own = (value for _, value in sorted((xs | caches).items()))
         new = dict(enumerate(body(*operands[:constants], *carry, *own, index)))
@@ -54,7 +54,7 @@ def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: An
     first = list(operands[constants:end]), {i: xs.pop(i) for i in results.values()}
     entries = jnp.arange(params["length"], dtype=jnp.int32), xs
     (carry, caches), ys = jax.lax.scan(
-        trip, first, entries, reverse=params["reverse"], unroll=params["unroll"]
+        iteration, first, entries, reverse=params["reverse"], unroll=params["unroll"]
     )
     made = dict(enumerate(carry)) | ys | {result: caches[i] for result, i in pairs}
     return [with_type(made[i], var.aval) for i, var in enumerate(scan.eqn.outvars)]

@@ -21,6 +21,7 @@ from jipu.ir.ops import (
     dependents,
     free_variables,
     needed,
+    producers,
     variables,
 )
 from jipu.passes.partition.floating import copy_to_places, follow_consumers
@@ -59,8 +60,8 @@ def _once(op: Op, visits: list[_Visit]) -> list[_Visit]:
 
 def _state_from_state(loop: Loop, fixed: dict[Op, _Visit]) -> dict[Op, _Visit]:
     """Places an update that reads state and no activation, after that state's own writer."""
-    makers = {var: op for op in loop.ops for var in op.outputs} if loop.carries else {}
-    writers = {binder: makers[result.value] for binder, result in loop.carries.items()}
+    made_by = producers(loop.ops) if loop.carries else {}
+    writers = {binder: made_by[result.value] for binder, result in loop.carries.items()}
     sources = {}
     for op in (op for op in writers.values() if op not in fixed):
         read = free_variables(needed(loop.ops, op.outputs, effects=False))
@@ -127,7 +128,7 @@ def _follow_operands(ops: Sequence[Op], batch: set[Var]) -> dict[Op, _Visit]:
         latest = max(sources, key=fixed.__getitem__, default=None)
         if op.stage is not None:
             before_first_mark = False
-            fixed[op] = _Visit(_lap(op, op.stage, latest, fixed), op.stage)
+            fixed[op] = _Visit(_visit_number(op, op.stage, latest, fixed), op.stage)
         elif latest is not None:
             fixed[op] = fixed[latest]
         elif before_first_mark and not batch.isdisjoint(variables(op.inputs)):
@@ -138,7 +139,7 @@ def _follow_operands(ops: Sequence[Op], batch: set[Var]) -> dict[Op, _Visit]:
     return fixed
 
 
-def _lap(op: Op, stage: Stage, source: Op | None, fixed: dict[Op, _Visit]) -> int:
+def _visit_number(op: Op, stage: Stage, source: Op | None, fixed: dict[Op, _Visit]) -> int:
     if source is None:
         return 0
     lap, source_stage = fixed[source]

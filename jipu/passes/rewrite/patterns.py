@@ -49,7 +49,7 @@ def _rewritten(
     nodes: Sequence[Node], results: Sequence[Atom], rewrites: Sequence[Rewrite]
 ) -> tuple[Node, ...]:
     reads = Counter(variables([*results, *(atom for node in nodes for atom in node.inputs)]))
-    makers: dict[Var, Op] = {}  # of the values that are read just once
+    made_by: dict[Var, Op] = {}  # of the values that are read just once
     done: dict[Node, None] = {}
     for node in nodes:
         new: Sequence[Node] = [node]
@@ -59,8 +59,8 @@ def _rewritten(
             body = node.body
             body = replace(body, ops=_rewritten(body.ops, body.outputs, rewrites))
             new = [replace(node, body=body)]
-        elif node.inputs and isinstance(node.inputs[0], Var) and node.inputs[0] in makers:
-            first = makers[node.inputs[0]]
+        elif node.inputs and isinstance(node.inputs[0], Var) and node.inputs[0] in made_by:
+            first = made_by[node.inputs[0]]
             if _place(first) == _place(node):
                 swapped = next(filter(None, (each(first, node) for each in rewrites)), None)
                 if swapped:
@@ -68,7 +68,7 @@ def _rewritten(
                     new = swapped
         done.update(dict.fromkeys(new))
         if isinstance(last := new[-1], Op):
-            makers.update((var, last) for var in last.outputs if reads[var] == 1)
+            made_by.update((var, last) for var in last.outputs if reads[var] == 1)
     return tuple(done)
 
 

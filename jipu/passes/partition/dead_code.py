@@ -24,17 +24,17 @@ from jipu.ir.ops import (
 )
 
 
-def prune(region: Region) -> Region:
+def eliminate_dead_code(region: Region) -> Region:
     live = set(variables(region.outputs))
     kept: list[Node] = []
     for node in reversed(region.ops):
         if live.isdisjoint(node.outputs) and not node.effects:
             continue
         if isinstance(node, Loop):
-            node, zeros = _prune_loop(node, live)
+            node, zeros = _live_loop(node, live)
             kept += reversed(zeros)
         elif isinstance(node, Scan):
-            node = _prune_scan(_without_idle_carries(node, live))
+            node = _live_scan(_without_idle_carries(node, live))
         live.update(variables(node.inputs))
         kept.append(node)
     return replace(region, ops=tuple(reversed(kept)))
@@ -54,10 +54,10 @@ def with_batches_in_place(region: Region) -> Region:
         elif node.primitive is reshape_p and node.params["dimensions"] is None:
             reshaped.update(zip(node.outputs, variables(node.inputs), strict=False))
         nodes.append(node)
-    return prune(replace(region, ops=tuple(nodes)))
+    return eliminate_dead_code(replace(region, ops=tuple(nodes)))
 
 
-def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
+def _live_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
     """The loop, and ops that stand in for the gradients of parameters that it never reads."""
     results = _wanted_results(loop, live)
     # Under differentiation a custom rule replaces its function, and may have effects of its own.
@@ -70,14 +70,14 @@ def _prune_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
     bound = [
         (x, binder) for x, binder in zip(loop.inputs, loop.binders, strict=True) if binder in read
     ]
-    pruned = replace(
+    live_part = replace(
         loop,
         inputs=tuple(x for x, _ in bound),
         binders=tuple(binder for _, binder in bound),
         ops=tuple(ops),
         results=tuple(result for result in results if result not in unread),
     )
-    return pruned, [op for r in unread for op in zeros_ops(r.output, origin=loop.origin)]
+    return live_part, [op for r in unread for op in zeros_ops(r.output, origin=loop.origin)]
 
 
 def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
@@ -110,8 +110,8 @@ def _without_idle_carries(scan: Scan, live: set[Var]) -> Scan:
     return replace(scan, inputs=chosen(scan.inputs, fixed), outputs=chosen(scan.outputs), body=body)
 
 
-def _prune_scan(scan: Scan) -> Scan:
-    body = prune(scan.body)
+def _live_scan(scan: Scan) -> Scan:
+    body = eliminate_dead_code(scan.body)
     read = set(free_variables(body.ops, body.outputs))
     fixed = len(body.inputs) - len(body.outputs)
     kept = [i for i, var in enumerate(body.inputs) if i >= fixed or var in read]

@@ -30,13 +30,13 @@ _IN_FLIGHT_AN_IPU = 2
 _ENTRIES = Cut(0, None)
 
 
-def with_flights(region: Region) -> Region:
+def with_token_loops(region: Region) -> Region:
     """Returns `region` with no `Scan` in a `Loop`."""
     nodes: list[Node] = []
     outdated: set[Op] = set()
     for node in region.ops:
         if isinstance(node, Scan):
-            nodes.append(replace(node, body=with_flights(node.body)))
+            nodes.append(replace(node, body=with_token_loops(node.body)))
         elif isinstance(node, Loop) and any(isinstance(inner, Scan) for inner in node.ops):
             windows = find_windows(node, region)
             with node.context():

@@ -16,14 +16,14 @@ from jipu.lower.calls import Call, Handover, HostLoop, dispatched, is_program
 from jipu.plan.types import Plan, Run, Transfer
 from jipu.report.records import ActionRecord, FlowRecord, ScheduleRecord
 
-_MOST_TRIPS = 64
-_MOST_LAPS = 4096  # over all micro-batches
+_MOST_ITERATIONS = 64
+_MOST_ROUNDS = 4096  # over all micro-batches
 
 Seconds = Callable[[Any], float]  # of a program or a transfer
 
 
 @dataclass(frozen=True, eq=False)
-class Flight:
+class Interleaving:
     """What a report says of one such loop."""
 
     schedule: ScheduleRecord
@@ -34,7 +34,7 @@ class Flight:
     flows: tuple[FlowRecord, ...]
 
 
-def model_flight(loop: HostLoop, plan: Plan, seconds: Seconds) -> Flight:
+def model_interleaving(loop: HostLoop, plan: Plan, seconds: Seconds) -> Interleaving:
     calls = list(with_counts(call for block in loop.blocks for call in block.calls))
     runs = [(each, count) for each, count in calls if isinstance(each, Run)]
     stages: dict[Stage, float] = defaultdict(float)
@@ -44,7 +44,7 @@ def model_flight(loop: HostLoop, plan: Plan, seconds: Seconds) -> Flight:
     busy = loop.count * sum(n * seconds(each) * len(plan.ipus_of(each)) for each, n in programs)
     ipus = {ipu for each, _ in programs for ipu in plan.ipus_of(each)}
 
-    most = max(2, min(_MOST_TRIPS, _MOST_LAPS // loop.count))
+    most = max(2, min(_MOST_ITERATIONS, _MOST_ROUNDS // loop.count))
     shown = _Replay(loop, plan, seconds, most)
     end = shown.end
     if busy > shown.busy * (1 + 1e-9):
@@ -52,7 +52,7 @@ def model_flight(loop: HostLoop, plan: Plan, seconds: Seconds) -> Flight:
         end += (busy - shown.busy) * (end - half.end) / (shown.busy - half.busy)
     bubble = max(0.0, 1 - busy / (end * len(ipus))) if end else 0.0
     name = "round_robin" if loop.in_flight > 1 or loop.count == 1 else "sequential"
-    return Flight(
+    return Interleaving(
         schedule=ScheduleRecord(name, loop.count, shown.actions(), end, bubble),
         busy=busy,
         overlaps=loop.in_flight > 1 and len(ipus) > 1,
@@ -89,16 +89,16 @@ def _flows(
 class _Replay:
     """An IPU works in the order in which it is called, and the host waits for each condition."""
 
-    def __init__(self, loop: HostLoop, plan: Plan, seconds: Seconds, most_trips: int) -> None:
-        self._plan, self._seconds, self._most = plan, seconds, most_trips
+    def __init__(self, loop: HostLoop, plan: Plan, seconds: Seconds, most_iterations: int) -> None:
+        self._plan, self._seconds, self._most = plan, seconds, most_iterations
         self._carried = set(loop.carried)
         self._ready: dict[tuple[int | None, int], float] = defaultdict(float)
         self._free_at = [0.0] * plan.ipus
         self._host = self.busy = 0.0
         self._spans: list[tuple[Run, int, float, float]] = []
-        for trip, block in loop.walk(self._steps):
-            for call, _ in dispatched(block.calls, trip, most_trips):
-                self._follow(call.instruction, trip)
+        for iteration, block in loop.walk(self._steps):
+            for call, _ in dispatched(block.calls, iteration, most_iterations):
+                self._follow(call.instruction, iteration)
         self.end = max(self._free_at)
 
     def actions(self) -> tuple[tuple[ActionRecord, ...], ...]:
@@ -107,22 +107,22 @@ class _Replay:
         spans = heavy or self._spans
         rows: list[list[ActionRecord]] = [[] for _ in range(self._plan.ipus)]
         columns: dict[int, int] = defaultdict(int)  # each micro-batch's next
-        for run, trip, start, end in spans:
+        for run, iteration, start, end in spans:
             row = rows[run.task.stage.ipu]
-            column = max(columns[trip], row[-1].column + 1 if row else 0)
-            row.append(ActionRecord("F", run.task.stage.id, trip, column, start, end))
-            columns[trip] = column + 1
+            column = max(columns[iteration], row[-1].column + 1 if row else 0)
+            row.append(ActionRecord("F", run.task.stage.id, iteration, column, start, end))
+            columns[iteration] = column + 1
         return tuple(map(tuple, rows))
 
-    def _steps(self, loop: HostLoop, trip: int | None) -> Iterator[int]:
+    def _steps(self, loop: HostLoop, iteration: int | None) -> Iterator[int]:
         for step in range(loop.count)[: self._most]:
             if loop.condition is not None:
-                self._host = max(self._host, self._ready[trip, loop.condition])
+                self._host = max(self._host, self._ready[iteration, loop.condition])
             yield step
 
-    def _follow(self, each: Any, trip: int) -> None:
+    def _follow(self, each: Any, iteration: int) -> None:
         inputs, outputs = (
-            [(None if slot in self._carried else trip, slot) for slot in slots]
+            [(None if slot in self._carried else iteration, slot) for slot in slots]
             for slots in (each.inputs, each.outputs)
         )
         times = [self._ready[key] for key in inputs]
@@ -138,7 +138,7 @@ class _Replay:
             for ipu in ipus:
                 self._free_at[ipu] = end
             if isinstance(each, Run):
-                self._spans.append((each, trip, start, end))
+                self._spans.append((each, iteration, start, end))
         elif isinstance(each, Transfer):
             end += self._seconds(each)
         self._ready.update(dict.fromkeys(outputs, end))

@@ -10,7 +10,7 @@ from jipu.mesh.grid import Sizes, Spec, padded, shard_shape, spec_of, trimmed
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 
 
-class Resting:
+class SpecChooser:
     """Knows the axis along which each stack is sharded over its IPUs."""
 
     def __init__(self, region: Region, replicas: int, sizes: Sizes) -> None:

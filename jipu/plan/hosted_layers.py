@@ -23,19 +23,20 @@ from jipu.ir.ops import (
     copy_op,
     inner_code,
     needed,
+    producers,
     substitute,
     variables,
 )
 from jipu.ir.slicing import Slice, one_part, slice_ops, slices_taken
 
 
-def peel(
+def split_hosted_layers(
     loop: Loop, hosted: Collection[Var], homes: dict[Var, Stage]
 ) -> tuple[list[Op], Loop, list[Op]]:
     """The loop with a binder for each layer of the `hosted` ones, and outer ops for either side."""
-    makers = {var: op for op in loop.ops for var in op.outputs}
+    made_by = producers(loop.ops)
     with loop.context():
-        ops = [new for op in loop.ops for new in _unrolled(op, makers, hosted) or [op]]
+        ops = [new for op in loop.ops for new in _unrolled(op, made_by, hosted) or [op]]
         ops = needed(ops, loop.roots)
         tilings = _tilings(ops, set(hosted).difference(variables(loop.roots), loop.carries))
         if not tilings:
@@ -62,17 +63,17 @@ def peel(
     moving = (
         var for b in loop.parameters for var in (tilings[b].values() if b in tilings else [b])
     )
-    peeled = replace(loop, ops=tuple(ops), results=tuple(results), parameters=frozenset(moving))
-    return before, replace(peeled, inputs=tuple(operands.values()), binders=tuple(operands)), after
+    split = replace(loop, ops=tuple(ops), results=tuple(results), parameters=frozenset(moving))
+    return before, replace(split, inputs=tuple(operands.values()), binders=tuple(operands)), after
 
 
-def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> list[Op]:
+def _unrolled(scan: Op, made_by: Mapping[Var, Op], hosted: Collection[Var]) -> list[Op]:
     """The trips of a scan over `hosted` layers. For any other op, nothing."""
     if scan.primitive is not primitives.scan_p or scan.effects or scan.params["length"] < 2:
         return []
     constants, carried = compat.scan_layout(scan.params)
     length, xs = scan.params["length"], scan.inputs[constants + carried :]
-    layer, stacks = one_part([(x, 0) for x in xs], length, makers)
+    layer, stacks = one_part([(x, 0) for x in xs], length, made_by)
     if not any(stack in hosted for stack, _ in stacks):
         return []
     fields: dict[str, Any] = {
@@ -87,24 +88,24 @@ def _unrolled(scan: Op, makers: Mapping[Var, Op], hosted: Collection[Var]) -> li
         ops.extend(made)
         return value
 
-    def source(stack: Var, axis: int, trip: int) -> Atom:
+    def source(stack: Var, axis: int, iteration: int) -> Atom:
         size = stack.aval.shape[axis] // length
-        part = Slice(stack, axis, trip * size, (trip + 1) * size)
+        part = Slice(stack, axis, iteration * size, (iteration + 1) * size)
         cutting, value = slice_ops(part, origin=scan.origin, **fields)
         ops.extend(cutting)
         return value
 
-    body, trips = from_jaxpr(scan.params["jaxpr"]), range(scan.params["length"])
+    body, iterations = from_jaxpr(scan.params["jaxpr"]), range(scan.params["length"])
     fix = "Leave offload_weights off, or use fewer and larger layers."
-    check_unrollable(len(trips), len(body.ops), "its layers are offloaded", fix, scan.origin)
+    check_unrollable(len(iterations), len(body.ops), "its layers are offloaded", fix, scan.origin)
     carry, ys = scan.inputs[constants:][:carried], {}
-    for trip in reversed(trips) if scan.params["reverse"] else trips:
-        sliced = [source(*each, trip) for each in stacks]
+    for iteration in reversed(iterations) if scan.params["reverse"] else iterations:
+        sliced = [source(*each, iteration) for each in stacks]
         parts = _inlined(layer, [*sliced, *layer.inputs[len(stacks) :]], ops, fields)
         args = *scan.inputs[:constants], *carry, *(add(_entry, [part]) for part in parts)
         results = _inlined(body, args, ops, fields)
-        carry, ys[trip] = results[:carried], results[carried:]
-    joined = [add(_stacked, entries) for entries in zip(*map(ys.get, trips), strict=True)]  # type: ignore[call-overload]
+        carry, ys[iteration] = results[:carried], results[carried:]
+    joined = [add(_stacked, entries) for entries in zip(*map(ys.get, iterations), strict=True)]  # type: ignore[call-overload]
     pairs = zip((*carry, *joined), scan.outputs, strict=True)
     return [*ops, *(identity_op(value, var, origin=scan.origin, **fields) for value, var in pairs)]
 
