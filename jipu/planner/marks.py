@@ -71,7 +71,7 @@ def find_slots(segments: Segments, ipus: int, asked: Mapping[int, int]) -> Slots
             f"the model has only {segments.count - 1} place(s) to cut: one between each matmul, "
             "convolution or table look-up and the next.",
             f"Use auto_partition={max(1, segments.count * ipus // len(stages))} or fewer, and "
-            "replicas for the other IPUs. A scan over stacked weights is cut between its trips; "
+            "replicas for the other IPUs. A scan over stacked weights is cut between layers; "
             "any other loop is one op.",
             segments.ops[0].origin.source if segments.ops else None,
         )

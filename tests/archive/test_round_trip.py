@@ -268,13 +268,14 @@ def test_the_format_accounts_for_every_field_of_a_plan():
         types.Plan: "ipus replicas buffers argument_count constants instructions results grid",
         types.Buffer: "aval placement role",
         types.Placement: "ipus spec varies memory",
-        types.Iterate: "trips actions carries pipeline is_while in_flight relays",
+        types.Iterate: "iterations actions carries pipeline is_while in_flight relays",
         types.Pipeline: "stages schedule costs",
         types.Program: "name function reuse work",
         types.Task: "program stage kind per_replica recomputes",
     }
     only_for_reports = {"ops", "name", "origin", "region", "sliced", "stashes", "flows"}
-    never_saved = {"calls_back", "parts", "bundle"}
+    only_for_reports |= {"notes", "working_copies"}
+    never_saved = {"calls_back", "parts", "bundle", "shared", "unrolls_scans"}
     for kind, names in stored.items():
         assert {field.name for field in dataclasses.fields(kind)} <= {
             *names.split(),
