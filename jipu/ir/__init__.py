@@ -1,1 +1,1 @@
-"""The form that all passes share: flat lists of JAX equations that know their stage and source."""
+"""Defines the IR that all passes share: flat lists of JAX equations with stages and sources."""

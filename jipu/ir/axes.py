@@ -1,15 +1,15 @@
-"""The table of axis rules, which says how each primitive can be applied to parts of its arrays.
+"""Lists the axis rules, which say how each primitive can be applied to parts of its arrays.
 
 A rule reads like an einsum. Each axis of each operand and result names a factor, or None:
 
     dot_general   b i k, b k j -> b i j     the parts' results over k are added up
-    cumsum        None d -> None d          axis 0 must be whole
+    cumsum        None d -> None d          axis 0 cannot be split
     reshape       l d -> l None d           l is the major factor of both first axes
 
 Splitting every axis that names a factor at the same fractions, applying the op to each part and
-joining the results equals applying the op. A part does not need to know its position. A primitive
-that is not in the table needs every axis whole, which is always right. `ranges.py` has the rules
-for ops that move entries along an axis.
+concatenating the results equals applying the op. A part does not need to know its position. A
+primitive that is not in the table lets no axis be split, which is always right. `ranges.py` has the
+rules for ops that move entries along an axis.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def granularity(eqn: JaxprEqn, rule: Rule, factors: Collection[int]) -> int:
 
 
 def on_part(eqn: JaxprEqn, rule: Rule, factors: Collection[int], share: Fraction) -> JaxprEqn:
-    """Returns `eqn` for arrays that hold only this `share` of the axes that name `factors`."""
+    """Returns `eqn` with each axis that names one of `factors` scaled by the fraction `share`."""
 
     def scaled(sizes: Sequence[int], own: Factors) -> tuple[int, ...]:
         return tuple(int(n * share) if f in factors else n for n, f in zip(sizes, own, strict=True))
@@ -109,7 +109,7 @@ def _leading(eqn: JaxprEqn, count: int) -> Rule:
 
 
 def _resizing(eqn: JaxprEqn, operand: int = 0) -> Rule:
-    """Keeps whole the axes on which that operand's size is not the result's."""
+    """Returns a rule that splits only the axes on which that operand has the result's size."""
     sizes = zip(_shape(eqn, operand), eqn.outvars[0].aval.shape, strict=True)
     return _aligned(eqn, (axis for axis, (own, result) in enumerate(sizes) if own != result))
 
@@ -122,7 +122,7 @@ def _each_apart(eqn: JaxprEqn) -> Rule:
 
 
 def _dropping(eqn: JaxprEqn, axes: Collection[int], combiner: str | None = None) -> Rule:
-    """Removes `axes` from the operand."""
+    """Returns the rule of an op that removes `axes`, which can be split only with a `combiner`."""
     every = range(len(_shape(eqn)))
     operand = tuple(None if axis in axes and not combiner else axis for axis in every)
     kept = tuple(axis for axis in every if axis not in axes)
@@ -181,7 +181,7 @@ def _dot(eqn: JaxprEqn) -> Rule:
 
 
 def _convolution(eqn: JaxprEqn) -> Rule:
-    """Has the factors batch (0), output features (1) and input features (2), unless grouped."""
+    """Names the batch (0), output (1) and input (2) features as factors, unless grouped."""
     is_plain = eqn.params["batch_group_count"] == 1
     is_dense = is_plain and eqn.params["feature_group_count"] == 1
     batch = 0 if is_plain else None

@@ -1,4 +1,8 @@
-"""Between regions and JAX: write ops as Python, and run a region as a function."""
+"""Converts between regions and JAX.
+
+A pass writes new ops as a Python function, which `emit` traces. In the other direction,
+`as_function` lets JAX trace, differentiate or compile a region.
+"""
 
 from __future__ import annotations
 
@@ -22,24 +26,31 @@ from jipu.ir.signature import CUSTOM_RULES
 _IDENTITY = "jipu.identity"
 _CALLS = (primitives.jit_p, primitives.closed_call_p)
 
-# Gives one object for each state of the settings that JAX traces by.
+# Returns a distinct object for each state of JAX's tracing settings, for use in cache keys.
 context_key = compat.per_context(object)
 
 
 def called_jaxpr(eqn: JaxprEqn) -> Jaxpr | None:
-    """The closed jaxpr that `eqn` merely calls, if it is such a call."""
+    """Returns the closed jaxpr of `eqn` if it is a plain call, such as a `jit`, and else None."""
     return next(compat.inner_jaxprs(eqn.params)) if eqn.primitive in _CALLS else None
 
 
 def is_library_call(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` calls a library's cached jaxpr, whose tracebacks are from its first use."""
+    """Returns whether `eqn` calls a library function.
+
+    JAX caches such a function's jaxpr, so the tracebacks inside it point to its first use.
+    """
     jaxprs = compat.inner_jaxprs(eqn.params)
     is_call = eqn.primitive in (*_CALLS, *CUSTOM_RULES)
     return is_call and not is_users_file(next(jaxprs).jaxpr.debug_info.func_filename or "")
 
 
 def struct(aval: Any) -> jax.ShapeDtypeStruct:
-    """Under the mesh that `aval` was traced on, Explicit axes are part of its type."""
+    """Returns `aval` as a `ShapeDtypeStruct`.
+
+    It keeps the sharding only under the mesh that `aval` was traced on, and only if that mesh has
+    Explicit or Manual axes, which are part of a type.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     is_typed = (
         bool(mesh.explicit_axes or mesh.manual_axes)
@@ -50,12 +61,12 @@ def struct(aval: Any) -> jax.ShapeDtypeStruct:
 
 
 def entry_struct(stacked: ShapedArray) -> jax.ShapeDtypeStruct:
-    """The type of one entry along axis 0."""
+    """Returns the type of one entry along axis 0."""
     return struct(core.mapped_aval(stacked.shape[0], 0, stacked))
 
 
 def with_type(array: jax.Array, like: ShapedArray) -> jax.Array:
-    """`array` with the dtype of `like`, and weakly typed if that is."""
+    """Returns `array` with the dtype and the weak type of `like`."""
     aval = jax.typeof(array)
     if (aval.dtype, aval.weak_type) == (like.dtype, like.weak_type):
         return array
@@ -66,7 +77,7 @@ def with_type(array: jax.Array, like: ShapedArray) -> jax.Array:
 
 
 def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Jaxpr:
-    """`region` as a closed jaxpr, each equation under its op's scope or under that in `scopes`."""
+    """Returns `region` as a closed jaxpr. `scopes`, if given, replaces each op's name scope."""
     eqns = []
     for op, scope in zip(region.ops, scopes or (op.origin.scope for op in region.ops), strict=True):
         info = source_info_util.SourceInfo(
@@ -81,7 +92,7 @@ def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Jaxpr:
 
 
 def from_jaxpr(jaxpr: Jaxpr, inner: Callable[[JaxprEqn], Jaxpr | None] = called_jaxpr) -> Region:
-    """A closed jaxpr as a region, with the jaxprs that `inner` finds in equations inlined."""
+    """Returns a closed jaxpr as a region, inlining each jaxpr that `inner` finds in an equation."""
     ops: list[Op] = []
 
     def inline(jaxpr: Jaxpr, args: Sequence[Atom], scopes: tuple[str, ...]) -> tuple[Atom, ...]:
@@ -112,7 +123,7 @@ def emit(
     static: tuple[Hashable, ...] = (),
     **fields: Any,
 ) -> tuple[list[Op], tuple[Atom, ...]]:
-    """The ops and results of `function(*static, *args)`. Each op takes `fields`."""
+    """Returns the ops and results of `function(*static, *args)`. Each op takes `fields`."""
     region = _traced(function, static, tuple(atom.aval for atom in args), context_key())
     names = dict(zip(region.inputs, args, strict=True))
     ops = [copy_op(op, names, **fields) for op in region.ops]
@@ -126,7 +137,7 @@ def traced(function: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Atom]) ->
 
 
 def identity_op(value: Atom, output: Var | None = None, **fields: Any) -> Op:
-    """An op that passes `value` on, for where a value has to be some op's result."""
+    """Returns an op that copies `value`, for a place that needs the result of an op."""
     (op,), _ = emit(_pass_on, (value,), **fields)
     return op if output is None else replace(op, outputs=(output,))
 
@@ -134,7 +145,7 @@ def identity_op(value: Atom, output: Var | None = None, **fields: Any) -> Op:
 def replacing(
     op: Op, function: Callable[..., Any], *static: Hashable, args: Any = None
 ) -> list[Op]:
-    """Returns ops that make the results of `op` as `function(*static, *operands)`."""
+    """Returns ops that compute the results of `op` as `function(*static, *operands)`."""
     with op.operation.eqn.ctx.manager:
         ops, values = emit(function, op.inputs if args is None else args, static, **like(op))
     return defining(op.outputs, values, ops, **like(op))
@@ -155,7 +166,7 @@ def scan_like(scan: JaxprEqn, body: Callable[..., Any], operands: Sequence[Any])
 
 
 def only_results(op: Op, results: Sequence[Var]) -> list[Op]:
-    """Returns ops that make only these results of `op`, from just the operands that they need."""
+    """Returns ops that compute only these results of `op`, with its dead code eliminated."""
     inputs = [Var(atom.aval) for atom in op.inputs]
     eqn = op.operation.eqn.replace(invars=inputs, outvars=list(op.outputs))
     whole = compat.make_jaxpr(inputs, [eqn], results)
@@ -169,7 +180,7 @@ def only_results(op: Op, results: Sequence[Var]) -> list[Op]:
 def defining(
     outputs: Sequence[Var], values: Sequence[Atom], ops: Sequence[Op], **fields: Any
 ) -> list[Op]:
-    """Returns `ops`, changed to make `outputs` where they made `values`."""
+    """Returns `ops` with `values` renamed to `outputs`, adding copies where needed."""
     made = {var for op in ops for var in op.outputs}
     names: dict[Var, Atom] = {}
     copies = []
@@ -186,13 +197,13 @@ def is_identity(op: Op) -> bool:
 
 
 def zeros_ops(output: Var, **fields: Any) -> list[Op]:
-    """Ops that fill `output` with zeros."""
+    """Returns ops that fill `output` with zeros."""
     ops, (zeros,) = emit(_zeros, (), (output.aval,), **fields)
     return [*ops, identity_op(zeros, output, **fields)]
 
 
 def as_body(region: Region) -> Jaxpr:
-    """`region` as a closed jaxpr whose equations keep their own scopes, to put inside another."""
+    """Returns `region` as a closed jaxpr to nest in another. Equations keep their own scopes."""
     eqns = (
         op.operation.eqn.replace(invars=list(op.inputs), outvars=list(op.outputs))
         for op in region.ops
@@ -201,7 +212,7 @@ def as_body(region: Region) -> Jaxpr:
 
 
 def as_function(region: Region, scopes: Sequence[str] | None = None) -> Callable[..., Any]:
-    """`region` as a function that JAX can trace."""
+    """Returns `region` as a function that JAX can trace."""
     return core.jaxpr_as_fun(to_jaxpr(region, scopes))
 
 

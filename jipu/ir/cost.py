@@ -1,4 +1,4 @@
-"""The size of a value and the work in an op, counted from shapes."""
+"""Counts the bytes in a value and the work in an op, from shapes alone."""
 
 from __future__ import annotations
 
@@ -28,19 +28,19 @@ def total_bytes(atoms: Iterable[Atom]) -> int:
 
 
 def is_contraction(primitive: Primitive, params: Mapping[str, Any]) -> bool:
-    """Whether it is a matmul of any kind, a convolution, or a Pallas kernel that holds one."""
+    """Returns whether the primitive is a matmul, a convolution, or a Pallas kernel with one."""
     if primitive.name == "pallas_call":
         return _kernel_flops(params) > 0
     return primitive.name in CONTRACTIONS or primitive.name in FUSED_CONTRACTIONS
 
 
 def has_contraction(op: Op) -> bool:
-    """Whether `op` is, or has inside it, a contraction."""
+    """Returns whether `op` is or contains a contraction."""
     return any(is_contraction(eqn.primitive, eqn.params) for eqn in nested_eqns(op.operation.eqn))
 
 
 class Work(NamedTuple):
-    """The FLOPs in contractions, by operand width; the bytes that ops touch; and how many run."""
+    """Counts the FLOPs of contractions by operand width, the bytes accessed, and the ops run."""
 
     half_flops: int = 0
     full_flops: int = 0
@@ -48,7 +48,7 @@ class Work(NamedTuple):
     ops: int = 0
 
     def shared_by(self, devices: int) -> Work:
-        """One device's part, if each op is split evenly."""
+        """Returns one device's work, if each op is split evenly over `devices`."""
         half, full, touched, ops = self
         return Work(half // devices, full // devices, touched // devices, ops)
 
@@ -58,7 +58,7 @@ def work(ops: Iterable[Op]) -> Work:
 
 
 def _operation_work(operation: Operation) -> Work:
-    """Copies of an op share their operation, and the planner asks about each many times."""
+    """Returns the work in `operation`, cached because the planner asks for it many times."""
     if operation not in _known:
         _known[operation] = _eqn_work(operation.eqn)
     return _known[operation]
@@ -85,33 +85,33 @@ def _eqn_work(eqn: JaxprEqn) -> Work:
             return max(bodies, key=sum)
         if name == "shard_map":  # its body is one device's part
             return total_work(bodies, _shards(eqn))._replace(ops=bodies[0].ops)
-        return total_work(bodies, eqn.params.get("length", 1))  # a `while` counts as one trip
+        return total_work(bodies, eqn.params.get("length", 1))  # a `while` counts once
     flops, touched = flops_of(eqn), total_bytes([*eqn.invars, *eqn.outvars])
     is_half = flops > 0 and bool(eqn.invars) and eqn.invars[0].aval.dtype.itemsize <= 2
     return Work(flops, 0, touched, 1) if is_half else Work(0, flops, touched, 1)
 
 
 def _shards(eqn: JaxprEqn) -> int:
-    """How many of a stage's devices run the body of a `shard_map`."""
+    """Returns how many of a stage's devices run the body of a `shard_map`."""
     own = eqn.params["newly_manual_axes"] - {STAGE_AXIS, REPLICA_AXIS}
     return math.prod(eqn.params["mesh"].shape[axis] for axis in own)
 
 
 def _kernel_flops(params: Mapping[str, Any]) -> int:
-    """Those of a Pallas kernel, over its grid. A size that is not known yet counts as 1."""
+    """Returns the FLOPs of a Pallas kernel over its grid. A dynamic grid size counts as 1."""
     eqns = (inner for eqn in params["jaxpr"].eqns for inner in nested_eqns(eqn))
     grid = math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
     return grid * sum(map(flops_of, eqns))
 
 
 def attention_width(eqn: JaxprEqn) -> int:
-    """The width of a head, if `eqn` is fused attention or its gradient; else 0."""
+    """Returns the head dimension if `eqn` is fused attention or its gradient, and else 0."""
     is_attention = eqn.primitive.name.startswith(("dot_product_attention", "jipu_attention"))
     return eqn.invars[0].aval.shape[-1] if is_attention else 0
 
 
 def useful_flops(ops: Iterable[Op]) -> int:
-    """Those of the contractions, without any that are computed again for a backward pass."""
+    """Returns the FLOPs of the contractions in `ops`, not counting recomputation."""
     counts = Counter(op.operation for op in ops if op.phase != "recompute")
     return sum(count * _useful_flops(operation.eqn) for operation, count in counts.items())
 
@@ -126,7 +126,7 @@ def _useful_flops(eqn: JaxprEqn) -> int:
         for jaxpr in inner_code(eqn)
     ]
     if not bodies:
-        # A fifth of the work in the gradient of fused attention makes the scores again.
+        # A fifth of the work in the gradient of fused attention recomputes the scores.
         repeats = attention_width(eqn) and "bwd" in eqn.primitive.name
         return flops_of(eqn) * (4 if repeats else 5) // 5
     if eqn.primitive is primitives.cond_p:

@@ -1,4 +1,4 @@
-"""Finds the array that a value is an updated version of, as a cache's next value is."""
+"""Traces an updated array, such as a KV cache after a write, back to the original array."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from jipu.ir.slicing import slices_taken
 
 
 def updated_value(value: Atom, made_by: Mapping[Var, Node]) -> Var | None:
-    """The variable of its type, from outside `makers`, that `value` is but for some entries."""
+    """Returns the variable that `value` is a partial update of, or None.
+
+    That variable has the same shape and dtype, and no node in `made_by` produces it.
+    """
     pending = [var for var in variables([value]) if var in made_by]
     seen = set(pending)
     while pending:
@@ -29,7 +32,7 @@ def updated_value(value: Atom, made_by: Mapping[Var, Node]) -> Var | None:
 
 
 def updated_operands(scan: Op) -> dict[int, int]:
-    """For each of the `ys` of a `lax.scan` that is one of its `xs` updated, both positions."""
+    """Maps the position of each of a scan's `ys` that updates one of its `xs` to that operand's."""
     constants, carried = compat.scan_layout(scan.params)
     body = from_jaxpr(scan.params["jaxpr"])
     made_by = producers(body.ops)
@@ -65,7 +68,7 @@ def _sources(var: Var, made_by: Mapping[Var, Node]) -> Iterator[Atom]:
 
 
 def _whole_behind(piece: Atom, made_by: Mapping[Var, Node]) -> Iterator[Var]:
-    """The array that `piece` is an updated slice of."""
+    """Yields the array that `piece` is an updated slice of."""
     is_made = isinstance(piece, Var) and piece in made_by
     for source in variables(_sources(piece, made_by) if is_made else ()):
         if isinstance(op := made_by.get(source), Op):

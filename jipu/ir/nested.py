@@ -1,6 +1,7 @@
 """Derives the axis rules of calls, control flow and custom derivatives from the code inside them.
 
-An axis of such an op can be split if every op in its body lets that axis through.
+An axis of such an op can be split if every op in its body can be split along it, with no
+reduction over it.
 """
 
 from __future__ import annotations
@@ -25,17 +26,17 @@ _WHOLE = "whole"
 
 
 class _Body(NamedTuple):
-    """Holds a closed jaxpr that an op runs, and how its inputs and outputs meet the op's arrays."""
+    """Holds a closed jaxpr that an op runs, and its wiring to the op's operands and results."""
 
     jaxpr: Jaxpr
-    # Pairs of its atom and a position among the op's operands and results, counted together.
+    # Each pairs an input or output of the jaxpr with a position in (*operands, *results).
     links: Sequence[tuple[Any, int]]
 
 
 def rule_of(eqn: JaxprEqn, differentiated: bool = True) -> Rule:
-    """Returns the axis rule of any equation. One with effects needs every axis whole.
+    """Returns the axis rule of any equation. An equation with effects lets no axis be split.
 
-    If the op may be `differentiated`, custom derivatives must let an axis through too.
+    If the op may be `differentiated`, its custom derivatives must allow the split too.
     """
     if eqn.effects:
         return whole_rule(eqn)
@@ -46,7 +47,7 @@ def rule_of(eqn: JaxprEqn, differentiated: bool = True) -> Rule:
 def resized(
     eqn: JaxprEqn, factors: Collection[int], share: Fraction, differentiated: bool = True
 ) -> JaxprEqn:
-    """Returns `eqn` for arrays that hold only this `share` of the axes that name `factors`."""
+    """Returns `eqn` with each axis that names one of `factors` scaled by the fraction `share`."""
     if not (bodies := _bodies(eqn, differentiated)):
         return on_part(eqn, primitive_rule(eqn), factors, share)
     unified = _Unified(eqn, bodies, differentiated)
@@ -103,10 +104,11 @@ def _bodies(eqn: JaxprEqn, differentiated: bool) -> list[_Body]:
 
 
 class _Unified:
-    """Joins the factors of all the ops in some bodies, with a union-find over axes."""
+    """Unifies the factors of all the ops in some bodies, with a union-find over axes."""
 
     def __init__(self, eqn: JaxprEqn, bodies: Sequence[_Body], differentiated: bool) -> None:
-        # What a custom derivative holds is not differentiated again, and often calls itself.
+        # The code in a custom derivative is not differentiated again, and often calls the same
+        # function.
         self._differentiated = differentiated and eqn.primitive not in CUSTOM_RULES
         self._parents: dict[Hashable, Hashable] = {}
         self._rules: dict[int, Rule] = {}
@@ -136,7 +138,7 @@ class _Unified:
         return self._numbers.get(self._root(axis))
 
     def resized(self, jaxpr: Jaxpr, factors: Collection[int], share: Fraction) -> Jaxpr:
-        """Returns one of the bodies, for this `share` of `factors`."""
+        """Returns one of the bodies, with the axes of `factors` scaled by the fraction `share`."""
 
         @functools.cache
         def part(var: Var) -> Var:
@@ -157,7 +159,10 @@ class _Unified:
         return compat.with_code(jaxpr, eqns=eqns, **ends)
 
     def _link(self, inner: Any, outer: Var) -> None:
-        """Joins their axes. A scan's stacked arrays have one more, which counts the iterations."""
+        """Unifies the axes of two values.
+
+        A scan's `xs` and `ys` have one more, for the iterations.
+        """
         extra = ["iterations"] * (outer.aval.ndim - inner.aval.ndim)
         for own, other in zip([*extra, *_axes(inner)], _axes(outer), strict=True):
             self._join(own, other)
@@ -203,8 +208,11 @@ def _is_jvp(eqn: JaxprEqn) -> bool:
 
 
 def _derivative(eqn: JaxprEqn) -> Jaxpr | None:
-    """Traces a custom derivative, from the operands and tangents to the results and theirs. A
-    `custom_vjp` takes the results' cotangents instead, and gives the operands'."""
+    """Returns the jaxpr of a custom derivative, or None if it is not a pure, closed function.
+
+    For a `custom_jvp` it maps (operands, their tangents) to (results, their tangents). For a
+    `custom_vjp` it maps (operands, the results' cotangents) to (results, the operands' cotangents).
+    """
     inputs, outputs = ([Var(x.aval) for x in atoms] for atoms in (eqn.invars, eqn.outvars))
     alone = compat.make_jaxpr(inputs, [eqn.replace(invars=inputs, outvars=outputs)], outputs)
     moving, floats = _moving(eqn), _floats(outputs)
@@ -225,14 +233,14 @@ def _derivative(eqn: JaxprEqn) -> Jaxpr | None:
     try:
         with eqn.ctx.manager:
             traced = jax.make_jaxpr(both)(*([struct(x.aval) for x in xs] for xs in (inputs, given)))
-    except Exception:  # A rule that cannot be traced leaves the op whole, where it may be unused.
+    except Exception:  # The rule may never be used, so leave the op unsplit and do not raise.
         return None
     is_closed = not any(isinstance(value, jax.core.Tracer) for value in traced.consts)
     return traced if is_closed and not traced.effects else None
 
 
 def _with_rule(like: JaxprEqn, plain: Jaxpr, derivative: Jaxpr) -> Callable[..., Any]:
-    """Returns `plain` as a function with this derivative, which `_derivative` has laid out."""
+    """Returns `plain` as a function with a custom `derivative`, in the form of `_derivative`."""
     moving, floats, count = _moving(like), _floats(like.outvars), len(like.outvars)
     both: Callable[..., Any] = core.jaxpr_as_fun(derivative)
 

@@ -1,4 +1,8 @@
-"""Ops, the straight-line regions that they form, and the two loops that jipu runs itself."""
+"""Defines the IR: ops, straight-line regions of them, and the two loops that jipu runs itself.
+
+An `Op` is a JAX equation with a stage and a source line. A `Loop` runs over micro-batches, and a
+`Scan` is a loop in the outer code. Nodes are immutable, so a pass returns a new `Region`.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,13 @@ Atom: TypeAlias = Var | Literal
 
 @dataclass(frozen=True, order=True)
 class Stage:
-    """A stage, once its mark has been given a number and an IPU."""
+    """Identifies a pipeline stage by its number and its IPU."""
 
     id: int
     ipu: int
     name: str = ""
     source: str = field(default="", compare=False)  # the line of its mark, if it has one
-    # Outside a loop, the IPUs that do its ops together, each on its part of a stack of layers.
+    # In outer code, the IPUs that run its ops together, each on its shard of a stack of layers.
     group: tuple[int, ...] = ()
 
     @property
@@ -41,7 +45,7 @@ FIRST_STAGE = Stage(0, 0)
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Where in the user's program something was written."""
+    """Records where in the user's program something was written."""
 
     scope: str = ""
     traceback: Any = None
@@ -55,7 +59,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """What an op does: an equation whose variables are ignored. Copies of an op share one."""
+    """Says what an op computes, as an equation whose variables are ignored. Copies share one."""
 
     eqn: JaxprEqn
 
@@ -66,14 +70,14 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """One call of the user's own `jax.checkpoint`."""
+    """Identifies one call of the user's own `jax.checkpoint`."""
 
     policy: Any
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Op:
-    """One equation, wired to its operands."""
+    """Applies one equation to its operands."""
 
     operation: Operation
     inputs: tuple[Atom, ...]
@@ -99,7 +103,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Straight-line code. Only a step's outer code holds `Loop`s and `Scan`s among its ops."""
+    """Holds straight-line code. Only a step's outer code has `Loop`s and `Scan`s among its ops."""
 
     inputs: tuple[Var, ...]
     ops: tuple[Any, ...]
@@ -113,7 +117,7 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """A value of every micro-batch, and the variable outside the loop that collects it."""
+    """Says how a value of each micro-batch is combined into one output of the loop."""
 
     value: Atom
     collect: str  # "sum", "max", "stack" or "last"
@@ -127,7 +131,7 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """A loop over micro-batches. `inputs` lie outside it and are bound to `binders` inside."""
+    """Runs `ops` for each micro-batch, with the outer values `inputs` bound to `binders`."""
 
     inputs: tuple[Atom, ...]
     binders: tuple[Var, ...]
@@ -152,19 +156,19 @@ class Loop:
 
     @property
     def carries(self) -> dict[Var, Result]:
-        """The binders that are carried state, each with its next value."""
+        """Maps each binder that is carried state to the result that gives its next value."""
         return {result.replaces: result for result in self.results if result.replaces is not None}
 
     @property
     def roots(self) -> list[Atom]:
-        """The body's values that leave it."""
+        """Returns the body's outputs: the objective, and each result that is not a gradient."""
         values = [result.value for result in self.results if not result.is_gradient]
         return values if self.objective is None else [self.objective, *values]
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """Outer code that runs `length` times. The body's outputs replace its last inputs."""
+    """Runs outer code `length` times. The body's outputs are carried into its last inputs."""
 
     inputs: tuple[Atom, ...]
     outputs: tuple[Var, ...]
@@ -173,7 +177,7 @@ class Scan:
     origin: Origin
     # Whether it goes on for as long as its first carried value is true. `length` is then a guess.
     is_while: bool = False
-    # If its trips are micro-batches that each hold such loops: how many take turns at once.
+    # If each iteration is a micro-batch with a loop of its own: how many are interleaved at once.
     in_flight: int = 0
 
     @property
@@ -190,12 +194,12 @@ def effects_of(nodes: Iterable[Node]) -> frozenset[Effect]:
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
-    """`atoms` without the literals."""
+    """Returns `atoms` without the literals."""
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def free_variables(nodes: Iterable[Node], results: Iterable[Atom] = ()) -> list[Var]:
-    """What `nodes` read, or `results` name, that `nodes` do not make; in order of first use."""
+    """Returns the variables that `nodes` or `results` use but `nodes` do not define, in order."""
     made: set[Var] = set()
     free: dict[Var, None] = {}
     for node in nodes:
@@ -212,14 +216,14 @@ def substitute(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> tuple[Atom, 
 
 
 def rewire(node: _Wired, names: Mapping[Var, Atom]) -> _Wired:
-    """`node`, reading `names[var]` in place of each `var`."""
+    """Returns `node` with each operand replaced by its entry in `names`, if it has one."""
     inputs = substitute(node.inputs, names)
     unchanged = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
     return node if unchanged else replace(node, inputs=inputs)
 
 
 def rename(op: Op, names: Mapping[Var, Atom]) -> Op:
-    """`op`, both reading and making `names[var]` in place of each `var`."""
+    """Returns `op` with each operand and result replaced by its entry in `names`, if it has one."""
     op = rewire(op, names)
     if names.keys().isdisjoint(op.outputs):
         return op
@@ -227,7 +231,7 @@ def rename(op: Op, names: Mapping[Var, Atom]) -> Op:
 
 
 def copy_op(op: Op, names: dict[Var, Atom], **fields: Any) -> Op:
-    """A copy of `op` that reads through `names`, and whose new results are added to `names`."""
+    """Copies `op`, taking its operands from `names` and adding its fresh results to `names`."""
     inputs = substitute(op.inputs, names)
     outputs = tuple(Var(var.aval) for var in op.outputs)
     names.update(zip(op.outputs, outputs, strict=True))
@@ -235,13 +239,13 @@ def copy_op(op: Op, names: dict[Var, Atom], **fields: Any) -> Op:
 
 
 def like(op: Op, **changes: Any) -> dict[str, Any]:
-    """Returns the fields that the ops which replace `op` take from it."""
+    """Returns the fields that the replacements of `op` inherit, such as its origin and stage."""
     names = "origin", "stage", "phase", "transposed", "checkpoint"
     return {name: getattr(op, name) for name in names} | changes
 
 
 def needed(nodes: Sequence[Any], roots: Iterable[Atom], effects: bool = True) -> list[Any]:
-    """The `nodes` that `roots` depend on and, unless told otherwise, those with effects."""
+    """Eliminates the nodes that `roots` do not need. By default, nodes with effects stay."""
     live = set(variables(roots))
     kept = []
     for node in reversed(nodes):
@@ -252,7 +256,7 @@ def needed(nodes: Sequence[Any], roots: Iterable[Atom], effects: bool = True) ->
 
 
 def dependents(nodes: Iterable[Node], seeds: Iterable[Var]) -> set[Var]:
-    """`seeds` and all that is computed from them."""
+    """Returns `seeds` and every variable that is computed from them."""
     reached = set(seeds)
     for node in nodes:
         if not reached.isdisjoint(variables(node.inputs)):
@@ -261,7 +265,7 @@ def dependents(nodes: Iterable[Node], seeds: Iterable[Var]) -> set[Var]:
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Every node, and after each loop its contents."""
+    """Yields every node, following each loop with the nodes inside it."""
     for node in nodes:
         yield node
         if isinstance(node, Loop):
@@ -271,19 +275,19 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def is_opaque(eqn: JaxprEqn) -> bool:
-    """Whether a jaxpr in `eqn` is no ordinary code: a Pallas kernel, or a combiner of scalars."""
+    """Returns whether a jaxpr in `eqn` would be a Pallas kernel or a scalar combiner."""
     return eqn.primitive.name.startswith(("scatter", "reduce", "select_and", "pallas_call"))
 
 
 def inner_code(eqn: JaxprEqn) -> list[Jaxpr]:
-    """The closed jaxprs that `eqn` runs."""
+    """Returns the closed jaxprs that `eqn` runs."""
     if not eqn.params or is_opaque(eqn):
         return []
     return list(compat.inner_jaxprs(eqn.params))
 
 
 def nested_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """`eqn` and every equation inside it."""
+    """Yields `eqn` and every equation inside it."""
     yield eqn
     for jaxpr in inner_code(eqn):
         for inner in jaxpr.jaxpr.eqns:
@@ -291,7 +295,7 @@ def nested_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def holds(op: Op, *names: str) -> bool:
-    """Whether `op` is, or has inside it, a primitive with one of these names."""
+    """Returns whether `op` is or contains a primitive with one of these names."""
     return any(eqn.primitive.name in names for eqn in nested_eqns(op.operation.eqn))
 
 
@@ -301,7 +305,7 @@ def producers(nodes: Iterable[_Wired]) -> dict[Var, _Wired]:
 
 
 def readers(nodes: Iterable[Node]) -> dict[Var, list[int]]:
-    """For each variable, the positions of the `nodes` that read it."""
+    """Maps each variable to the positions of the `nodes` that read it."""
     positions: dict[Var, list[int]] = {}
     for position, node in enumerate(nodes):
         for var in variables(node.inputs):

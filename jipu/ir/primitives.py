@@ -1,4 +1,4 @@
-"""The families of primitives, by name, that the models of time and memory tell apart."""
+"""Groups primitives, by name, into the families that the time and memory models tell apart."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ VIEWS = _names(
     "device_put pvary"
 )
 REORDERING = _names("transpose broadcast_in_dim rev")
-# Elementwise ops that XLA would rather do twice than keep the result of.
+# XLA recomputes these elementwise ops in each consumer instead of storing their results.
 CHEAP = _names(
     "abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type "
     "copy eq eq_to floor ge gt imag integer_pow iota is_finite le le_to lt lt_to max min mul ne "
@@ -42,14 +42,14 @@ NEIGHBOURHOODS = _names(
     "top_k"
 )
 CONTRACTIONS = _names("dot_general conv_general_dilated ragged_dot_general")
-# Matmuls that a library runs its own way, so that the memory models know only their results.
+# Library kernels run these matmuls, so the memory models know only the size of their results.
 FUSED_CONTRACTIONS = _names(
     "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper "
     "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_bwd_wrapper "
     "jipu_attention jipu_attention_bwd "
     "scaled_dot scaled_matmul_wrapper bcoo_dot_general bcsr_dot_general coo_matmat csr_matmat"
 )
-# These need nothing but their results.
+# These need no memory beyond their results.
 _PLAIN = _names(
     "random_bits random_seed random_split random_fold_in random_clone threefry2x32 "
     "rng_bit_generator empty empty2 optimization_barrier debug_callback debug_print jipu_constant"

@@ -1,7 +1,7 @@
-"""The axis rules for ops that move entries along an axis, or write some at a known position.
+"""Gives the axis rules of ops that move entries along an axis, or write at a known position.
 
-`axes.py` calls such an axis whole, since a part of the result depends on where it lies. Here ranges
-of the result map to ranges of the operands:
+`axes.py` cannot split such an axis, since each part of the result depends on its position. Here
+ranges of the result map to ranges of the operands:
 
     slice [2:6]      operand 0 gives entries 2, 3, 4, 5
     concatenate      operand 0 gives all its entries, and then operand 1
@@ -26,7 +26,10 @@ _MOVING = COPIES | {"rev"}
 
 
 class Run(NamedTuple):
-    """Names entries of one operand. If that lacks the axis, it is repeated so many times."""
+    """Names a range of one operand's entries.
+
+    An operand without the axis is repeated to fill it.
+    """
 
     operand: int
     entries: range
@@ -34,7 +37,7 @@ class Run(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Says that one result is these runs end to end, once `finish` is applied to them."""
+    """Says that one result is the concatenation of `runs`, with `finish` applied to it."""
 
     axis: int
     runs: tuple[Run, ...]
@@ -52,7 +55,7 @@ class Move(NamedTuple):
 
 
 class Write(NamedTuple):
-    """Says that the result is operand 0, but for the entries in `window`."""
+    """Says that the result equals operand 0, except for the entries in `window`."""
 
     axis: int
     window: range
@@ -119,7 +122,7 @@ def writes_of(op: Op, known: Known) -> list[Write]:
 
 
 def window_of(op: Op, axis: int, known: Known) -> range | None:
-    """Returns the entries that an indexing op touches, if they are one known, proper part."""
+    """Returns the range that an indexing op touches, if it is a static, proper part of `axis`."""
     if (where := _index_at(op.operation, axis)) is None or not is_index(op.inputs[where[0]]):
         return None
     starts = np.unique(value_of(op.inputs[where[0]], known)[where[1]])
@@ -131,7 +134,7 @@ def window_of(op: Op, axis: int, known: Known) -> range | None:
 
 
 def window_axis(op: Op, axis: int) -> int | None:
-    """Returns where that axis of an indexed array is in what is read from it or written to it."""
+    """Returns the axis of the slice or update that matches `axis` of the indexed array, if any."""
     if (n := op.params.get("dimension_numbers")) is None:
         return axis
     is_gather = op.primitive.name == "gather"
@@ -142,7 +145,7 @@ def window_axis(op: Op, axis: int) -> int | None:
 
 
 def shifted(operation: Operation, axis: int, shift: int, *operands: Any, **params: Any) -> Any:
-    """Applies an indexing op with `shift` taken from its indices along `axis`."""
+    """Applies an indexing op with `shift` subtracted from its indices along `axis`."""
     position, column = _index_at(operation, axis) or (0, ())
     indices = jnp.asarray(operands[position])
     shifts = np.zeros((1,) * (indices.ndim - 1) + indices.shape[-1:], np.int64)

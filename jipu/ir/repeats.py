@@ -16,7 +16,7 @@ _PERIODS_TRIED = 12
 
 @dataclass(frozen=True)
 class Repeat:
-    """`count` runs of `period` ops each, the first at `start`."""
+    """Describes `count` runs of `period` ops each, the first at `start`."""
 
     start: int
     period: int
@@ -28,7 +28,7 @@ class Repeat:
 
 
 def find_repeats(ops: Sequence[Op], smallest: int) -> list[Repeat]:
-    """Repeats that do not overlap, in order, each run with at least `smallest` equations.
+    """Returns disjoint repeats, in order, whose runs each have at least `smallest` equations.
 
     The ops of two runs are alike one by one; their wiring and literals may still differ.
     """
@@ -47,13 +47,13 @@ def find_repeats(ops: Sequence[Op], smallest: int) -> list[Repeat]:
 
 
 def equation_count(op: Op) -> int:
-    """How much code `op` is, with all that is nested in it."""
+    """Returns the number of equations in `op`, nested ones included."""
     eqn = op.operation.eqn
     return sum(1 for _ in nested_eqns(eqn)) if inner_code(eqn) else 1
 
 
 def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
-    """For a cut before each op, and one at the end, the bytes of results that are read later."""
+    """Returns the bytes of op results that are live before each op, and after the last."""
     change = np.zeros(len(ops) + 2, np.int64)
     read_at = readers(ops)
     for position, op in enumerate(ops):
@@ -67,7 +67,7 @@ def crossing_bytes(ops: Sequence[Op]) -> np.ndarray:
 def _best_stretch(
     kinds: np.ndarray, sizes: np.ndarray, smallest: int
 ) -> tuple[int, int, int] | None:
-    """The start, stop and period of the periodic stretch whose copies hold the most code."""
+    """Returns the start, stop and period of the periodic stretch that repeats the most code."""
     best, best_saving = None, 0
     for period in _likely_periods(kinds, sizes, smallest):
         same = np.concatenate([[False], kinds[period:] == kinds[:-period], [False]])
@@ -80,7 +80,7 @@ def _best_stretch(
 
 
 def _likely_periods(kinds: np.ndarray, sizes: np.ndarray, smallest: int) -> list[int]:
-    """The commonest distances at which a kind of op comes again, up to a few occurrences on."""
+    """Returns the commonest distances between an op and the next few ops of the same kind."""
     order = np.argsort(kinds, kind="stable")
     votes: Counter[int] = Counter()
     for step in range(1, min(9, len(kinds))):
@@ -92,7 +92,7 @@ def _likely_periods(kinds: np.ndarray, sizes: np.ndarray, smallest: int) -> list
 
 
 def _align(start: int, stop: int, period: int, crossing: np.ndarray) -> Repeat:
-    """Chooses where in its period a run begins: most runs first, then the narrowest cuts."""
+    """Chooses where the runs begin: as many as fit, with the fewest live bytes between them."""
     count = (stop - start) // period
     starts = range(start, stop - count * period + 1)
     narrowest = min(starts, key=lambda at: crossing[at : at + count * period + 1 : period].sum())

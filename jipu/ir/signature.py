@@ -1,4 +1,4 @@
-"""Keys that are equal when two equations, or two jaxprs, compute the same thing."""
+"""Builds hashable keys that are equal when two equations, or two jaxprs, compute the same thing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CUSTOM_RULES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 
 class Key:
-    """A tuple that is hashed once."""
+    """Wraps a tuple and caches its hash."""
 
     __slots__ = ("_hash", "_parts")
 
@@ -31,7 +31,10 @@ class Key:
 
 
 def eqn_key(eqn: JaxprEqn) -> Key:
-    """The primitive, parameters and types of `eqn`. Custom derivative rules are left out."""
+    """Returns a key of the primitive, parameters and types of `eqn`.
+
+    Custom derivative rules are left out.
+    """
     params = eqn.params
     if eqn.primitive in CUSTOM_RULES:
         params = {"call_jaxpr": params["call_jaxpr"]}
@@ -44,7 +47,7 @@ def eqn_key(eqn: JaxprEqn) -> Key:
 
 
 def jaxpr_key(jaxpr: Jaxpr) -> Key:
-    """The equations, wiring and constants of a closed jaxpr."""
+    """Returns a key of the equations, wiring and constants of a closed jaxpr."""
     inner = jaxpr.jaxpr
     steps = ((eqn_key(eqn), eqn.invars, eqn.outvars) for eqn in inner.eqns)
     wiring = wiring_key([*inner.constvars, *inner.invars], steps, inner.outvars)
@@ -56,7 +59,7 @@ def wiring_key(
     steps: Iterable[tuple[Hashable, Sequence[Any], Sequence[Any]]],
     outputs: Sequence[Any],
 ) -> Key:
-    """A key for straight-line code, given each step's own key, operands and results."""
+    """Returns a key for straight-line code, given each step's own key, operands and results."""
     numbers = {var: number for number, var in enumerate(inputs)}
 
     def refer(atoms: Sequence[Any]) -> tuple[Hashable, ...]:

@@ -18,7 +18,7 @@ from jipu.ir.signature import CUSTOM_RULES
 
 
 class Slice(NamedTuple):
-    """Entries `start` to `stop` of `whole`, along one axis."""
+    """Names entries `start` to `stop` of `whole`, along one axis."""
 
     whole: Var
     axis: int
@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     stop: int
 
     def fresh(self) -> Var:
-        """A variable of its type."""
+        """Returns a new variable with the type of this slice."""
         shape = list(self.whole.aval.shape)
         shape[self.axis] = self.stop - self.start
         return Var(self.whole.aval.update(shape=tuple(shape)))
@@ -42,7 +42,7 @@ def _slice(axis: int, start: int, stop: int, whole: Any) -> Any:
 
 
 def slices_taken(op: Op) -> Iterator[tuple[Var, Slice]]:
-    """The results of `op` that are static slices along one axis. `unstack` also drops that axis."""
+    """Yields each result of `op` that is a static slice along one axis, which `unstack` drops."""
     for output in op.outputs:
         if (window := _window(op, output)) is not None:
             whole = op.inputs[0]
@@ -52,7 +52,7 @@ def slices_taken(op: Op) -> Iterator[tuple[Var, Slice]]:
 
 
 def _window(op: Op, output: Var) -> list[tuple[int, int]] | None:
-    """For each axis of the operand, the range that `output` holds."""
+    """Returns the range that `output` covers on each axis of the operand, for a static slice."""
     name, params = op.primitive.name, op.params
     if name == "slice" and set(params["strides"] or ()) <= {1}:
         return list(zip(params["start_indices"], params["limit_indices"], strict=True))
@@ -70,11 +70,11 @@ def one_part(
     producers: Mapping[Var, Op],
     may_read: Callable[[Var, int], bool] = lambda *_: True,
 ) -> tuple[Region, list[tuple[Var, int]]]:
-    """Builds code that makes any one of `count` equal parts of each `wanted` array and axis.
+    """Builds code that computes any one of `count` equal parts of each `wanted` array and axis.
 
-    The code goes back through `producers` for as long as they treat all the parts alike, and
-    `may_read` accepts the operands and axes that this would split. Its inputs are that same part of
-    each of the returned sources, and then the values that it reads whole.
+    The slicing moves up through `producers` for as long as they treat all the parts alike, and
+    `may_read` accepts the operands and axes that this would split. The code's inputs are the same
+    part of each returned source, followed by the values that it reads unsplit.
     """
     share, ops = Fraction(1, count), list[Op]()
     parts: dict[tuple[Var, int], Var] = {}

@@ -86,8 +86,9 @@ class Cuts:
     def sharded(self, aval: ShapedArray, stages: Iterable[Stage] = ()) -> Cuts:
         """Returns the equal shards in which such an array is kept between steps.
 
-        They lie along the same axis if the number of IPUs divides it, or else along the longest
-        that it divides. If there is none, more of `stages` help to hold it, or fewer IPUs do.
+        The array is sharded along the same axis if the number of IPUs divides it, or else along the
+        longest axis that it divides. If there is none, IPUs of `stages` are added until some axis
+        divides, and failing that IPUs are dropped.
         """
         holders = self.holders
         others = {s.ipu: s for s in stages if s.ipu not in self.group.group}

@@ -1,7 +1,7 @@
 """Evaluates the small integer arrays that depend on no argument, such as the `i` in `stack[i]`.
 
 An index vector may be known only in part, as in `cache.at[i, :, position]`. So the values are
-float64 arrays, with NaN for each element that only the run can tell.
+float64 arrays, with NaN for each element that is known only at run time.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def value_of(atom: Atom, known: Known) -> np.ndarray:
 
 
 def evaluate(op: Op, known: dict[Var, np.ndarray]) -> None:
-    """Adds the result of `op` to `known`, if any of it can be told."""
+    """Adds the result of `op` to `known`, if any of it is known statically."""
     if len(op.outputs) != 1 or not all(map(is_index, (*op.inputs, *op.outputs))):
         return
     if op.inputs and not any(isinstance(x, Literal) or x in known for x in op.inputs):

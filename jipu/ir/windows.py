@@ -45,7 +45,7 @@ from jipu.ir.stacks import with_length
 
 
 class Cut(NamedTuple):
-    """Says how an array falls into numbered windows."""
+    """Says how an array is divided into numbered windows."""
 
     axis: int
     size: int | None  # None if a window is one entry, without that axis
@@ -74,7 +74,10 @@ def take_ops(cut: Cut, whole: Atom, index: Atom, window: Var, **fields: Any) -> 
 def written_through(
     nodes: Sequence[Any], old: Var, new: Atom, cut: Cut, whole: Atom, index: Atom, **fields: Any
 ) -> tuple[list[Any], Atom]:
-    """Rewrites `nodes`, which make `new` from the window `old`, to make the next `whole` too."""
+    """Rewrites `nodes`, which update the window `old` to `new`, to update `whole` as well.
+
+    Returns the new nodes and the updated array.
+    """
     chain, done = updates_between(nodes, old, new, cut), list[Any]()
     read = set(free_variables(node for node in nodes if node not in chain))
     for node in nodes:
@@ -107,7 +110,7 @@ def written_through(
 
 
 def updates_between(nodes: Sequence[Node], old: Var, new: Atom, cut: Cut) -> dict[Node, Var]:
-    """Returns the nodes that lead from `old` to `new`, last first, each with the window it makes.
+    """Returns the nodes that lead from `old` to `new`, last first, each with its new window.
 
     It returns none unless all can be applied to the whole array.
     """
@@ -157,7 +160,7 @@ def _carrying_whole(
 def _scanning_whole(
     scan: Op, window: Var, cut: Cut, whole: Atom, index: Atom
 ) -> tuple[list[Op], Var]:
-    """Returns ops that do the scan over layers `scan` on whole entries, and the next `whole`."""
+    """Rewrites a scan over layers to take `whole` for its window. Returns the ops and new array."""
     result = scan.outputs.index(window)
     operand, after = updated_operands(scan)[result], Var(whole.aval)
     args = index, *(whole if i == operand else x for i, x in enumerate(scan.inputs))
@@ -181,9 +184,10 @@ def _over_entries(
 def on_whole(
     body: Region, wholes: Mapping[int, tuple[int, Var]], cut: Cut, scan: Operation
 ) -> Region:
-    """Returns a scan's `body` on whole arrays, with the window's number as its last input.
+    """Rewrites a scan's `body` to update full arrays, with the window's index as its last input.
 
-    `wholes` has, for the position of each result that is a window, that of its input and the array.
+    `wholes` maps the position of each output that is a window to the position of the matching
+    input, and to the variable for the full array.
     """
     index, origin = Var(jax.core.ShapedArray((), jnp.int32)), scan.eqn.source_info.traceback
     inputs, ops, outputs = list(body.inputs), list(body.ops), list(body.outputs)
@@ -212,7 +216,7 @@ def _taken(cut: Cut, aval: jax.core.ShapedArray, whole: Any, index: Any) -> Any:
 
 
 def _write_once(*args: Any) -> Any:
-    """Unguarded, XLA repeats the update inside what reads it, and so has to copy the old array."""
+    """Writes behind a barrier, or XLA would fuse the update into each reader and copy the array."""
     return jax.lax.optimization_barrier(_write(*args))
 
 

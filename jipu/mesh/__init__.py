@@ -1,1 +1,1 @@
-"""Sharding within a stage: the specs of values, and code for one stage's devices."""
+"""Handles sharding within a stage: the specs of values, and the code for one stage's devices."""

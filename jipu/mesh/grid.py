@@ -1,4 +1,4 @@
-"""The user's mesh as a plan keeps it, and specs as plain tuples."""
+"""Represents the user's mesh and `PartitionSpec`s as plain data that a plan can store."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jipu.errors import refusal
 from jipu.ir.ops import Origin
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 
-# For each of an array's first axes, the mesh axes that split it. Along the others it is copied.
+# The mesh axes that shard each leading axis of an array. It is replicated over all other mesh axes.
 Spec: TypeAlias = tuple[tuple[str, ...], ...]
 
 Sizes: TypeAlias = Mapping[str, int]  # of a mesh's axes
@@ -26,7 +26,7 @@ _NO_MESH = AbstractMesh((), ())
 
 @dataclass(frozen=True)
 class Grid:
-    """A mesh with a "stage" axis."""
+    """Describes a mesh with a "stage" axis."""
 
     stages: int
     inner: tuple[tuple[str, int], ...]  # the axes that shard one micro-batch, with their sizes
@@ -58,18 +58,21 @@ def tracing_on(mesh: Mesh | AbstractMesh | None) -> Iterator[None]:
     if wanted == jax.sharding.get_abstract_mesh():
         yield
         return
-    # JAX lets a mesh give way only to one of its own size, or to none.
+    # JAX can replace the current mesh only with one of the same size, or with none.
     with jax.sharding.use_abstract_mesh(_NO_MESH), jax.sharding.use_abstract_mesh(wanted):
         yield
 
 
 def auto_mesh(sizes: Sizes) -> AbstractMesh:
-    """A mesh of these axes, none of which is part of a type."""
+    """Returns an abstract mesh with these axes, all of them Auto."""
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def no_mesh_set() -> contextlib.AbstractContextManager[Any]:
-    """For a block that works on a stage's devices: JAX allows no others than the set mesh's."""
+    """Unsets the mesh for work on a stage's devices.
+
+    While a mesh is set, JAX allows only that mesh's devices.
+    """
     return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else _unset_mesh()
 
 
@@ -80,20 +83,20 @@ def _unset_mesh() -> Iterator[None]:
 
 
 def inner_axes(mesh: Mesh | AbstractMesh | None) -> dict[str, int]:
-    """The axes that shard one micro-batch, with their sizes."""
+    """Returns the axes that shard one micro-batch, with their sizes."""
     shape = {} if mesh is None else mesh.shape
     return {name: size for name, size in shape.items() if name not in (STAGE_AXIS, REPLICA_AXIS)}
 
 
 def names_in(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
+    """Returns the mesh axes in one entry of a `PartitionSpec`."""
     if entry is None or entry is PartitionSpec.UNCONSTRAINED:
         return ()
     return entry if isinstance(entry, tuple) else (entry,)
 
 
 def check_reduced(partition: Any, origin: Origin | None = None) -> Any:
-    """Returns `partition`, unless it puts off a sum over shards, which a `Spec` cannot express."""
+    """Returns `partition`, but refuses unreduced or reduced axes, which a `Spec` lacks."""
     if isinstance(partition, PartitionSpec) and (partition.unreduced or partition.reduced):
         raise refusal(
             f"jipu does not support unreduced or reduced mesh axes, as in {partition}.",
@@ -119,7 +122,7 @@ def trimmed(spec: Sequence[tuple[str, ...]]) -> Spec:
 
 
 def within_stage(spec: Spec) -> Spec:
-    """`spec` without jipu's own axes."""
+    """Returns `spec` without the stage and replica axes."""
     return trimmed(
         [tuple(n for n in names if n not in (STAGE_AXIS, REPLICA_AXIS)) for names in spec]
     )
@@ -147,7 +150,7 @@ def shard_shape(shape: Sequence[int], spec: Spec, sizes: Sizes) -> tuple[int, ..
 
 
 def merged(shape: Sequence[int], sizes: Sizes, *specs: Sequence[Any]) -> Spec:
-    """A valid spec for `shape`, with as much of each of `specs` in turn as fits."""
+    """Merges `specs` into one that is valid for `shape`. Earlier specs take priority."""
     result: list[tuple[str, ...]] = [()] * len(shape)
     for spec in specs:
         for axis, names in enumerate(spec):

@@ -30,23 +30,23 @@ from jipu.machines.flat import Flat, FlatOp, flat_form
 from jipu.mesh.grid import Sizes, Spec, padded, parts_in, spec_of, trimmed
 
 CONSTRAINTS = ("sharding_constraint", "reshard")
-# Shardy settles these ops first, then the others, and last what follows from a broadcast's operand.
+# Shardy propagates through these ops first, then the others, and last forward through broadcasts.
 _PASS_THROUGH = (ELEMENTWISE | VIEWS | {*CONSTRAINTS, "optimization_barrier"}) - {
     "broadcast_in_dim"
 }
-# XLA leaves an axis split that these move entries along, and swaps the entries at its edges.
+# These move entries along an axis. XLA keeps that axis sharded, and exchanges the shards' edges.
 _SHIFTS = ("concatenate", "pad", "rev", "slice", "split")
 
 
 class Specs(NamedTuple):
-    """The spec of each value of a `Flat`, and those inside its loops and branches, by position."""
+    """Holds the spec of each value of a `Flat`, and those in each op's bodies, by position."""
 
     values: list[Spec]
     bodies: dict[int, list[Specs]]
 
 
 def spread_specs(ops: Sequence[Op], known: dict[Var, Spec], sizes: Sizes) -> None:
-    """Adds to `known` the specs of what `ops` make. One that is there already stays."""
+    """Adds the specs of the results of `ops` to `known`, keeping any that are already there."""
     inputs, made = free_variables(ops), [var for op in ops for var in op.outputs]
     if all(var in known for var in made):
         return
@@ -89,7 +89,7 @@ def propagate(
 
 
 def sharding_rule(eqn: JaxprEqn) -> Rule:
-    """Returns the op's axis rule, with the axes that XLA can split since it knows each position."""
+    """Returns the op's axis rule, plus the axes that XLA can split using shard offsets."""
     name, rule = eqn.primitive.name, primitive_rule(eqn)
     if attention_width(eqn):
         return _attention_rule(eqn)
@@ -151,9 +151,10 @@ def _attention_rule(eqn: JaxprEqn) -> Rule:
 
 
 def body_ends(node: FlatOp) -> Iterator[tuple[Sequence[int], Sequence[int], Sequence[int]]]:
-    """Yields, for each body, the operands that it takes and the results that it makes.
+    """Yields, for each body, the positions of the op's operands and results that it is wired to.
 
-    They are positions. The third list has the body's inputs that its first outputs replace.
+    A third sequence has the positions of the body's carried inputs, which its first outputs
+    replace.
     """
     operands, results = range(len(node.inputs)), range(len(node.outputs))
     if node.name == "scan":
@@ -169,7 +170,7 @@ def body_ends(node: FlatOp) -> Iterator[tuple[Sequence[int], Sequence[int], Sequ
 
 
 class _Edge(NamedTuple):
-    """An op, or a link to a loop's body, between values that are numbered across all bodies."""
+    """Connects the values of an op, or a value to a loop's body. Numbers span all the bodies."""
 
     priority: int
     values: tuple[int, ...]  # the results, and then the operands
@@ -212,7 +213,7 @@ class _Graph:
         return scope
 
     def start(self, value: int, spec: Spec, is_pinned: bool) -> None:
-        """Gives a value its first spec, which if it `is_pinned` is also its last."""
+        """Gives a value its initial spec. If it `is_pinned`, propagation cannot change that."""
         self._specs.pop(value, None)
         if any(spec):
             self._specs[value] = list(padded(spec, self._avals[value].ndim))
@@ -290,7 +291,7 @@ class _Graph:
         self._edges.append(edge)
 
     def _spread(self, edge: _Edge) -> list[int]:
-        """Shards each of an op's values as its others are, and returns those that changed."""
+        """Propagates shardings among the values of one edge, and returns those that changed."""
         wanted, changed = self._by_factor(edge, edge.sources), []
         for position, (value, factors) in enumerate(zip(edge.values, edge.factors, strict=True)):
             if position == edge.result_count and not edge.priority:
@@ -301,7 +302,7 @@ class _Graph:
         return changed
 
     def _by_factor(self, edge: _Edge, sources: Sequence[int]) -> dict[int, tuple[str, ...]]:
-        """Returns the longest run of mesh axes for each factor that agrees with the first."""
+        """Returns each factor's mesh axes: the first source's, as later sources extend them."""
         found: dict[int, tuple[str, ...]] = {}
         for at in sources:
             spec = self._specs.get(edge.values[at], ())

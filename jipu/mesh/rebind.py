@@ -26,12 +26,12 @@ from jipu.mesh.grid import Sizes, names_in, partition_spec, spec_of, tracing_on
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 
 _OWN_AXES = (STAGE_AXIS, REPLICA_AXIS)
-# These only change what a `shard_map` knows of a value, which is not checked again.
+# These change only a value's sharding or varying-axes type, which is not checked again.
 _MERE_TYPES = ("pvary", "reshard", "mesh_cast")
 
 
 def rebound(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
-    """The open or closed `jaxpr` as a function."""
+    """Returns a function that evaluates an open or closed `jaxpr` under the current mesh."""
     return functools.partial(_evaluate, compat.closed(jaxpr))
 
 
@@ -123,7 +123,7 @@ def _shard_map(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
 
 
 def _with_copies(value: Any, spec: PartitionSpec, sizes: Sizes, present: bool) -> Any:
-    """Adds or drops the equal copies of `value` that lie along jipu's own axes.
+    """Adds or drops the copies of `value` along the stage and replica axes.
 
     The model never names those, but JAX's derivative of an unchecked `shard_map` names all axes.
     """
@@ -150,7 +150,7 @@ def _psum(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
 
 
 def _pinned(value: Any, spec: PartitionSpec, open_axes: Sequence[str] = ()) -> Any:
-    """`value` under a constraint. A mesh axis that `spec` cannot name is left to XLA."""
+    """Constrains `value` to `spec`. A mesh axis that `spec` cannot name is left to XLA."""
     auto = set(jax.sharding.get_abstract_mesh().auto_axes)
     if auto.issubset(_OWN_AXES) or not np.ndim(value):
         return value

@@ -1,7 +1,7 @@
 """Predicts the program that XLA's partitioner gives each device of a stage.
 
 The result has the shapes of the shards, and an op for each collective. The models of time and
-memory read it. With `w` split along its rows over "model", and `y` along its own:
+memory read it. With the rows of both `w` and `y` sharded over "model":
 
     y = x @ w    ->    partial = x_part @ w_part;  y_part = reduce_scatter(partial, "model")
 """
@@ -26,7 +26,7 @@ from jipu.machines.flat import Flat, FlatOp, origin_of
 from jipu.mesh.grid import Sizes, Spec, padded, parts_in, shard_shape, spec_of, trimmed
 from jipu.mesh.propagate import CONSTRAINTS, Specs, body_ends, propagate, sharding_rule
 
-# For each factor of an op's rule, the mesh axes over which the devices share it out.
+# For each factor of an op's rule, the mesh axes that shard it.
 _Split = dict[int, tuple[str, ...]]
 
 
@@ -67,7 +67,7 @@ def resized(part: Flat, old: Sizes, new: Sizes) -> Flat:
 
 
 class _Shard(NamedTuple):
-    """A value of the new program. Over the mesh axes `partial` it has yet to be added up."""
+    """Names a value of the per-device program, which is a partial sum over the axes `partial`."""
 
     value: int
     spec: Spec
@@ -81,8 +81,9 @@ class _Partitioner:
         self._held = list(specs.values)  # the specs of the new program's values
         self._nodes: list[FlatOp] = []
         self._reads = Counter(itertools.chain(flat.outputs, *(n.inputs for n in flat.nodes)))
-        # Results that are not yet as their spec says. XLA adds two partial sums before it reduces
-        # them, and reduces only the part that is read, so a result is finished by its first reader.
+        # These results still need a collective to reach their spec. XLA adds two partial sums
+        # before it reduces them, and reduces only the part that is read, so a result is finished by
+        # its first reader.
         self._unfinished: dict[int, _Shard] = {}
         self._finished: dict[int, _Shard] = {}
         self._copies: dict[tuple[int, Spec], int] = {}
@@ -121,9 +122,9 @@ class _Partitioner:
         return self._emit(node, operands, results, partial)
 
     def _split(self, node: FlatOp, rule: Rule) -> _Split:
-        """Chooses the factor that each mesh axis splits: as a rule, that which it has in a result.
+        """Chooses the factor that each mesh axis splits, usually by following a result.
 
-        A contraction, gather or scatter may instead keep an operand's, if that moves fewer bytes.
+        A contraction, gather or scatter may instead follow an operand, if that moves fewer bytes.
         """
         arrays = list(zip((*node.outputs, *node.inputs), rule.results + rule.operands, strict=True))
         held = [
@@ -187,7 +188,7 @@ class _Partitioner:
         self._emit(node._replace(bodies=tuple(bodies)), operands, results)
 
     def _outer(self, value: int, body: Flat, inner: int, spec: Spec) -> Spec:
-        """Returns the spec of an array whose entries, or whose whole, a body sees with `spec`."""
+        """Returns the spec of an array that a body sees with `spec`, whole or entry by entry."""
         return ((),) * (self._flat.avals[value].ndim - body.avals[inner].ndim) + spec
 
     def _emit(
@@ -257,7 +258,7 @@ def _spec(factors: Factors, split: _Split) -> Spec:
 def _steps(
     source: Spec, partial: tuple[str, ...], target: Spec
 ) -> Iterator[tuple[str, tuple[str, ...], Spec]]:
-    """Yields the ops that lead from one spec to another: name, mesh axes, and the spec by then."""
+    """Yields the ops that reshard `source` to `target`, as (name, mesh axes, new spec)."""
     now = {name: axis for axis, names in enumerate(source) for name in names}
     goal = {name: axis for axis, names in enumerate(target) for name in names}
     steps = {
