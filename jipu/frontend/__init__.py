@@ -1,1 +1,1 @@
-"""From the user's function to ops: the marks and loops that they write, and reading them back."""
+"""Defines the marks and loops that users write, and traces their function into a region of ops."""

@@ -1,7 +1,7 @@
 """Computes carried state ahead of its loop where its update needs no batch, as with a counter.
 
-Each micro-batch's value is then cut from a stack, like the batch, so any stage or replica may read
-it at any time.
+A scan before the loop stacks the state's values. Each micro-batch then takes its own entry, as it
+does of the batch, so any stage or replica may read the state at any time.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from jipu.ir.ops import (
 
 
 def with_state_ahead(region: Region) -> Region:
-    """`region`, whose loops carry only the state that depends on the batch."""
+    """Returns `region` with its loops carrying only the state that depends on the batch."""
     nodes: list[Node] = []
     for node in region.ops:
         if isinstance(node, Scan):
@@ -49,12 +49,12 @@ def with_state_ahead(region: Region) -> Region:
 
 
 def _hoist(loop: Loop) -> tuple[list[Op], Loop]:
-    """The outer ops that go first, and the loop."""
+    """Returns the ops that precompute batch-independent state, and the loop without that state."""
     carries, before = loop.carries, []
     for group in _groups(loop):
         updates = [carries[binder] for binder in group]
         update = needed(loop.ops, [result.value for result in updates], effects=False)
-        # Counts and keys on the way come from the stack too: a stream may serve several stages.
+        # Intermediate counters and keys are precomputed too: several stages may read one stream.
         served = {op for op in update if not any(map(_is_float, op.outputs))}
         loop = replace(
             loop,
@@ -85,13 +85,13 @@ def _hoist(loop: Loop) -> tuple[list[Op], Loop]:
 
 
 def _without_readers(ops: Sequence[Op], gone: Collection[Var]) -> list[Op]:
-    """Drops the dead ops that read what is no longer there."""
+    """Drops the dead ops that depend on the removed variables `gone`."""
     dead = dependents(ops, gone)
     return [op for op in ops if dead.isdisjoint(variables(op.inputs))]
 
 
 def _groups(loop: Loop) -> list[list[Var]]:
-    """The state that needs no batch, in groups whose updates have nothing large in common.
+    """Groups the batch-independent state, so that no two groups share an op or an array.
 
     Scalars that depend on no array go together, since each group costs a scan.
     """
@@ -118,7 +118,7 @@ def _groups(loop: Loop) -> list[list[Var]]:
 
 
 def _scan_op(body: Region, carried: int, operands: Sequence[Atom], loop: Loop) -> Op:
-    """Runs `body` once for each micro-batch. Its first results replace its last inputs."""
+    """Returns a scan of `body` over micro-batches. Its first results replace its last inputs."""
     code, fixed = to_jaxpr(body), len(body.inputs) - carried
     if any(has_custom_rule(op.operation.eqn) for op in body.ops):
         code = forward_pass(code, [var in loop.parameters for var in body.inputs])
@@ -144,7 +144,7 @@ def _as_op(function: Any, operands: Sequence[Atom], like: Loop | Op) -> Op:
 
 
 def _split_counters(loop: Loop) -> Loop:
-    """Gives an op of its own to each count that a scan over layers advances on the side."""
+    """Splits each batch-independent counter out of the scan over layers that advances it."""
     roots = [result.value for result in loop.carries.values() if not _is_float(result.value)]
     update = set(needed(loop.ops, roots, effects=False))
     read = {*variables(roots), *(var for op in update for var in variables(op.inputs))}

@@ -1,4 +1,4 @@
-"""Names for the leaves of a call's arguments, and pytree prefixes over them."""
+"""Names the leaves of a call's arguments, and broadcasts pytree prefixes over them."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def is_numeric(leaf: Any) -> bool:
 
 
 def describe(leaf: Any) -> str:
-    """Such as "float32 of shape (8, 4)"."""
+    """Describes `leaf` for an error message, as in "float32 of shape (8, 4)"."""
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
         return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
     return f"a {type(leaf).__name__}"
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    """What `function` calls its first `count` positional arguments."""
+    """Returns the names of the first `count` positional arguments of `function`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -41,7 +41,7 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
 
 
 def merge_static(args: Iterable[Any], static: Mapping[int, Any]) -> list[Any]:
-    """`args`, with the `static` ones put back at their positions."""
+    """Returns `args` with the `static` ones put back at their positions."""
     merged = list(args)
     for position in sorted(static):
         merged.insert(position, static[position])
@@ -49,7 +49,7 @@ def merge_static(args: Iterable[Any], static: Mapping[int, Any]) -> list[Any]:
 
 
 def leaf_names(trees: Mapping[str, Any]) -> list[str]:
-    """A path such as "params['w']" for each leaf of the named `trees`."""
+    """Returns a path such as "params['w']" for each leaf of the named `trees`."""
     return [
         name + jax.tree_util.keystr(path)
         for name, tree in trees.items()
@@ -58,7 +58,7 @@ def leaf_names(trees: Mapping[str, Any]) -> list[str]:
 
 
 def leaf_spans(args: Sequence[Any]) -> list[range]:
-    """For each argument, the positions of its leaves among those of all `args`."""
+    """Returns, for each argument, the positions of its leaves among those of all `args`."""
     ends = itertools.accumulate((len(jax.tree.leaves(arg)) for arg in args), initial=0)
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
@@ -78,7 +78,7 @@ def class_holding(tree: Any, leaves: Collection[int], start: int = 0) -> tuple[t
 
 
 def refuse_keywords(function: str, given: Mapping[str, Any], fixes: Mapping[str, str]) -> None:
-    """Refuses keywords that `function` lacks. Those of JAX's in `fixes` pass if they are off."""
+    """Refuses unknown keywords. A JAX keyword in `fixes` is allowed if it is None, False or ()."""
     for name, value in given.items():
         if name not in fixes:
             fix = where_it_belongs(name, value) or f"See help({function})."
@@ -88,7 +88,7 @@ def refuse_keywords(function: str, given: Mapping[str, Any], fixes: Mapping[str,
 
 
 def spread_prefix(name: str, prefix: Any, tree: Any) -> Sequence[Any]:
-    """The entry of `prefix` that covers each leaf of `tree`. `None` is an entry too."""
+    """Returns the entry of `prefix` that covers each leaf of `tree`. `None` is an entry too."""
     try:
         spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda entry: entry is None)
     except (ValueError, TypeError):

@@ -36,7 +36,7 @@ _STAND_IN = (
 
 @contextlib.contextmanager
 def attention_for(target: Target | None) -> Iterator[None]:
-    """For a GPU `target`, `jax.nn.dot_product_attention` needs no cuDNN in this block."""
+    """Replaces cuDNN's attention with the stand-in, for a GPU `target` on a host with no GPU."""
     if target is None or target.kind != "gpu" or jax.default_backend() == "gpu":
         yield
         return
@@ -117,7 +117,7 @@ def _backward(mask: dict[str, Any], kept: Any, cotangents: Any) -> Any:
 
 
 def _results(query: Any, *_: Any, **mask: Any) -> list[Any]:
-    """The mixed values, and for each query the logarithm of its softmax's sum."""
+    """Returns the types of the attention output and of each query's log-sum-exp."""
     return [query, jax.core.ShapedArray(query.shape[:-1], jnp.float32)]
 
 

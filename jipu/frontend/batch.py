@@ -1,4 +1,4 @@
-"""Cutting a call's arguments into micro-batches, or saying why they cannot be cut."""
+"""Splits a call's arguments into micro-batches, or explains why they cannot be split."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PASS_WHOLE = "pass it whole with None in in_axes"
 def leaf_axes(
     in_axes: Any, args: tuple[Any, ...], whole: Collection[int], carry: int | None
 ) -> Sequence[int | None]:
-    """The axis on which each leaf of `args` is cut. By default `whole` arguments are not."""
+    """Returns the axis to split for each leaf. By default the `whole` arguments have none."""
     positions = range(len(args))
     if in_axes is ...:
         in_axes = tuple(None if i in whole or i == carry else 0 for i in positions)
@@ -41,7 +41,7 @@ def leaf_axes(
 def cut_batch(
     leaves: Sequence[Any], names: Sequence[str], axes: Sequence[Any], micro_batches: int
 ) -> dict[int, Any]:
-    """The leaves that are cut, by position, each with a new axis 0 that counts micro-batches."""
+    """Returns the split leaves by position, each with a new leading axis of micro-batches."""
     for name, leaf in zip(names, leaves, strict=True):
         if isinstance(leaf, np.ma.MaskedArray):
             raise refusal(f"{name} is a masked array, and JAX has no masks.", PASS_THE_MASK)
@@ -66,7 +66,7 @@ def cut_batch(
 
 
 def join_parts(stacked: jax.Array, axis: int) -> jax.Array:
-    """The entries of `stacked`, concatenated along their own `axis`."""
+    """Concatenates the entries of `stacked` along their own `axis`."""
     axis %= stacked.ndim - 1
     parts = jnp.moveaxis(stacked, 0, axis)
     shape = (*parts.shape[:axis], math.prod(parts.shape[axis : axis + 2]), *parts.shape[axis + 2 :])
@@ -75,7 +75,7 @@ def join_parts(stacked: jax.Array, axis: int) -> jax.Array:
 
 
 def _in_parts(leaf: Any, parts: tuple[int, ...], axis: int, name: str) -> jax.Array:
-    """Reshapes `leaf` to `parts`. If Explicit mesh axes split it, so too each micro-batch."""
+    """Reshapes `leaf` to `parts`. Explicit mesh axes that shard it then shard each micro-batch."""
     sharding = jax.typeof(leaf).sharding
     if not any(spec := check_reduced(sharding.spec)):
         return jnp.reshape(leaf, parts)
@@ -93,7 +93,7 @@ def _in_parts(leaf: Any, parts: tuple[int, ...], axis: int, name: str) -> jax.Ar
 
 
 def axis_within(option: str, axis: int, rank: int, name: str, leaf: Any) -> int:
-    """`axis`, counted from 0."""
+    """Returns `axis` as a non-negative number, or refuses it if it is out of range."""
     if not -rank <= axis < rank:
         raise refusal(
             f"{option} names axis {axis} of {name}, which is {describe(leaf)}.",

@@ -24,7 +24,8 @@ from jipu.ir.axes import primitive_rule
 from jipu.ir.nested import rule_of
 from jipu.ir.ops import Atom, inner_code
 
-# What a value needs: only the batch and constants; also a reduction over it; the parameters.
+# What a value depends on, in increasing order: only the batch and constants, a reduction over the
+# batch as well, or the parameters.
 DATA, REDUCTION, PARAMETERS = range(3)
 _RESHAPING = (
     *("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose", "name"),
@@ -186,7 +187,7 @@ class Kinds:
         if eqn.primitive.name == "scan" and not with_effects(eqn).effects:
             results = self._of_scan(eqn, kinds, results)
         else:
-            if eqn.primitive.name != "cond":  # its bodies only tell whether it divides
+            if eqn.primitive.name != "cond":  # its bodies are searched only for divisions
                 kinds = [replace(kind, axis=None) for kind in kinds]
             bodies = self.bodies[id(eqn)] = [_inner(code, kinds) for code in codes]
             if eqn.primitive.name == "cond":
@@ -199,7 +200,8 @@ class Kinds:
             replace(kind, form="pooled") if kind.needs != DATA and not var.aval.shape else kind
             for var, kind in zip(eqn.outvars, results, strict=True)
         ]
-        # To divide by another count it must run again, which a scan over layers should not.
+        # Changing the divisor reruns the op, which must not happen to effects or a scan over
+        # layers.
         if eqn.effects or any(kind.form == "rows" for kind in results):
             return [replace(kind, is_ratio=False) for kind in results]
         return results
@@ -250,7 +252,10 @@ class Kinds:
 
 
 def carries_ratio(operand: Kind, result: Kind) -> bool:
-    """Returns whether a linear op hands a ratio on. Among rows, a pooled one must be exact."""
+    """Returns whether a linear op's result is a ratio because `operand` is one.
+
+    A pooled ratio passes into per-example rows only if it is a count, which is known exactly.
+    """
     return operand.is_ratio and (
         result.form != "rows" or operand.form == "rows" or operand.is_count
     )

@@ -1,4 +1,4 @@
-"""Lets every call of a model share the cuts of `Options.place`.
+"""Makes `Options.place` divide every call of a model into the same stages.
 
 A place is sticky, so the last one of a call would also cover the first layers of the next call.
 """
@@ -19,7 +19,7 @@ _Nodes = TypeVar("_Nodes", bound=Op | Loop | Scan)
 
 
 def restart_calls(nodes: Sequence[_Nodes], places: Collection[str]) -> tuple[_Nodes, ...]:
-    """`nodes`, where what leads up to a place again has the stage that led up to it at first."""
+    """Moves the ops that lead up to a repeated place back to the stage they had the first time."""
     ops = [node for node in nodes if isinstance(node, Op) and not node.transposed]
     new: dict[Op | Loop | Scan, Op] = {}
     before: dict[str, Stage] = {}
@@ -37,7 +37,7 @@ def restart_calls(nodes: Sequence[_Nodes], places: Collection[str]) -> tuple[_No
 
 
 def _visits(ops: Sequence[Op], places: Collection[str]) -> Iterator[tuple[str, int, int]]:
-    """Each run of ops under one place, with where it starts and stops."""
+    """Yields the name, start and stop of each run of ops under one place."""
     current, start = None, 0
     for position, op in enumerate(ops):
         path = tuple(op.origin.scope.split("/"))
@@ -52,7 +52,10 @@ def _visits(ops: Sequence[Op], places: Collection[str]) -> Iterator[tuple[str, i
 
 
 def _leading_stages(ops: Sequence[Op], gap: range, stop: int, first: Stage) -> dict[int, Stage]:
-    """New stages for the ops in `gap` that begin a new call, whose first place ends at `stop`."""
+    """Returns new stages for the ops in `gap` that begin another call of the model.
+
+    The first place of that call ends at `stop`.
+    """
     stuck = ops[gap.start - 1].stage
     if stuck is None or stuck <= first:
         return {}

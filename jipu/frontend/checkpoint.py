@@ -1,4 +1,4 @@
-"""`jipu.recomputation_checkpoint`."""
+"""Implements `jipu.recomputation_checkpoint` as a `checkpoint_name` that later passes look for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""One snapshot of each constant, which its owner can neither change nor donate afterwards."""
+"""Copies the arrays that a step closes over, so that the user cannot change or donate them
+later.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +28,12 @@ mlir.register_lowering(
     constant_p, lambda ctx, *, data, aval: [mlir.ir_constant(_unpacked(data, aval), aval=aval)]
 )
 
-# By the original's id. All the shapes that a function is compiled for share them.
+# Keyed by the original's id, so that every compilation of a function shares one copy.
 _snapshots: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 def snapshot(value: Any) -> Any:
-    """A copy of an array that the step closes over."""
+    """Returns a copy of an array that the step closes over."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array):
@@ -47,12 +49,12 @@ def snapshot(value: Any) -> Any:
 
 
 def snapshot_literals(atoms: Sequence[Atom]) -> list[Atom]:
-    """A literal may be a view of the user's own NumPy scalar array."""
+    """Copies each literal, since it may be a view of the user's own NumPy scalar array."""
     return [Literal(snapshot(a.val), a.aval) if isinstance(a, Literal) else a for a in atoms]
 
 
 class Embedder:
-    """Writes the constants of jaxprs into their equations. Shared jaxprs stay shared."""
+    """Turns the constants of jaxprs into equations. Shared jaxprs stay shared."""
 
     def __init__(self) -> None:
         self._done: dict[int, tuple[Jaxpr, Jaxpr]] = {}  # the original keeps its id in use
@@ -78,7 +80,7 @@ class Embedder:
 
 
 def _defining(var: Var, value: Any) -> list[JaxprEqn]:
-    """Equations that give `var` the `value`."""
+    """Returns equations that give `var` the `value`."""
     if not isinstance(var.aval, jax.core.ShapedArray):
         raise refusal(
             "The step closes over a mutable Ref, which cannot be pipelined.",

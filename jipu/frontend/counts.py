@@ -1,6 +1,6 @@
 """Implements `reduce=None`: a sum that is divided by a count is divided by the whole batch's.
 
-The counts' reductions are computed ahead of the loop. Each micro-batch then returns its share of
+The counts' reductions are computed ahead of the loop. Each micro-batch then returns its term of
 the ratio, scaled so that the mean over the `n` micro-batches is the whole batch's value:
 
     (ce * mask).sum() / maximum(mask.sum(), 1)
@@ -145,13 +145,13 @@ def _with_marks_if_heavy(jaxpr: Jaxpr) -> Jaxpr:
 
 
 class _Rewrite:
-    """Makes `code`, which computes the `ratios` among the outputs with the whole batch's counts.
+    """Builds `code`, which computes the `ratios` among the outputs from whole-batch counts.
 
     Each new equation follows the one that it replaces, and so has the same stage.
     """
 
     def __init__(self, kinds: Kinds, micro_batches: int, ratios: Collection[int]) -> None:
-        self.totals: dict[Var, Var] = {}  # for each reduction, its value for the whole batch
+        self.totals: dict[Var, Var] = {}  # each reduction's value for the whole batch
         self._kinds, self._micro_batches = kinds, micro_batches
         self._whole, self._share = (
             functools.cache(self._new_whole),

@@ -1,4 +1,6 @@
-"""The dtypes in which values are added up, and those that JAX would narrow."""
+"""Chooses the dtypes in which values are summed, and detects 64-bit values that JAX would
+narrow.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,7 @@ from jipu.ir.ops import nested_eqns
 
 
 def summand(value: jax.Array, collect: str) -> jax.Array:
-    """`value`, with integers in the type that `jnp.sum` or `jnp.mean` would add them in."""
+    """Casts an integer `value` to the dtype in which `jnp.sum` or `jnp.mean` would add it."""
     if collect not in ("sum", "mean") or jnp.issubdtype(value.dtype, jnp.inexact):
         return value
     if value.dtype.kind == "V":  # narrower than a byte, which `jnp.sum` does not take
@@ -28,7 +30,7 @@ def summand(value: jax.Array, collect: str) -> jax.Array:
 
 
 def float_dtype(name: str, given: Any, choices: Sequence[str]) -> np.dtype[Any]:
-    """`given` as a dtype, which must be one of `choices`."""
+    """Returns `given` as a dtype, which must be one of `choices`."""
     with contextlib.suppress(TypeError, ValueError):
         if given is not None and (dtype := jnp.dtype(given)).name in choices:
             return dtype
@@ -36,7 +38,7 @@ def float_dtype(name: str, given: Any, choices: Sequence[str]) -> np.dtype[Any]:
 
 
 def needs_x64(jaxpr: Jaxpr) -> bool:
-    """Whether `jaxpr` has 64-bit values, from a `with jax.enable_x64()` block that has ended."""
+    """Returns whether `jaxpr` has 64-bit values from a `jax.enable_x64()` block that has ended."""
     if jax.dtypes.canonicalize_dtype(float) == jnp.float64:
         return False
     eqns = (inner for eqn in jaxpr.eqns for inner in nested_eqns(eqn))

@@ -1,4 +1,4 @@
-"""Effects that JAX does not declare. An op with any effect runs exactly once."""
+"""Adds the effects that JAX does not declare, so that an op with any effect runs exactly once."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jipu.ir.ops import nested_eqns
 
 
 class _Draws(Effect):
-    """`lax.rng_uniform` takes no key, and gives other numbers each time that it runs."""
+    """Marks `lax.rng_uniform`, which takes no key and gives new numbers each time that it runs."""
 
 
 DRAWS = _Draws()
@@ -21,7 +21,10 @@ def all_effects(jaxprs: Iterable[Jaxpr]) -> frozenset[Effect]:
 
 
 def with_effects(eqn: JaxprEqn, more: frozenset[Effect] = frozenset()) -> JaxprEqn:
-    """`eqn`, declaring its draws and `more`. Such an equation may be evaluated, but not lowered."""
+    """Returns `eqn` with the effects `more`, and with `DRAWS` if it contains `lax.rng_uniform`.
+
+    Such an equation may be evaluated, but not lowered.
+    """
     if any(inner.primitive is primitives.rng_uniform_p for inner in nested_eqns(eqn)):
         more |= {DRAWS}
     return eqn.replace(effects=more.union(eqn.effects)) if more else eqn

@@ -1,4 +1,9 @@
-"""Flattens a jaxpr into ops that know their stage, opening up whatever spans stages."""
+"""Flattens a step's jaxpr into a region, in which each marked op has its stage.
+
+An op runs on one stage, so nested code that spans stages has to be opened. Calls and checkpoints
+are inlined. A scan over layers is split into a scan for each stage. Any other loop across stages is
+unrolled or becomes a `Scan`, and a micro-batch loop becomes a `Loop`.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +51,7 @@ from jipu.options import Options
 
 
 def flatten_jaxpr(jaxpr: Jaxpr, options: Options) -> tuple[Region, dict[Var, Any]]:
-    """The closed `jaxpr` as a region, and the values of the constants that end its inputs."""
+    """Returns `jaxpr` as a region, and the values of the constants that are its last inputs."""
     walker = _Walker(options)
     region = walker.region(jaxpr, _Context())
     walker.numbering.check_all_used()
@@ -57,11 +62,11 @@ def flatten_jaxpr(jaxpr: Jaxpr, options: Options) -> tuple[Region, dict[Var, Any
 
 @dataclass(frozen=True)
 class _Context:
-    """What the equations around an equation pass down to it."""
+    """Holds what an equation inherits from the equations that enclose it."""
 
     scopes: tuple[str, ...] = ()
     transforms: tuple[str, ...] = ()
-    traceback: Any = None  # the call's, inside a library's jit, whose own are from its first use
+    traceback: Any = None  # inside a library's jit, the caller's: the cached ones are stale
     in_loop: bool = False
     differentiating: bool = False
     rules_have_effects: bool = False
@@ -80,7 +85,7 @@ class _Walker:
         self._embedder = Embedder()
         self._blocks: dict[Op, Block] = {}  # of the scans in the current region
         self._batch: set[Var] = set()  # the loops' inputs that are split into micro-batches
-        # By the equation's id, which the entry keeps in use.
+        # Keyed by the equation's id. The entry keeps the equation alive, so its id is not reused.
         self._operations: dict[tuple[int, bool], tuple[JaxprEqn, Operation]] = {}
 
     def region(self, jaxpr: Jaxpr, context: _Context, sliced: Sequence[bool] = ()) -> Region:
@@ -149,7 +154,7 @@ class _Walker:
         origin: Origin,
         nodes: list[Node],
     ) -> Sequence[Atom]:
-        """An equation that does work: one op, or several if it spans stages."""
+        """Adds an equation that does work as one op, or as several if it spans stages."""
         scopes, transposed = read_scopes(context.scopes), "transpose" in context.transforms
         check_supported(eqn, origin)
         stage = self.numbering.stage_of(scopes, origin, transposed)
@@ -189,7 +194,8 @@ class _Walker:
                 for region in regions:
                     check_marked(region.ops)
             stage = min(stages, default=stage)
-            # Outside the loops nothing is differentiated later, so a rule over a tree can go.
+            # Outer code is never differentiated again, so a custom derivative over a pytree is
+            # inlined.
             if is_custom_rule(eqn) and len(eqn.outvars) > 1 and not (stage or context.in_loop):
                 return self._inline(bodies[0], args, context, nodes)
         nodes.append(self._op(eqn, args, context, origin, stage))
@@ -268,7 +274,9 @@ class _Walker:
         return outputs[len(outputs) - len(eqn.outvars) :]
 
     def _unrolls(self, scan: JaxprEqn, context: _Context, origin: Origin) -> bool:
-        """Whether a scan inside a micro-batch is written out, as when each trip has new stages."""
+        """Returns whether to unroll a scan in a micro-batch, as when its iterations' stages
+        differ.
+        """
         if scan.params["length"] == 1:
             return True
         before = self.numbering.position
@@ -326,13 +334,13 @@ def _fresh(atoms: Sequence[Atom]) -> tuple[Var, ...]:
 
 
 def _captured(region: Region) -> list[Var]:
-    """The constants that `region` reads."""
+    """Returns the constants that `region` reads."""
     inputs = set(region.inputs)
     return [var for var in free_variables(region.ops, region.outputs) if var not in inputs]
 
 
 def _stages(nodes: Sequence[Node]) -> set[Stage]:
-    """The stages marked on `nodes`. A micro-batch loop that starts unmarked has a stage 0."""
+    """Returns the stages marked on `nodes`, with stage 0 if a micro-batch loop starts unmarked."""
     stages = {node.stage for node in nodes if isinstance(node, Op) and node.stage is not None}
     firsts = (node.ops[0] for node in nodes if isinstance(node, Loop) and node.ops)
     if any(isinstance(op, Op) and op.stage is None for op in firsts):

@@ -1,4 +1,4 @@
-"""A function under a mark, or with its marks switched off."""
+"""Wraps a function so that it runs under a mark, or with its marks switched off."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from jipu.frontend.naming import reduce_by_name
 
 
 def label(mark: Mark | None) -> str:
-    """What the user wrote to get a wrapper: `stage(...)`, or for no mark `remove_stages`."""
+    """Returns what the user wrote to get a wrapper: `stage(...)`, or else `remove_stages`."""
     return "remove_stages" if mark is None else repr(mark)
 
 
 class WrappedFunction:
     """Calls a function under `jipu_mark` or, if that is `None`, with its marks switched off.
 
-    A closure would do, but for its `repr` and pickling.
+    It is a class because a closure has a poor `repr` and cannot be pickled.
     """
 
     # Slots, because a later decorator's `functools.wraps` copies `__dict__`.

@@ -1,4 +1,4 @@
-"""What may be differentiated, and how gradients are reduced over micro-batches."""
+"""Checks what may be differentiated, and reduces gradients over micro-batches."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SUM_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Reductions:
-    """How each parameter's gradient is reduced. Parameters are numbered in order.
+    """Says how each parameter's gradient is reduced. Parameters are numbered in order.
 
     fp8 state records the size of the cotangents. So where there is any, a mean loss is divided
     before it is differentiated, which gives each row the cotangent that it has in the whole batch.
@@ -73,7 +73,9 @@ class Reductions:
         return loss / self._count if self._is_divided else loss
 
     def finish(self, number: int, total: jax.Array) -> jax.Array:
-        """A parameter's gradient, from the sum, mean or maximum of those of `objective`."""
+        """Returns a parameter's gradient from its accumulator, which holds a sum, mean or
+        maximum.
+        """
         if number in self.means:
             return total
         total = total.astype(sum_dtype(total.dtype)) if total.dtype == self.dtype else total
@@ -84,7 +86,7 @@ class Reductions:
 
 
 def checked_sum_dtype(given: Any) -> Any:
-    """`accumulate_dtype` as a NumPy dtype, or None."""
+    """Returns `accumulate_dtype` as a NumPy dtype, or None."""
     with contextlib.suppress(TypeError, ValueError):
         if given is None or jnp.dtype(given).name in _SUM_DTYPES:
             return None if given is None else jnp.dtype(given)

@@ -1,4 +1,6 @@
-"""Opens the calls in a jaxpr for analysis, and runs the result again with its checkpoints."""
+"""Inlines a jaxpr's calls and checkpoints for analysis, and rebuilds a jaxpr with the
+checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +32,7 @@ class Inlined:
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # by the equation's id
 
     def only(self, outputs: Sequence[Atom], effects: bool = False) -> Inlined:
-        """Returns the code that makes `outputs`, with the marks, and if asked with all effects."""
+        """Eliminates the code that `outputs` do not need. It keeps marks and, if asked, effects."""
         live, kept = set(variables(outputs)), []
         for eqn in reversed(self.eqns):
             is_kept = eqn.primitive is mark_p or (effects and with_effects(eqn).effects)
@@ -63,7 +65,7 @@ class Inlined:
 
 
 def inlined(jaxpr: Jaxpr) -> Inlined:
-    """Returns the closed `jaxpr` with its jits and outermost checkpoints opened, except layers."""
+    """Returns `jaxpr` with its jits and outermost checkpoints inlined, except for layers."""
     code = Inlined([Var(var.aval) for var in jaxpr.jaxpr.invars])
 
     def add(jaxpr: Jaxpr, args: Any, call: Any, checkpoint: Checkpoint | None) -> Sequence[Atom]:
@@ -99,5 +101,8 @@ def has_matmul(eqn: JaxprEqn) -> bool:
 
 
 def _is_layer(call: JaxprEqn) -> bool:
-    """Returns whether `call` only makes an activation. It stays whole, to share its jaxpr."""
+    """Returns whether `call` is a layer, with a matmul and one activation as its result.
+
+    Layers are not inlined, so that they still share their jaxpr.
+    """
     return len(call.outvars) == 1 and call.outvars[0].aval.ndim > 1 and has_matmul(call)

@@ -1,4 +1,4 @@
-"""Marks on module instances, for any library.
+"""Attaches marks to module instances of any library.
 
 A marked instance is a shallow copy whose class is a subclass, of the same name, that holds the
 mark. Libraries rebuild a module from its class (to unflatten, clone or merge it), so the mark
@@ -32,7 +32,7 @@ _FRAMEWORKS = ("builtins", "equinox", "flax")  # whose own methods hold no marks
 
 
 def is_module(value: Any) -> bool:
-    """Whether `value` holds layers or parameters, as opposed to being a function."""
+    """Returns whether `value` holds layers or parameters, as opposed to being a function."""
     if isinstance(value, type | functools.partial | WrappedFunction | list | dict | None):
         return False
     if is_tree_node(type(value)):
@@ -48,7 +48,7 @@ def is_wrapped(value: Any) -> bool:
 
 
 def wrap(instance: Any, mark: Mark | None) -> Any:
-    """A copy of `instance` under `mark` or, given `None`, with the marks in its code off."""
+    """Returns a copy of `instance` under `mark` or, given `None`, with its marks switched off."""
     base: type = type(instance)
     try:
         wrapped = _copy_as(instance, _subclass(base, mark))
@@ -64,7 +64,7 @@ def wrap(instance: Any, mark: Mark | None) -> Any:
 
 
 def without_marks(value: Any, copies: dict[int, Any] | None = None) -> Any:
-    """`value` with no mark on it or on the layers that it holds. Parameters are shared."""
+    """Returns `value` with no mark on it or on the layers that it holds. Parameters are shared."""
     copies = {} if copies is None else copies
     if id(value) in copies:
         return copies[id(value)]
@@ -95,7 +95,7 @@ def without_marks(value: Any, copies: dict[int, Any] | None = None) -> Any:
 
 
 def _held_marks(value: Any, seen: set[int]) -> Iterator[Mark]:
-    """The marks on the layers that `value` holds."""
+    """Yields the marks on the layers that `value` holds."""
     for child in _children(value).values():
         if id(child) not in seen:
             seen.add(id(child))
@@ -154,7 +154,7 @@ def _method(base: type, name: str, mark: Mark | None) -> Callable[..., Any]:
 
 
 def _method_names(cls: type) -> list[str]:
-    """The methods through which a user may run a module."""
+    """Returns the methods through which a user may run a module."""
     names = {
         name
         for owner in cls.__mro__
@@ -173,7 +173,7 @@ def _method_names(cls: type) -> list[str]:
 
 
 def _flatten(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """For classes that are registered one by one: flattens as the base class does."""
+    """Flattens a marked instance as its base class does, since JAX does not register subclasses."""
     inner = _unwrapped(instance)
     children, tree = jax.tree.flatten_with_path(inner, is_leaf=lambda node: node is not inner)
     return [(key, child) for (key,), child in children], tree
@@ -217,7 +217,7 @@ def _plain_copy(instance: Any) -> Any:
 
 
 def _copy_as(instance: Any, cls: Any) -> Any:
-    """A shallow copy of class `cls`, made without running any of the class's code."""
+    """Returns a shallow copy of class `cls`, made without running any of the class's code."""
     result = tuple.__new__(cls, instance) if issubclass(cls, tuple) else object.__new__(cls)
     attributes, slots = _state(instance)
     if attributes:
@@ -228,7 +228,7 @@ def _copy_as(instance: Any, cls: Any) -> Any:
 
 
 def _state(instance: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What is in the `__dict__` of `instance`, and in its slots."""
+    """Returns what is in the `__dict__` of `instance`, and in its slots."""
     state: Any = object.__getstate__(instance)
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     return attributes or {}, slots or {}

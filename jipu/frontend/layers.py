@@ -1,4 +1,10 @@
-"""Cuts a scan over stacked layers into one shorter scan for each stage."""
+"""Splits a scan over stacked layers into one shorter scan for each stage.
+
+With four layers under `jipu.stages(range(2))`:
+
+    h = scan(layer, h, w)    ->    h = scan(layer, h, w[:2])    on stage 0
+                                   h = scan(layer, h, w[2:])    on stage 1
+"""
 
 from __future__ import annotations
 
@@ -29,12 +35,12 @@ from jipu.ir.ops import (
 )
 from jipu.ir.slicing import Slice, slice_ops
 
-# So many trips, and their stage if it is known.
+# A number of iterations, and their stage if it is known.
 Part = tuple[int, Stage | None]
 
 
 def scans_operands(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is a scan that takes an entry of some operand on each trip."""
+    """Returns whether `eqn` is a scan with at least one `xs` operand."""
     return eqn.primitive is primitives.scan_p and sum(compat.scan_layout(eqn.params)) < len(
         eqn.invars
     )
@@ -55,12 +61,15 @@ class Block:
 
     @functools.cached_property
     def following(self) -> Stage:
-        """Stands for the stage of the layer before. It equals the last stage, but is not it."""
+        """Returns a placeholder for the stage of the preceding layer.
+
+        It equals the last stage but is a distinct object, which `cut_blocks` recognises by its id.
+        """
         return replace(self.stages[-1])
 
     @property
     def layers(self) -> list[Op]:
-        """Returns the scans over weights. If there is none, the first may index its weights."""
+        """Returns the scans over weights, or else the first scan, which may index its weights."""
         return [scan for scan, is_layers in self.scans.items() if is_layers] or [*self.scans][:1]
 
     def is_in(self, nodes: Sequence[Node]) -> bool:
@@ -148,7 +157,7 @@ def stacks_of(scan: Op) -> Sequence[Atom]:
 
 
 def _is_float(var: Var) -> bool:
-    """Quantized weights come with scales, so integers alone are indices or labels."""
+    """Returns whether `var` may be a weight. Quantized weights come with floating-point scales."""
     return jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
@@ -158,7 +167,7 @@ def _likeness(backward: Op, forward: Op) -> tuple[int, bool]:
 
 
 def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
-    """Ops that do what `scan` does, with a scan for each of `parts`, in the order that they run."""
+    """Returns ops that replace `scan` with one scan for each of `parts`, in execution order."""
     if len(parts) == 1:
         return [replace(scan, stage=parts[0][1])]
     constants, carried = compat.scan_layout(scan.params)
@@ -192,7 +201,11 @@ def cut_scan(scan: Op, parts: Sequence[Part]) -> list[Op]:
 
 @functools.lru_cache(maxsize=64)
 def _shortened(scan: Operation, iterations: int) -> Operation:
-    """Stages with as many layers share it, and so are differentiated once."""
+    """Returns `scan` with fewer iterations.
+
+    It is cached, so that stages with equally many layers share one operation and are differentiated
+    once.
+    """
     eqn = scan.eqn
     constants, carried = compat.scan_layout(eqn.params)
 

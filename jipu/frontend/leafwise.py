@@ -1,4 +1,6 @@
-"""Ops over a whole tree that are really one op for each leaf, so that no leaf need move."""
+"""Splits a `device_put` or barrier over a pytree into one op for each leaf, so that no leaf
+moves.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +11,10 @@ _FOR_EACH_LEAF = (primitives.device_put_p, jax.lax.optimization_barrier_p)
 
 
 def split_by_leaf(eqn: JaxprEqn, is_marked: bool) -> list[JaxprEqn] | None:
-    """An equation for each operand of `eqn`, if they do the same. A mark keeps a barrier whole."""
+    """Returns an equation for each operand, or None if `eqn` must stay whole.
+
+    A barrier stays whole if it `is_marked`.
+    """
     if eqn.primitive not in _FOR_EACH_LEAF or len(eqn.invars) < 2:
         return None
     if is_marked and eqn.primitive is jax.lax.optimization_barrier_p:

@@ -1,4 +1,4 @@
-"""The micro-batch loop as a JAX primitive. `jipu.jit` pipelines it; plain JAX runs it as a scan.
+"""Defines the micro-batch loop as a primitive. `jipu.jit` pipelines it, and plain JAX scans it.
 
 Parameters:
     body: One micro-batch's forward pass. With `wrt`, its first result is the scalar to
@@ -12,8 +12,8 @@ Parameters:
     collect: For each result, "sum", "stack" or "last".
     carried: The position and name of each operand that is state. The first results replace them
         from one micro-batch to the next.
-    settings: JAX's, where the loop was written. Its derivative is traced under them.
-    rule_effects: Those that only the rules of custom derivatives have.
+    settings: JAX's settings where the loop was written. Its derivative is traced under them.
+    rule_effects: The effects that only the rules of custom derivatives have.
     local_divisions: For the report, the lines at which `reduce=None` could not use the whole batch.
 """
 
@@ -41,7 +41,7 @@ from jipu.mesh.grid import check_reduced
 
 
 def sum_dtype(dtype: Any) -> Any:
-    """The type that a sum over micro-batches is kept in: at least 32 bits wide."""
+    """Returns the dtype of an accumulator for `dtype`, which is at least 32 bits wide."""
     if jnp.issubdtype(dtype, jnp.inexact):
         narrowest = jnp.float32
     else:
@@ -50,7 +50,7 @@ def sum_dtype(dtype: Any) -> Any:
 
 
 def collected_aval(aval: ShapedArray, collect: str, count: int) -> ShapedArray:
-    """The type that `count` values of type `aval` are collected in."""
+    """Returns the type that `count` values of type `aval` are collected in."""
     shape = (count, *aval.shape) if collect == "stack" else aval.shape
     dtype = sum_dtype(aval.dtype) if collect in ("sum", "max") else aval.dtype
     if not any(spec := check_reduced(aval.sharding.spec)):
@@ -60,7 +60,7 @@ def collected_aval(aval: ShapedArray, collect: str, count: int) -> ShapedArray:
 
 
 def starting_total(collect: str, aval: ShapedArray) -> jax.Array:
-    """What a total of type `aval` holds before the first micro-batch."""
+    """Returns the initial value of an accumulator of type `aval`."""
     if collect == "max":
         return jnp.full_like(struct(aval), -jnp.inf, aval.dtype)
     if compat.is_key(aval):
@@ -69,7 +69,7 @@ def starting_total(collect: str, aval: ShapedArray) -> jax.Array:
 
 
 def all_results(params: Mapping[str, Any]) -> list[tuple[ShapedArray, str]]:
-    """For each of the primitive's outputs, its type in one micro-batch and how it is collected."""
+    """Returns each output's type in one micro-batch, and how it is collected."""
     body, wrt = params["body"], params["wrt"]
     results = list(zip(body.out_avals[bool(wrt) :], params["collect"], strict=True))
     for i in wrt:
@@ -88,20 +88,23 @@ def _collected_avals(params: Mapping[str, Any]) -> list[ShapedArray]:
 
 
 def running_means(params: Mapping[str, Any]) -> set[int]:
-    """The positions of the outputs that are running means."""
+    """Returns the positions of the outputs that are running means."""
     gradients = enumerate(params["wrt"], len(params["collect"]))
     means = set(params["means"])
     return {position for position, i in gradients if i in means}
 
 
 def mean_weights(seen: Any, replicas: int = 1) -> tuple[Any, Any]:
-    """The weights of a mean of `seen` values and of the next. Replicas' means are added up."""
+    """Returns the weights of a running mean of `seen` values, and of the next value.
+
+    The second is divided by `replicas`, because the replicas' means are added up afterwards.
+    """
     seen = seen.astype(jnp.float32)
     return seen / (seen + 1), 1 / (replicas * (seen + 1))
 
 
 def weighted_sum(total: Any, value: Any, decay: Any = None, scale: Any = None) -> Any:
-    """`decay * total + scale * value`, rounded once to the type of `total`."""
+    """Returns `decay * total + scale * value`, rounded once to the type of `total`."""
     if scale is None:
         return total + value.astype(total.dtype)
     wide = total.astype(jnp.float32)
@@ -180,7 +183,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-    """For `jax.linear_transpose`. A linear function's VJP is its transpose at any point."""
+    """Implements `jax.linear_transpose`. A linear function's VJP anywhere is its transpose."""
     unknown = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
     def run(chosen: dict[int, Any]) -> list[Any]:
@@ -216,7 +219,10 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: An
 
 
 def _is_under_checkify() -> bool:
-    """`checkify` takes no rules for other primitives, and would skip the checks in the loop."""
+    """Returns whether `checkify` is tracing.
+
+    It takes no rules for new primitives, and so would skip the checks in the loop.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "checked_fun" and is_machinery(frame.f_code.co_filename):
@@ -259,7 +265,7 @@ def bind_loop(
     accumulate_dtype: Any = None,
     local_divisions: Sequence[str] = (),
 ) -> list[Any]:
-    """Applies the primitive. What the closed jaxpr `body` closes over becomes whole operands."""
+    """Applies the primitive. The constants of the closed jaxpr `body` become unsplit operands."""
     shift = len(body.consts)
     apply = _as_scan if _is_under_checkify() else loop_p.bind
     lifted = compat.with_code(compat.lift_constants(body), effects=body.effects)

@@ -1,4 +1,4 @@
-"""Reads a micro-batch loop's equation into the record that the later passes work on."""
+"""Converts the equation of a micro-batch loop into the `Loop` that later passes work on."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ def loop_record(
     origin: Origin,
     has_gradients: bool = False,
 ) -> Loop:
-    """`body` is the flattened body of `eqn`, and `captured` are the constants that it reads.
+    """Returns the `Loop` for `eqn`, given its flattened `body` and the constants `captured`.
 
-    If it `has_gradients` among its outputs, it is not differentiated again.
+    If the body already `has_gradients` among its outputs, it is not differentiated again.
     """
     wrt = () if has_gradients else eqn.params["wrt"]
     values = body.outputs[1:] if wrt else body.outputs

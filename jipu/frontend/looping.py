@@ -1,4 +1,4 @@
-"""One call of a function that is looped over micro-batches: from pytrees to the primitive."""
+"""Turns one call of a micro-batched function, with pytree arguments, into the loop primitive."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _HOW_TO_KEEP = (
 
 @dataclass(frozen=True)
 class MicroBatched:
-    """The arguments of `value_and_grad`, `grad` or `pipeline`, which has no `argnums`."""
+    """Holds the arguments of `value_and_grad`, `grad` or `pipeline`, which has no `argnums`."""
 
     function: Callable[..., Any]
     micro_batches: int
@@ -87,7 +87,7 @@ class MicroBatched:
         return self.argnums if isinstance(self.argnums, tuple) else (self.argnums,)
 
     def positions(self, count: int) -> tuple[Sequence[int], int | None]:
-        """The arguments that are differentiated, and the one that is state, counted from 0."""
+        """Returns the non-negative positions of the differentiated arguments and of the state."""
         named = [("argnums", i) for i in self.differentiated]
         named += [] if self.carry is None else [("carry", self.carry)]
         for option, position in named:
@@ -109,12 +109,12 @@ class MicroBatched:
         return wrt, carry
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-        """The last state, the collected results, and the gradients."""
+        """Returns the last state, the collected results, and the gradients."""
         return _Call(self, args, kwargs).run()
 
 
 class _Call:
-    """Leaves are numbered by their position among those of all positional arguments."""
+    """Traces one call. Leaves are numbered by their position across all positional arguments."""
 
     def __init__(self, loop: MicroBatched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._loop, self._kwargs, self._count = loop, kwargs, int(loop.micro_batches)
@@ -201,7 +201,7 @@ class _Call:
         return with_whole_counts(body, list(operands.values()))
 
     def _trace(self) -> tuple[dict[int, Any], Any]:
-        """The primitive's operands and body. Other leaves are closed over, like keywords."""
+        """Returns the primitive's operands and body. Other leaves and keywords are closed over."""
         operands = {i: jnp.asarray(self._leaves[i]) for i in self._params}
         operands |= self._cut | self._state.operands()
 
@@ -214,7 +214,7 @@ class _Call:
         return operands, jax.make_jaxpr(body)(*types)
 
     def _body(self, given: dict[int, Any]) -> list[Any]:
-        """The objective if there is one, then the next state, then the results."""
+        """Returns the objective if there is one, then the next state, then the results."""
         loop = self._loop
         with self._explaining_fixed_shapes():
             args = self._structure.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))

@@ -1,7 +1,8 @@
-"""How a mark is written into a jaxpr, so that every JAX transformation keeps it.
+"""Writes a mark into a jaxpr in a form that every JAX transformation keeps.
 
-A mark leaves two traces. A named scope, whose name spells the whole mark, covers its ops. An
-equation of `mark_p` at its start gives it a place in program order, for counting and sticking.
+A mark has two parts. A named scope, whose name encodes the whole mark, covers its ops. A `mark_p`
+equation at its start gives it a place in program order, which automatic numbering and sticky marks
+need.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _entries = itertools.count(1)
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """The arguments of one `jipu.stage(...)` or `jipu.stages(...)`."""
+    """Holds the arguments of one `jipu.stage(...)` or `jipu.stages(...)`."""
 
     id: int | None
     ipu: int | None
@@ -50,7 +51,7 @@ class Mark:
 
 
 def spelled(numbers: Sequence[int | None]) -> str:
-    """Python for a list, such as "[0] * 7 + [1] * 8"."""
+    """Returns a short Python expression for a list, such as "[0] * 7 + [1] * 8"."""
     runs = [(number, len(list(run))) for number, run in itertools.groupby(numbers)]
     if 2 * len(runs) > len(numbers):
         return repr(list(numbers))
@@ -94,7 +95,7 @@ def switched_off(keep: Iterable[Mark] = ()) -> contextlib.AbstractContextManager
 
 @dataclasses.dataclass(frozen=True)
 class Scopes:
-    """What the named scopes around an equation say."""
+    """Holds the path and the marks that are decoded from the named scopes around an equation."""
 
     path: tuple[str, ...]  # the user's own scopes
     innermost: Mark | None

@@ -1,4 +1,4 @@
-"""`jipu.value_and_grad`, `jipu.grad` and `jipu.pipeline`: a function, looped over micro-batches."""
+"""Defines `jipu.value_and_grad`, `jipu.grad` and `jipu.pipeline`, which loop over micro-batches."""
 
 from __future__ import annotations
 
@@ -149,14 +149,14 @@ def pipeline(
 
 
 def as_argnums(argnums: Any) -> int | tuple[int, ...]:
-    """`argnums` as `MicroBatched` takes it, and checks it."""
+    """Returns `argnums` as an int or a tuple, for `MicroBatched` to check."""
     if isinstance(argnums, list | tuple | range):
         return tuple(argnums)
     return argnums if isinstance(argnums, int) else (argnums,)
 
 
 class _Looped:
-    """What the three functions return. Unlike a closure, it can be pickled."""
+    """Calls a function over micro-batches. Unlike a closure, it can be pickled."""
 
     # Slots, because a later decorator's `functools.wraps` copies `__dict__`.
     __slots__ = ("__dict__", "__weakref__", "_kind", "_loop")

@@ -1,4 +1,4 @@
-"""Pickling for wrappers that have taken over their function's name."""
+"""Pickles wrappers that have taken over their function's name."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def reduce_by_name(wrapper: Any) -> str | None:
-    """The name by which pickle finds `wrapper`, if a decorator put it where its function was."""
+    """Returns the name by which pickle finds `wrapper`, if it replaced its function there."""
     found: Any = sys.modules.get(getattr(wrapper, "__module__", ""))
     name = getattr(wrapper, "__qualname__", "")
     for part in name.split("."):

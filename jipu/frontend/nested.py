@@ -1,4 +1,4 @@
-"""Code that equations hold: rewriting it, and finding it where JAX does not show it."""
+"""Rewrites the jaxprs nested in an equation, and finds those that JAX does not expose."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jipu.ir.ops import inner_code, is_opaque
 
 
 def map_code(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
-    """`eqn` with `change` applied to each jaxpr that it runs; `eqn` itself if none changes."""
+    """Returns `eqn` with `change` applied to each jaxpr in it, or itself if none changes."""
 
     def mapped(value: Any) -> Any:
         if compat.is_jaxpr(value):
@@ -35,7 +35,7 @@ def map_code(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
 
 
 def hidden_code(eqn: JaxprEqn) -> list[Jaxpr]:
-    """The closed jaxprs of a primitive that keeps them out of plain sight, or has yet to expand."""
+    """Returns the jaxprs buried in a primitive's parameters, or those that it will expand to."""
     if compat.high_primitive(eqn) is not None:
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
         return [jax.make_jaxpr(expand)(*(struct(atom.aval) for atom in eqn.invars))]
@@ -45,7 +45,10 @@ def hidden_code(eqn: JaxprEqn) -> list[Jaxpr]:
 
 
 def established_form(eqn: JaxprEqn) -> JaxprEqn:
-    """`eqn`, or if it is a `jax.checkpoint` that was made under `jax_remat3`, the usual one."""
+    """Converts a `jax.checkpoint` traced under `jax_remat3` to the usual primitive.
+
+    Any other equation is returned unchanged.
+    """
     held: Any = compat.high_primitive(eqn)
     if type(held).__name__ != "RematTraced":
         return eqn

@@ -15,7 +15,7 @@ from jipu.ir.ops import Op, Origin, Stage
 
 @dataclass(frozen=True)
 class Position:
-    """What the marks so far leave in force. A walk saves one to come back to."""
+    """Holds what the marks so far leave in force. A walk can save one and restore it later."""
 
     sticky: Stage | None = None
     highest_id: int = 0
@@ -58,7 +58,7 @@ class Numbering:
         )
 
     def stage_of(self, scopes: Scopes, origin: Origin, transposed: bool) -> Stage | None:
-        """The stage that marks give the next op, if any does."""
+        """Returns the stage that marks give the next op, if any does."""
         if transposed:
             # The user's own backward pass goes where the forward pass of the same scope went.
             self.position = replace(self.position, sticky=None)
@@ -70,7 +70,7 @@ class Numbering:
         return stage
 
     def block_of(self, scopes: Scopes) -> Block | None:
-        """The `jipu.stages`, or the place with a list, that the next op is under."""
+        """Returns the `jipu.stages`, or the place with a list, that the next op is under."""
         if scopes.innermost in self._blocks:
             return self._blocks[scopes.innermost]
         ends = {name: match_end(name, scopes.path) for name in self.place}
@@ -80,7 +80,9 @@ class Numbering:
         return self._blocks.get(name)
 
     def leave_scan(self, block: Block, scopes: Scopes) -> None:
-        """A place is sticky, so what follows its scan stays in the last stage."""
+        """Keeps the ops after a scan in its last stage, if its block is a place, which is
+        sticky.
+        """
         if scopes.innermost not in self._blocks:
             self.position = replace(self.position, sticky=block.following)
 
@@ -166,7 +168,7 @@ def check_marked(ops: Iterable[Op]) -> None:
 
 
 def match_end(name: str, path: tuple[str, ...]) -> int | None:
-    """Where in `path` the whole scopes of `name` first end."""
+    """Returns the index in `path` just past the first match of the scopes in `name`, or None."""
     parts = tuple(name.strip("/").split("/"))
     ends = range(len(parts), len(path) + 1)
     return next((end for end in ends if path[end - len(parts) : end] == parts), None)

@@ -1,4 +1,4 @@
-"""The results of a function that is looped, and how those of all its trips are joined."""
+"""Describes the results of a looped function, and combines them over its iterations."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ IN_LOOP = {"stack": "stack", "concat": "stack", "sum": "sum", "mean": "sum", "la
 
 @dataclass(frozen=True)
 class Output:
-    """An array that the function returns."""
+    """Describes an array that the function returns, and how it is collected."""
 
     word: str
     axis: int
@@ -41,7 +41,7 @@ class Output:
 def describe_outputs(
     tree: Any, name: str, collect: Any, out_axes: Any, reduce: str = "mean"
 ) -> list[Any]:
-    """The leaves of `tree`, with an `Output` for each array, so that no tracer is kept.
+    """Returns the leaves of `tree` with an `Output` for each array, so that no tracer is kept.
 
     Where `collect` is `...`, a floating-point scalar follows `reduce` and the rest is concatenated.
     """

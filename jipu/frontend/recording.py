@@ -43,11 +43,11 @@ def recording_rules(parameters: Iterable[jax.Array]) -> Iterator[None]:
 
 
 class _Recorder:
-    """A JAX trace that hands everything on to the one that builds the jaxpr."""
+    """Acts as a JAX trace that records rules, and forwards every op to the parent trace."""
 
     def __init__(self, parent: Any, parameters: Iterable[jax.Array]) -> None:
         self._parent = parent
-        self._perturbed = {id(x): x for x in parameters}  # the value keeps its id in use
+        self._perturbed = {id(x): x for x in parameters}  # holding it stops its id being reused
         self._replaying = Replaying()
 
     def __getattr__(self, name: str) -> Any:

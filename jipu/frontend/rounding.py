@@ -1,4 +1,4 @@
-"""`jipu.stochastic_round`."""
+"""Implements `jipu.stochastic_round`, which rounds to half precision without bias."""
 
 from __future__ import annotations
 
@@ -61,12 +61,12 @@ def stochastic_round(key: jax.Array, tree: Any, dtype: Any) -> Any:
 
 
 def _round(dtype: np.dtype[Any], x: jax.Array, noise: jax.Array) -> jax.Array:
-    """On average this is a cast, so it has a cast's derivative."""
+    """Rounds `x` stochastically. On average this is a cast, so it has a cast's derivative."""
     return (x + _shift(dtype, jax.lax.stop_gradient(x), noise)).astype(dtype)
 
 
 def _shift(dtype: np.dtype[Any], x: jax.Array, noise: jax.Array) -> jax.Array:
-    """How far `x` moves when noise is added to the bits that `dtype` lacks, and they are dropped.
+    """Returns how far `x` moves if noise is added to the bits that `dtype` then drops.
 
     It works in float32, since XLA may skip a cast to `dtype` and back.
     """

@@ -55,7 +55,7 @@ def record_rules(jaxpr: Jaxpr, wrt: Sequence[int]) -> tuple[Jaxpr, list[Jaxpr]]:
 
 
 def rule_traces(eqn: JaxprEqn) -> list[Jaxpr]:
-    """Returns both passes of each of the user's rules in `eqn` that is not told of zeros."""
+    """Traces both passes of each of the user's rules in `eqn` that has no `symbolic_zeros`."""
     traces = []
     for rule in (rule for rule in users_rules([eqn]) if not rule.params["symbolic_zeros"]):
         with contextlib.suppress(Exception):  # if the rule is needed, it will raise again

@@ -1,4 +1,7 @@
-"""`lax.scan`: two other ways to write one that spans stages, and what JAX hoists out of one."""
+"""Rewrites a `lax.scan` that spans stages, either unrolled or as a state and one iteration.
+
+It also restores the scopes of the equations that `jax.grad` hoists out of a scan.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from jipu.ir.ops import Op, Origin, Region, Stage, variables
 
 
 def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    """The scan's results, with its body written out once for each trip."""
+    """Returns the scan's results, with its body traced once for each iteration."""
     constants, carry, xs = _split(eqn, operands)
     iterations = range(eqn.params["length"])
     ys = {}
@@ -30,14 +33,14 @@ def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
 
 
 def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    """What `one_trip` carries at first: the trip count, the scan's carry and room for its ys."""
+    """Returns the first state for `one_iteration`: a counter, the carry, and zeros for the `ys`."""
     _, carry, _ = _split(eqn, operands)
     ys = [_zeros(struct(var.aval)) for var in eqn.outvars[len(carry) :]]
     return [jnp.int32(0), *_typed_as(eqn.outvars, [*carry, *ys])]
 
 
 def one_iteration(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
-    """The next state, from the scan's operands followed by a state."""
+    """Returns the next state, given the scan's operands followed by the current state."""
     constants, carry, xs = _split(eqn, operands_and_state[: len(eqn.invars)])
     iteration, *state = operands_and_state[len(eqn.invars) :]
     carry, ys = state[: len(carry)], state[len(carry) :]
@@ -70,7 +73,7 @@ def flows_back(body: Region, carried: Sequence[core.Var]) -> bool:
 
 
 def name_stacks(eqns: Sequence[JaxprEqn], differentiated: bool) -> list[Any]:
-    """Each equation's scopes and transformations.
+    """Returns each equation's scopes and transformations.
 
     `jax.grad` hoists what does not vary out of a scan, marks included, and forgets the scopes that
     were around the scan. Only an equation's traceback still shows that it was inside.
@@ -97,7 +100,7 @@ def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _typed_as(results: Sequence[core.Var], values: Sequence[Any]) -> list[Any]:
-    """A scan's results keep a weak type, which decides the dtype of what is computed from them."""
+    """Gives `values` the types of `results`. A weak type matters, since it decides later dtypes."""
     return [with_type(x, var.aval) for var, x in zip(results, values, strict=True)]
 
 

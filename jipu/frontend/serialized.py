@@ -1,4 +1,4 @@
-"""`jipu.serialized`: a function, run on one piece of its arguments after another."""
+"""Implements `jipu.serialized`, which saves memory by running a function on one piece at a time."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def serialized(
 def _cut(
     leaves: Sequence[Any], names: Sequence[str], axes: Sequence[int | None], factor: int
 ) -> dict[int, Any]:
-    """The leaves that are cut, by position, each with a new axis 0 that counts the pieces."""
+    """Returns the split leaves by position, each with a new leading axis of pieces."""
     pieces = {}
     for i, (leaf, name, axis) in enumerate(zip(leaves, names, axes, strict=True)):
         if axis is None or not is_array(leaf) or not (leaf.ndim or compat.is_key(leaf)):
@@ -111,7 +111,7 @@ def _cut(
 def _in_turn(
     one: Callable[[Any], Any], pieces: dict[int, Any], factor: int, collect: Any, out_axes: Any
 ) -> Any:
-    """The collected results of `one`, which is traced just once."""
+    """Scans `one` over the pieces and returns the collected results. It is traced just once."""
     described: list[Any] = []
     structures = []
 

@@ -1,4 +1,4 @@
-"""JAX's settings, kept so that what is traced later sees those that it was written under."""
+"""Captures JAX's settings, so that code traced later sees those that it was written under."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from jipu import compat
 
 @dataclass(frozen=True, repr=False)
 class Settings:
-    """Values of `jax.config` options, by name."""
+    """Holds values of `jax.config` options, by name."""
 
     values: Mapping[str, Any] = field(hash=False)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Puts them in force for the block, in this thread."""
+        """Applies the settings for the block, in this thread."""
         now = jax.config.values
         with contextlib.ExitStack() as stack:
             for name, value in self.values.items():

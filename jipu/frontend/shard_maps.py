@@ -27,7 +27,7 @@ from jipu.options import STAGE_AXIS
 
 
 def with_stage_axis_unused(jaxpr: Jaxpr) -> Jaxpr:
-    """Returns `jaxpr`, in which no `shard_map` has different shards along the axis "stage"."""
+    """Rewrites `jaxpr` so that no `shard_map` has different shards along the axis "stage"."""
     if not any(_splits_stages(inner) for eqn in jaxpr.eqns for inner in nested_eqns(eqn)):
         return jaxpr
     return compat.with_code(jaxpr, eqns=list(map(_equation, jaxpr.eqns)))

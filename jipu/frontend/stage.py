@@ -1,4 +1,6 @@
-"""`jipu.stage`: the decorator, context manager and statement that users mark their code with."""
+"""Defines `jipu.stage`, `jipu.stages` and `jipu.remove_stages`, with which users mark their
+code.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,10 @@ _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
 class _OpenBlocks(threading.local):
-    """A marker may be shared between threads and entered twice, so it cannot hold its block."""
+    """Holds each thread's open `with` blocks.
+
+    A marker cannot, since it may be shared between threads or entered twice.
+    """
 
     def __init__(self) -> None:
         self.stack: list[contextlib.AbstractContextManager[None]] = []
@@ -32,12 +37,12 @@ _open_blocks = _OpenBlocks()
 
 @dataclasses.dataclass(frozen=True)
 class Marker:
-    """What `jipu.stage` and `jipu.stages` return."""
+    """Applies a mark from `jipu.stage` or `jipu.stages`, as a decorator or a `with` block."""
 
     mark: Mark
 
     def __call__(self, target: _Callable) -> _Callable:
-        """A new function or module instance whose calls are under this mark."""
+        """Returns a new function or module instance whose calls are under this mark."""
         if isinstance(target, staticmethod | classmethod):
             return cast(_Callable, type(target)(self(target.__func__)))
         _check_markable(target, repr(self))
@@ -174,7 +179,7 @@ def _wrap(target: Any, mark: Mark | None) -> Any:
 
 
 def _mark_on(target: Any) -> Mark | None:
-    """The mark that covers the whole of a call of `target`, and so would hide a new one."""
+    """Returns the mark that covers the whole of a call of `target`, and so would hide a new one."""
     if isinstance(target, WrappedFunction) or instances.is_wrapped(target):
         return target.jipu_mark
     if inspect.ismethod(target):

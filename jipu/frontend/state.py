@@ -1,4 +1,4 @@
-"""The argument that `carry` names: its types, and which of its leaves really change."""
+"""Tracks the types of the argument that `carry` names, and which of its leaves really change."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jipu.ir.convert import with_type
 
 
 class State:
-    """Leaves are numbered by their position among those of all positional arguments.
+    """Holds the carried state. Leaves are numbered by position across all positional arguments.
 
     The loop's buffers are strongly typed, so a weak type is put back wherever the user sees one.
     """
@@ -40,11 +40,11 @@ class State:
         return {i: _strong(jnp.asarray(x), self._types[i]) for i, x in self._first.items()}
 
     def typed(self, given: dict[int, Any]) -> dict[int, Any]:
-        """The body's inputs, as the function should see them."""
+        """Returns the body's inputs with the state's weak types restored."""
         return given | {i: with_type(given[i], aval) for i, aval in self._types.items()}
 
     def split(self, result: Any) -> tuple[list[jax.Array], Any]:
-        """The leaves of the next state, and the rest of what the function returned."""
+        """Returns the leaves of the next state, and the rest of what the function returned."""
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise refusal(
                 f"With carry the function must return a pair, but it gave {describe(result)}.",
@@ -59,7 +59,10 @@ class State:
         return [self._next(i, x) for i, x in zip(self._first, leaves, strict=True)], result[1]
 
     def promote(self) -> bool:
-        """As in `lax.scan`, a Python scalar takes the type that comes back. Whether any did."""
+        """Gives each Python scalar the type that the function returned for it, as `lax.scan` does.
+
+        Returns whether any type changed, in which case the function must be traced again.
+        """
         self._types |= self._promoted
         self._may_promote = False
         return bool(self._promoted)
@@ -67,10 +70,10 @@ class State:
     def changed(
         self, jaxpr: Jaxpr, inputs: Mapping[int, int], first: int
     ) -> tuple[Jaxpr, list[int]]:
-        """The body without the state that it only hands on, such as frozen weights; and the rest.
+        """Drops the body's outputs for state that it never changes, such as frozen weights.
 
-        `inputs` gives each leaf's place among the body's inputs, and `first` the state's among its
-        results.
+        Returns the new body and the leaves that do change. `inputs` maps each leaf to its position
+        among the body's inputs, and the state's outputs start at position `first`.
         """
         if not self._first:
             return jaxpr, []

@@ -28,7 +28,7 @@ from jipu.options import Options
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A traced function. The region's inputs are the leaves of its arguments, then `constants`."""
+    """Holds a traced function. The region's inputs are its arguments' leaves, then `constants`."""
 
     region: Region
     constants: dict[Var, Any]
@@ -55,9 +55,10 @@ def trace(
     static: Mapping[Any, Any],
     options: Options,
 ) -> Step:
-    """`in_tree` and `leaves` describe the arguments other than the `static` ones.
+    """Traces `function` into a `Step`.
 
-    Those are given by position or by keyword.
+    `in_tree` and `leaves` describe the arguments other than the `static` ones, which are keyed by
+    position or by keyword.
     """
     keywords = {key: value for key, value in static.items() if isinstance(key, str)}
     static = {key: value for key, value in static.items() if key not in keywords}
@@ -105,7 +106,9 @@ def trace(
 
 
 def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Each argument as its leaf or a list of leaves, without building the user's own classes."""
+    """Returns each argument as its leaf or a list of leaves, without building the user's
+    classes.
+    """
     remaining = iter(leaves)
 
     def group(tree: Any) -> Any:
@@ -118,12 +121,12 @@ def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, 
 
 
 def _plain_leaves(tree: Any) -> list[Any]:
-    """What `tree` holds in dicts, lists and tuples. `Updates` watches other objects."""
+    """Returns what `tree` holds in dicts, lists and tuples. `Updates` watches other objects."""
     return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
 
 
 def _check_update_is_returned(region: Region, changed: Mapping[Var, str]) -> None:
-    """A step that updates a dict of weights in place would train nothing."""
+    """Refuses a step that updates a dict of weights in place, since it would train nothing."""
     loops = (node for node in region.ops if isinstance(node, Loop))
     gradients = (result.output for loop in loops for result in loop.results if result.is_gradient)
     updates = dependents(region.ops, gradients)

@@ -1,8 +1,8 @@
-"""Rewrites a micro-batch loop that holds loops across stages, as generating tokens does.
+"""Rewrites a micro-batch loop that contains loops across stages, as token generation does.
 
 A schedule gives each stage a micro-batch once. Here a micro-batch comes back to the stages, perhaps
-a number of times that only the run can tell. So the loop becomes a `Scan` of outer code, several of
-whose trips are in flight at once.
+a number of times that is known only at run time. So the loop becomes a `Scan` of outer code, with
+several iterations in flight at once.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from jipu.ir.cost import has_contraction
 from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Node, Op, Region, Result, Scan, Stage, walk
 from jipu.ir.windows import Cut, take_ops
 
-# One for each IPU keeps them all busy. Up to two hide the time that the host takes between trips.
+# One micro-batch for each IPU keeps them all busy. A second hides the host's time between rounds.
 _IN_FLIGHT_AN_IPU = 2
 _ENTRIES = Cut(0, None)
 
@@ -48,7 +48,7 @@ def with_token_loops(region: Region) -> Region:
 
 
 def _as_scan(loop: Loop, windows: Windows) -> list[Node]:
-    """The ops that make the totals' first values, and the scan."""
+    """Returns the ops that initialize the accumulators, followed by the scan."""
     if min(_stages(loop)).id > 0:
         loop = replace(loop, ops=_with_first_stage(loop.ops))
     stages = _stages(loop)
@@ -91,7 +91,7 @@ def _stages(loop: Loop) -> set[Stage]:
 
 
 def _with_first_stage(nodes: Sequence[Any]) -> tuple[Any, ...]:
-    """The matmuls before the first mark are stage 0, in a micro-batch and in each of its loops."""
+    """Puts the matmuls before the first mark on stage 0, in a micro-batch and in its loops."""
     done, has_begun = [], False
     for node in nodes:
         if isinstance(node, Scan):
@@ -117,7 +117,10 @@ def _collect(result: Result, windows: Windows, total: Var, index: Atom, loop: Lo
 
 
 def _in_flight(count: int, stages: set[Stage]) -> int:
-    """In equal waves, so that the last one also fills the pipeline."""
+    """Returns how many micro-batches decode at once.
+
+    Equal groups keep the last group from leaving IPUs idle.
+    """
     waves = math.ceil(count / (_IN_FLIGHT_AN_IPU * len({stage.ipu for stage in stages})))
     return math.ceil(count / waves)
 

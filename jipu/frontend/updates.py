@@ -34,7 +34,7 @@ class Updates:
         self._changed: list[str] = []
 
     def watch(self, tree: Any, names: Sequence[str]) -> None:
-        """`names` are those of the leaves of `tree`."""
+        """Records the objects in `tree` and their children. `names` are those of its leaves."""
         self._names = dict(zip(map(id, jax.tree.leaves(tree)), names, strict=True))
         self._holders = list(_holders(tree))
 
@@ -74,7 +74,7 @@ class Updates:
 
 
 def passed_through(jaxpr: Jaxpr) -> dict[Var, Atom]:
-    """For each variable that a call or a loop hands back unchanged, what it was at first.
+    """Maps each variable that a call or a loop returns unchanged to its original value.
 
     NNX's transforms return all of a module's state, whether or not it has changed. For a scan
     over another axis than 0 they move that axis to the front, and back.
@@ -98,7 +98,7 @@ def source_of(atom: Atom, sources: dict[Var, Atom]) -> Atom:
 
 
 def _unchanged(eqn: JaxprEqn) -> set[tuple[int, int]]:
-    """The positions of each result that equals an operand, and of that operand."""
+    """Returns the positions (result, operand) of each result that equals an operand."""
     name = eqn.primitive.name
     if name not in (*_CALLS, "scan", "cond"):
         return set()
@@ -134,7 +134,7 @@ def _forward_rule(eqn: JaxprEqn) -> list[Jaxpr]:
 
 
 def _is_returned(value: Atom, jaxpr: Jaxpr) -> bool:
-    """Whether a result is made from `value` and is like it, as a cast or a selection is."""
+    """Returns whether an output derives from `value` and resembles it, as a cast or select does."""
 
     def kind(atom: Atom) -> tuple[Any, ...]:
         return atom.aval.shape, jnp.issubdtype(atom.aval.dtype, jnp.inexact)
@@ -153,7 +153,10 @@ def _children(node: Any) -> list[Any]:
 
 
 def _holders(node: Any) -> Iterator[tuple[Any, list[Any]]]:
-    """The objects in a pytree, with their children. Dicts and lists also serve as scratch space."""
+    """Yields each object in a pytree, with its children.
+
+    Dicts, lists and tuples are skipped, since a function may use those as scratch space.
+    """
     children = _children(node)
     if not (children and children[0] is node):
         if not isinstance(node, dict | list | tuple):

@@ -1,4 +1,7 @@
-"""`lax.while_loop` as a state and one trip. The state's first value says whether to go on."""
+"""Rewrites a `lax.while_loop` as a state and one iteration, so that it can span stages.
+
+The state's first value says whether to continue.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,17 @@ from jax.extend.core import JaxprEqn
 
 from jipu.ir.convert import with_type
 
-# How many trips the models of time take a `while_loop` to make.
+# The time models assume that a `while_loop` runs this many iterations.
 ASSUMED_ITERATIONS = 64
 
 
 def initial_state(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    """What `one_trip` carries at first. It ends with the loop's own carry."""
+    """Returns the first state for `one_iteration`, which ends with the loop's own carry."""
     return _state(eqn, operands, operands[len(operands) - len(eqn.outvars) :])
 
 
 def one_iteration(eqn: JaxprEqn, *operands_and_state: Any) -> list[Any]:
-    """The next state, from the loop's operands followed by a state."""
+    """Returns the next state, given the loop's operands followed by the current state."""
     operands, state = operands_and_state[: len(eqn.invars)], operands_and_state[len(eqn.invars) :]
     start, tests = eqn.params["cond_nconsts"], len(state) - len(eqn.outvars)
     constants, carry = operands[start : start + eqn.params["body_nconsts"]], state[tests:]

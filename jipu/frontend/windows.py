@@ -1,7 +1,7 @@
-"""A micro-batch's window: its rows of an argument or a result, as the user holds that.
+"""Finds each micro-batch's window, which is its rows of an unsplit argument or result.
 
-A cache that is cut into micro-batches, updated and joined again is one array whose windows are
-replaced, so that the result takes the argument's memory.
+A cache that is split into micro-batches, updated and concatenated again can be treated as one array
+whose windows are replaced. The result then reuses the argument's memory.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from jipu.ir.windows import Cut
 class Window(NamedTuple):
     whole: Var
     axis: int
-    joining: tuple[Op, ...] = ()  # for a result, the outer ops that made `whole` of the stack
+    joining: tuple[Op, ...] = ()  # for a result, the ops that reshape its stack into `whole`
 
     def cut(self, micro_batches: int) -> Cut:
         return Cut(self.axis, self.whole.aval.shape[self.axis] // micro_batches)
@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Those of one loop."""
+    """Holds the windows that one loop reads and writes."""
 
     taken: Mapping[Var, Window]  # by the binder
     given: Mapping[Result, Window]
@@ -37,7 +37,7 @@ class Windows:
 
 
 def find_windows(loop: Loop, region: Region) -> Windows:
-    """`loop` is one of the ops of `region`."""
+    """Returns the windows of `loop`, which is one of the ops of `region`."""
     made_by = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
     only_reader = {
         var: region.ops[at[0]]
