@@ -1,1 +1,1 @@
-"""Reads a `Plan`, and works out what the `Report` says."""
+"""Takes a `Plan`, and computes the memory, times and advice in its `Report`."""

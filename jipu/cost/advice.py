@@ -1,4 +1,7 @@
-"""What to say when a step does not fit. Every setting that is advised has been planned."""
+"""Writes the error message for a step that does not fit in memory.
+
+Each option that it recommends has been tried, by planning the step with it.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from jipu.report.text import buffer_table, format_bytes, format_share, has_tiles
 
 _BUFFERS_NAMED = 6
 _PROPORTIONS = (0.3, 0.15, 0.05)
-# These leave the plan as it is. The first is an argument of `jit` rather than an option.
+# These need no new plan. The first is an argument of `jit` rather than an option.
 _DONATE, _PROPORTION = "donate", "available_memory_proportion"
 _SUMS = "accumulate_dtype"  # an argument of the loop
 # These change the numbers or cost much time, so a combination takes them last.
@@ -34,7 +37,10 @@ def out_of_memory_message(
     donated: Collection[int],
     plan_with: Callable[..., Plan],
 ) -> str:
-    """`plan_with` plans the same step under other options, and with another `sum_dtype`."""
+    """Returns a message that names the largest buffers and the changes that would help.
+
+    `plan_with` plans the same step under other options, and with another `sum_dtype`.
+    """
     worst = max(report.memory, key=lambda memory: memory.max_tile)
     capacity = worst.bytes_per_tile or 0
     residents = [i for i, buffer in enumerate(plan.arguments) if _is_updated(buffer, plan)]
@@ -86,7 +92,7 @@ def _is_updated(argument: Any, plan: Plan) -> bool:
 
 
 def _changes(report: Report, plan: Plan, options: Options) -> Iterator[tuple[str, Any]]:
-    """Settings that might help; for each option, the mildest first."""
+    """Yields settings that might help, with the mildest value of each option first."""
     held = {name for memory in report.memory for name, size in memory.by_category.items() if size}
     if any(kind == "B" for loop in plan.all_loops() for kind, _ in loop.costs.durations):
         if options.recompute == "none":
@@ -122,7 +128,10 @@ def _changes(report: Report, plan: Plan, options: Options) -> Iterator[tuple[str
 
 
 def _serializing(memory: MemoryRecord) -> Iterator[str]:
-    """It needs a change to the model, so this alone is an estimate."""
+    """Suggests `jipu.serialized` if one line's activations are a large part of the peak.
+
+    The saving is only an estimate, because a change to the model cannot be planned here.
+    """
     made: Counter[str] = Counter()
     for buffer in memory.buffers:
         if buffer.category == "activations" and buffer.source:
@@ -141,7 +150,11 @@ def _advice(
     verdict: Callable[[Mapping[str, Any], float], str],
     now: float,
 ) -> list[str]:
-    """What each change saves. Unless a mild one is enough, first the fewest that fit together."""
+    """Returns lines that say what each change saves.
+
+    Unless one mild change is enough, they start with a combination, which is grown greedily until
+    the step fits.
+    """
     best: dict[str, tuple[float, Any]] = {}
     for name, value in changes:
         so_far = best.get(name, (now, None))[0]

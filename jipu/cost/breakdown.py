@@ -84,7 +84,7 @@ def call_times(time: TimeModel, loops: Mapping[Pipeline, Pipeline]) -> When | No
 def batch_size(plan: Plan, loop: Pipeline) -> tuple[int, int]:
     """Counts the samples and the tokens of the arguments that `loop` splits. 0 means unknown.
 
-    Samples lie along the axis that is split. Tokens are the entries of a matrix of integers.
+    Samples are counted along the split axis. Tokens are the entries of a matrix of integers.
     """
     if not any(isinstance(each, Iterate) and each.pipeline is loop for each in plan.instructions):
         return 0, 0  # a loop of steps may take one batch or many
@@ -117,7 +117,7 @@ def _parts(
 
 
 def _in_turn(flat: Flat, rates: Rates, times: int = 1) -> Iterator[tuple[FlatOp, float]]:
-    """Yields the time of each op on an IPU, which fuses none."""
+    """Yields the time of each op on an IPU, where ops are timed without fusion."""
     for node in flat.nodes:
         for body in node.bodies:
             yield from _in_turn(body, rates, times * node.eqn.params.get("length", 1))

@@ -1,4 +1,4 @@
-"""From a `Plan` to its `Report`."""
+"""Builds the `Report` of a `Plan`, from the memory and time models."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def describe(
     device_count: int,
     time: TimeModel | None = None,
 ) -> Report:
-    """`time` is this plan's model, if there is one already."""
+    """Returns the plan's report. Pass `time` to reuse a time model that is already built."""
     groups = plan.grid.stages if plan.grid else plan.ipus
     each = plan.device_count // plan.ipus
     ipus = reserved_ipus(groups * each, options.target, options.auto_round_ipus)

@@ -1,6 +1,7 @@
-"""The modelled timeline of micro-batches that hold loops: it follows the host's calls.
+"""Models the timeline of interleaved micro-batches that hold loops, as in decoding.
 
-Long loops are followed for their first trips, and the rest is taken to go on at that pace.
+It replays the host's calls. Only the first iterations of a long loop are replayed, and the rest are
+extrapolated at the same pace.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ Seconds = Callable[[Any], float]  # of a program or a transfer
 
 @dataclass(frozen=True, eq=False)
 class Interleaving:
-    """What a report says of one such loop."""
+    """Holds what a report says about one interleaved loop."""
 
     schedule: ScheduleRecord
     busy: float  # the seconds that the IPUs work, added up
@@ -75,7 +76,7 @@ def with_counts(calls: Iterable[Call], times: int = 1) -> Iterator[tuple[Any, in
 def _flows(
     calls: Iterable[tuple[Any, int]], plan: Plan, stages: Iterable[Stage]
 ) -> tuple[FlowRecord, ...]:
-    """An IPU with several stages is named by its first."""
+    """Returns the bytes sent between stages. An IPU with several stages counts as its first."""
     first = {stage.ipu: stage.id for stage in sorted(stages, reverse=True)}
     sizes: Counter[tuple[int, int]] = Counter()
     for each, count in calls:
@@ -87,7 +88,7 @@ def _flows(
 
 
 class _Replay:
-    """An IPU works in the order in which it is called, and the host waits for each condition."""
+    """Simulates the calls. Each IPU runs its calls in order, and the host awaits each condition."""
 
     def __init__(self, loop: HostLoop, plan: Plan, seconds: Seconds, most_iterations: int) -> None:
         self._plan, self._seconds, self._most = plan, seconds, most_iterations
@@ -102,11 +103,14 @@ class _Replay:
         self.end = max(self._free_at)
 
     def actions(self) -> tuple[tuple[ActionRecord, ...], ...]:
-        """The tasks that hold matmuls, if any do. The rest only count, pick and collect."""
+        """Returns each IPU's actions for the timeline.
+
+        If any tasks hold matmuls, only those are shown, since the others only do bookkeeping.
+        """
         heavy = [s for s in self._spans if (work := s[0].task.program.work) and any(work[:2])]
         spans = heavy or self._spans
         rows: list[list[ActionRecord]] = [[] for _ in range(self._plan.ipus)]
-        columns: dict[int, int] = defaultdict(int)  # each micro-batch's next
+        columns: dict[int, int] = defaultdict(int)  # each micro-batch's next free column
         for run, iteration, start, end in spans:
             row = rows[run.task.stage.ipu]
             column = max(columns[iteration], row[-1].column + 1 if row else 0)

@@ -1,4 +1,4 @@
-"""Records of the distinct matmul and convolution code on each IPU."""
+"""Lists the distinct matmul and convolution kernels on each IPU, for the report."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jipu.report.memory import KernelRecord
 
 
 def _kernels_in(flat: Flat) -> list[tuple[Kernel, Any]]:
-    """Each matmul and convolution, with its site."""
+    """Returns each matmul and convolution, with its site."""
     return [(normal_form(node.eqn), node.site) for node in flat.walk() if node.name in CONTRACTIONS]
 
 

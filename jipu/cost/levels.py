@@ -1,4 +1,4 @@
-"""Replays lowered calls, to find what each IPU holds during each."""
+"""Replays the lowered calls, to find how many bytes each IPU holds during each call."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jipu.plan.types import Exchange, Run, Transfer
 
 
 class Moment(NamedTuple):
-    """The height of one call."""
+    """Holds an IPU's highest memory use during one call."""
 
     bytes: int
     time: int  # the call's position in the step; -1 is the start
@@ -24,7 +24,10 @@ class Moment(NamedTuple):
 
 
 class Levels:
-    """A loop of steps is replayed for one step, since all of them are alike."""
+    """Tracks live bytes through a step.
+
+    Only one step of a loop of steps is replayed, since all of them are alike.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Levels:
 
     @functools.cached_property
     def curves(self) -> dict[int, list[Moment]]:
-        """For each IPU, the most data that it holds during each of its calls."""
+        """Returns, for each IPU, the most bytes that it holds during each of its calls."""
         levels = self._by_ipu(self._at_start)
         curves: dict[int, list[Moment]] = defaultdict(lambda: [Moment(0, -1)])
         curves.update({ipu: [Moment(level, -1)] for ipu, level in levels.items()})
@@ -68,7 +71,7 @@ class Levels:
         return curves
 
     def held(self, time: int, ipu: int) -> Counter[int]:
-        """Counts the copies of each of an IPU's buffers when a call begins, and those it makes."""
+        """Counts the live copies of each of an IPU's buffers at a call, including its outputs."""
         copies = Counter(self._at_start)
         for call, times in self._calls_by_ipu[ipu]:
             count = bisect.bisect_left(times, time)
@@ -87,7 +90,7 @@ class Levels:
 
     @functools.cached_property
     def _calls_by_ipu(self) -> dict[int, list[tuple[Call, list[int]]]]:
-        """For each IPU, the calls that make or free its buffers, with the times of each."""
+        """Returns each IPU's calls that allocate or free buffers, with the times of each."""
         calls: dict[int, tuple[Call, list[int]]] = {}
         for time, (call, _) in enumerate(self._steps):
             calls.setdefault(id(call), (call, []))[1].append(time)
@@ -99,7 +102,7 @@ class Levels:
         return found
 
     def staged(self, exchange: Exchange) -> int:
-        """Returns an exchange's temporaries: XLA's, or else what a sum in place copies."""
+        """Returns an exchange's temporary bytes: XLA's figure, or what an in-place sum copies."""
         if exchange in self._compiled:
             return self._compiled[exchange]
         places = in_place(exchange, self._lowered) if exchange.how == "sum" else ()
@@ -115,7 +118,11 @@ class Levels:
         return during
 
     def _freed(self, call: Call) -> list[int]:
-        """The caller holds an argument to the end, unless it is donated and its memory is taken."""
+        """Returns the buffers that are freed after `call`.
+
+        The caller holds an argument until the step ends, unless it is donated and the machine frees
+        or reuses its memory.
+        """
         inputs, taken = call.instruction.inputs, set()
         if isinstance(run := call.instruction, Run):
             taken = {inputs[position] for _, position in self._lowered.interfaces[run.task].reuse}
@@ -141,7 +148,7 @@ class Levels:
 
 
 def _prefetching(lowered: Lowered) -> list[tuple[Call, int | None]]:
-    """The step's calls, with each fetch ahead of the task that is still running when it is made."""
+    """Returns the step's calls, with each fetch moved ahead of the task that it overlaps."""
     plan, steps = lowered.plan, lowered.dispatched(most_steps=1)
     fetches = {
         id(call): plan.buffers[call.instruction.outputs[0]].ipu

@@ -52,14 +52,14 @@ _CATEGORY_OF_ROLE = {
 
 
 class Peak(NamedTuple):
-    """The most that one IPU holds, in bytes: in all, and on its fullest tile."""
+    """Holds one IPU's peak in bytes, both overall and on its fullest tile."""
 
     total: int
     max_tile: int
 
 
 def peaks(plan: Plan, options: Options, donated: Collection[int] = ()) -> tuple[Peak, ...]:
-    """The peak of each IPU of a replica. `donated` has positions among the plan's arguments."""
+    """Returns the peak of each IPU of a replica. `donated` has positions of arguments."""
     model = MemoryModel(plan, options, donated)
     return tuple(model.peak(ipu) for ipu in range(plan.ipus))
 
@@ -127,7 +127,8 @@ class _Memory:
         )
 
     def _offloaded(self, ipu: int) -> int:
-        """Weights and state in host memory, and the most that sums and stashes take there."""
+        """Returns an IPU's bytes in host memory: weights, state, and peak accumulators and stashes.
+        """
         hosted = (b for b in self._plan.arguments if b.placement.memory == "host")
         resting = sum(self.size(b) for b in hosted if ipu in b.placement.ipus and b.role != "input")
         curve = self._host_curves[ipu] if self._host_curves else ()
@@ -142,7 +143,7 @@ class _Memory:
         return Levels(self.lowered, sizes, lambda _: 0, True).curves if any(sizes) else {}
 
     def size(self, buffer: Buffer) -> int:
-        """Its bytes on one device."""
+        """Returns a buffer's bytes on one device."""
         sizes = {STAGE_AXIS: len(buffer.placement.ipus), REPLICA_AXIS: self._plan.replicas}
         sizes |= self._plan.inner_axes
         parts = math.prod(sizes[name] for names in buffer.placement.spec for name in names)
@@ -152,7 +153,7 @@ class _Memory:
         return max(self._levels.curves[ipu], key=lambda moment: moment.bytes)
 
     def _held(self, ipu: int, moment: Moment) -> tuple[list[int], list[Scratch]]:
-        """The plan's buffers, and all else, that are on `ipu` at the height of a call."""
+        """Returns the plan's buffers and the other memory on `ipu` at the peak of a call."""
         copies = self._levels.held(moment.time, ipu)
         blocks = list(self._code(ipu)) if self._machine.counts_code else []
         if run := _run_at(moment):
@@ -174,7 +175,7 @@ class _Memory:
 
     def _slot_records(self, slots: list[int]) -> Iterator[BufferRecord]:
         plan, donated = self._plan, self.lowered.donated
-        # A donated weight and its next value are one resident, whichever is there at the moment.
+        # A donated weight and its updated value count as one always-live buffer.
         given = (b for slot in donated if (b := plan.buffers[slot]).placement.memory == "device")
         residents = {(b.name, ipu) for b in given for ipu in b.placement.ipus}
         for slot in slots:
@@ -202,7 +203,7 @@ class _Memory:
 
     @functools.cached_property
     def _producers(self) -> dict[int, tuple[str, Origin | None]]:
-        """Names the primitive and the origin that make each buffer, or the argument behind it."""
+        """Maps each buffer to the primitive and origin that produce it, or to its argument."""
         found: dict[int, tuple[str, Origin | None]] = {
             slot: (buffer.name, None) for slot, buffer in enumerate(self._plan.arguments)
         }
@@ -242,14 +243,14 @@ class MemoryModel(_Memory):
         return tuple(sorted({node.name for node in nodes if not node.bodies} - KNOWN))
 
     def parts_of(self, task: Task) -> int:
-        """Into how many parts its split values are cut."""
+        """Returns the number of shards of each of a task's split values."""
         return len(task.stage.group) or self._plan.replicas
 
     def _peak_of(self, run: Run) -> TaskPeak:
         return self._peaks[run.task]
 
     def _on_one_device(self) -> dict[Program, Flat]:
-        """Each program with the shapes of its shards, in a task that runs it."""
+        """Returns each program with per-device shapes, using the shardings of one of its calls."""
         calls = (call.instruction for call in distinct_calls(self.lowered.calls))
         runs = {run.task.program: run for run in calls if isinstance(run, Run)}
         flats, buffers = {}, self._plan.buffers
@@ -265,7 +266,7 @@ class MemoryModel(_Memory):
     def _code(self, ipu: int) -> Iterator[Scratch]:
         plan = self._plan
         programs = dict.fromkeys(task.program for task in self.tasks if ipu in task.stage.ipus)
-        # The same code brings each micro-batch that is fed.
+        # All micro-batches that are fed from the host share one copy of the transfer code.
         fed = (i.outputs[0] for i in plan.walk() if isinstance(i, Transfer) and i.how == "feed")
         given = (slot for slot in range(plan.argument_count) if slot not in plan.fed)
         ends = [plan.buffers[slot] for slot in (*given, *fed, *plan.results)]
@@ -275,7 +276,7 @@ class MemoryModel(_Memory):
 
 
 class CompiledMemory(_Memory):
-    """Takes each program's temporaries from XLA, which says how large they are but not what."""
+    """Takes each program's temporaries from XLA, which reports only their combined size."""
 
     def __init__(
         self, lowered: Lowered, machine: Machine, temporaries: Mapping[Run | Exchange, int]
@@ -342,7 +343,7 @@ def _grouped(records: list[BufferRecord]) -> tuple[BufferRecord, ...]:
 
 
 def _thinned(curve: list[Moment], when: When | None) -> Iterator[tuple[Moment, _Span | None]]:
-    """Yields the highest moment of at most `_CURVE_POINTS` stretches, with the stretch's times.
+    """Downsamples a curve to at most `_CURVE_POINTS` intervals, yielding each one's peak and times.
 
     Only programs have a modelled time. Any other call counts from the end of the one before it.
     """

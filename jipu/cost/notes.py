@@ -1,4 +1,4 @@
-"""Remarks on a plan that runs as written, but perhaps not as its author meant."""
+"""Writes a report's notes, about plans that run correctly but may not be what the user meant."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ def notes(
     yield from _uncut_batch(loops, plan.replicas)
     yield from _idle_ipus(plan, loops, unit)
     yield from _idle_groups(plan, unit)
-    if options.target is None or options.target.kind in ("ipu", "cpu"):  # or it is for elsewhere
+    # otherwise the plan is for another machine
+    if options.target is None or options.target.kind in ("ipu", "cpu"):
         yield from shared_devices(plan, device_count)
     yield from _copied_weights(plan, unit)
 
 
 def division_notes(lines: Sequence[str]) -> Iterator[str]:
-    """Tells of the lines at which `reduce=None` could not divide by the whole batch's count."""
+    """Yields a note for each line where `reduce=None` could not use the whole batch's divisor."""
     for line in dict.fromkeys(lines):
         yield (
             f"At {short_source(line)} the loss divides by a value of each micro-batch, and not of "
@@ -41,7 +42,7 @@ def division_notes(lines: Sequence[str]) -> Iterator[str]:
 
 
 def missing_marks(plan: Plan) -> Iterator[str]:
-    """Tells how to pipeline a step with no marks, if its loop has layers to cut between."""
+    """Yields advice on pipelining a step that has no marks, if its loop has several layers."""
     loop = plan.main_loop()
     heavy = [op for op in loop.ops if op.phase == "forward" and has_contraction(op)] if loop else []
     if plan.ipus == 1 and (len(heavy) > 1 or any(holds(op, "scan") for op in heavy)):

@@ -1,4 +1,4 @@
-"""Records of where ops and stages run, and when."""
+"""Builds the report's records of where and when ops and stages run."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from jipu.schedule.simulate import Costs, simulate
 
 
 def op_records(ops: Sequence[Op]) -> Iterator[OpRecord]:
-    """A record for each op, and for each equation inside it."""
+    """Yields a record for each op, and for each equation inside it."""
     for op in ops:
         if not is_identity(op):
             stage = op.stage or FIRST_STAGE
@@ -43,7 +43,7 @@ def op_records(ops: Sequence[Op]) -> Iterator[OpRecord]:
 
 
 def _equations(eqn: Any, origin: Origin, own_sources: bool) -> Iterator[tuple[str, Origin, bool]]:
-    """Each primitive's name and origin, and whether `jax.checkpoint` recomputes it."""
+    """Yields each primitive's name and origin, and whether `jax.checkpoint` recomputes it."""
     if called_jaxpr(eqn) is None and eqn.primitive is not mark_p:
         yield eqn.primitive.name, origin, False
     own_sources &= not is_library_call(eqn)
@@ -56,7 +56,7 @@ def _equations(eqn: Any, origin: Origin, own_sources: bool) -> Iterator[tuple[st
 
 
 def stage_records(ops: Sequence[Op], loop: Pipeline | None) -> Iterator[StageRecord]:
-    """The stages of `loop`, or with none those of the whole step."""
+    """Yields a record for each stage of `loop`, or of the whole step if `loop` is None."""
     members = defaultdict(list)
     for op in ops:
         if not is_identity(op) and (loop is None or op.phase == "forward"):

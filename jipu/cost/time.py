@@ -26,14 +26,14 @@ from jipu.plan.types import Exchange, Instruction, Iterate, Pipeline, Plan, Run,
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, run_rows
 
-# What it costs the host to start a transfer, as a share of starting a program.
+# The host's cost of starting a transfer, as a fraction of the cost of starting a program.
 _TRANSFER_CALL = 0.5
-# Where the host needs less than this share of the devices' time, lowering joins no micro-batches.
+# If the host needs less than this fraction of the step's time, lowering fuses no micro-batches.
 _HOST_MATTERS = 0.05
 
 
 class _FreeTransfers(Rates):
-    """Rates at which transfers take no time, to find what they cost a step."""
+    """Makes transfers take no time, in order to find what they cost a step."""
 
     def transfer_seconds(self, size: float, source: int = 0, target: int = 0) -> float:  # type: ignore[override]
         return 0.0
@@ -43,7 +43,7 @@ class _FreeTransfers(Rates):
 
 
 class TimeModel:
-    """`seconds` is the whole step. It shares the lowering and the flat tasks of a `MemoryModel`."""
+    """Models a step's time, `seconds`. It reuses the lowering and flat tasks of a `MemoryModel`."""
 
     def __init__(
         self, plan: Plan, options: Options, donated: Collection[int], memory: MemoryModel
@@ -55,7 +55,7 @@ class TimeModel:
         self._program_time = functools.cache(program_time)
         self.task_time = functools.cache(self._task)
         self._costs: dict[Pipeline, Costs] = {}
-        # When each pipeline, and each program outside one, first starts. Nothing is bundled then.
+        # When each pipeline, and each program outside one, first starts, before any bundling.
         self.starts: dict[Pipeline | Run | Exchange, float] = {}
         self._bundles: dict[tuple[object, ...], int] = {}
         turns = (call.instruction for call in distinct_calls(self._lowered.calls))
@@ -72,7 +72,7 @@ class TimeModel:
             self.seconds = self._step(real)
 
     def retimed(self, loop: Pipeline) -> Pipeline:
-        """Returns `loop` with the times of its finished tasks, which also add up gradients."""
+        """Returns `loop` with the times of its final tasks, which include gradient accumulation."""
         costs = self._costs.get(loop, loop.costs)
         return loop if costs is loop.costs else replace(loop, costs=costs)
 
@@ -104,7 +104,7 @@ class TimeModel:
         return self._with_host(*self._devices(), self._host_seconds(calls))
 
     def _devices(self) -> tuple[float, float]:
-        """Returns when the last IPU finishes if none waits for the host, and the time worked."""
+        """Returns when the last IPU finishes if none waits for the host, and the busy time."""
         clocks = dict.fromkeys(range(self._plan.ipus), 0.0)
         busy = self._follow(self._plan.instructions, clocks, defaultdict(float), 0.0)
         return max(clocks.values()), busy
@@ -112,7 +112,7 @@ class TimeModel:
     def _with_host(self, devices: float, busy: float, host: float) -> float:
         if (target := self._target).kind != "cpu":
             return max(devices, host)
-        # The host and all the devices share the cores, and any that are spare speed kernels up.
+        # The host and all the devices share the cores, and idle cores speed kernels up.
         work = busy * self._each + host
         donatable = max(0.0, target.cores * devices / work - 1) if work else 0.0
         gain = 1 + (target.thread_gain - 1) * min(1.0, donatable / max(1.0, target.cores - 1))
@@ -142,7 +142,7 @@ class TimeModel:
 
     @functools.cached_property
     def _launches(self) -> Counter[int]:
-        """The kernels of each IPU in a step. Only a GPU needs its host to launch each one."""
+        """Counts the kernels that the host launches for each IPU in a step. Only GPUs need that."""
         kernels: Counter[int] = Counter()
         for each, count in with_counts(self._lowered.calls) if self._target.kind == "gpu" else ():
             if isinstance(each, Run):
@@ -158,7 +158,7 @@ class TimeModel:
         ready: dict[int, float],
         zero: float,
     ) -> float:
-        """Moves the `clocks` on, notes when buffers are `ready`, and gives the time worked.
+        """Advances the `clocks`, records when buffers are `ready`, and returns the busy time.
 
         The clocks count from `zero` seconds into the step.
         """
@@ -168,8 +168,8 @@ class TimeModel:
             if isinstance(each, Iterate):
                 busy += self._loop(each, clocks, ready, zero)
             elif isinstance(each, Transfer):
-                # Transfers from one place go one after another. Only between hosts do they hold
-                # the devices.
+                # Transfers from one source run one after another. They block the devices only if
+                # they cross hosts.
                 ends = self._ends(each)
                 held, route = ends if self._rates.crosses_hosts(*ends) else (), -1 - ends[0]
                 start = max(start, ready[route], *(clocks[ipu] for ipu in held))

@@ -1,4 +1,8 @@
-"""A task's ops with calls inlined and values numbered: the form that the memory model reads."""
+"""Converts a task's region to the flat form that the memory and time models read.
+
+Calls are inlined, values are numbered and dead ops are dropped, as XLA would do. Loops and branches
+keep their bodies.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,12 @@ _WRAPPERS = (*CUSTOM_RULES, primitives.remat_p)
 
 
 class FlatOp(NamedTuple):
-    name: str  # the primitive's
+    name: str  # the primitive's name
     eqn: Any
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    # The position of its op in the region, so that all tasks with one program can share the node;
-    # in the body of a loop or branch, its own origin.
+    # The op's position in the region, so that all tasks with the same program can share this node.
+    # Inside a loop or branch, it is the op's origin instead.
     site: int | Origin
     bodies: tuple[Flat, ...]  # of a loop or branch
     axes: tuple[str, ...] = ()  # the mesh axes of a collective that XLA adds
@@ -32,7 +36,7 @@ class FlatOp(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Flat:
-    """Straight-line code. Its first values are its inputs; literals are values that none makes."""
+    """Holds straight-line code. Inputs are numbered first, and literals have no producer."""
 
     avals: Sequence[Any]
     input_count: int
@@ -49,7 +53,7 @@ class Flat:
             return self.producer(node.inputs[0]) or node
         for body in (body for body in node.bodies if len(body.outputs) == len(node.outputs)):
             inner = body.outputs[node.outputs.index(value)]
-            if node.name == "scan" and inner < body.input_count:  # each iteration's input is kept
+            if node.name == "scan" and inner < body.input_count:  # the scan saves its input
                 node = node._replace(name="layer input")
             elif found := body.producer(inner):
                 return found
@@ -60,7 +64,7 @@ class Flat:
         return {value: node for node in self.nodes for value in node.outputs}
 
     def walk(self) -> Iterator[FlatOp]:
-        """Every node, those in bodies too."""
+        """Yields every node, including those inside loops and branches."""
         for node in self.nodes:
             yield node
             for body in node.bodies:
@@ -79,7 +83,7 @@ def flat_form(region: Region) -> Flat:
 
 
 def _live(nodes: Sequence[FlatOp], outputs: Sequence[int]) -> list[FlatOp]:
-    """Drops the nodes that XLA would: a call often makes results that nothing reads."""
+    """Eliminates dead nodes, as XLA would. An inlined call often has unused results."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         if node.eqn.effects or not needed.isdisjoint(node.outputs):
@@ -107,7 +111,7 @@ class _Builder:
             return args
         bodies = inner_code(eqn)
         if bodies and (eqn.primitive in _WRAPPERS or called_jaxpr(eqn) is not None):
-            # In a loop's body, the ops of the user's own calls keep their lines.
+            # Inside a loop's body, ops from the user's own calls keep their source lines.
             scope = None if isinstance(site, int) or is_library_call(eqn) else site.scope
             return self.inline(bodies[0], args, site, scope)
         outputs = tuple([self._new(var) for var in eqn.outvars])
@@ -118,7 +122,7 @@ class _Builder:
     def inline(
         self, closed: Any, args: Sequence[int], site: int | Origin, scope: str | None
     ) -> Any:
-        """Adds a jaxpr's ops at `site` or, given a `scope` around them, at their own origins."""
+        """Inlines a jaxpr. Its ops get `site`, or their own origins if a `scope` is given."""
         jaxpr = closed.jaxpr
         names = dict(zip(jaxpr.invars, args, strict=True))
         names.update((var, self._new(var)) for var in jaxpr.constvars)

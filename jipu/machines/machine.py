@@ -1,4 +1,4 @@
-"""What every machine answers: how long work takes, and how much memory it needs."""
+"""Defines the interface that gives the time and memory of work on one kind of device."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jipu.machines.rates import Rates
 
 @dataclass(frozen=True, kw_only=True)
 class Machine(abc.ABC):
-    """One kind of device."""
+    """Models one kind of device."""
 
     rates: Rates
     # Whether its compiler keeps a recomputation apart from the forward pass, given a barrier.
@@ -36,5 +36,5 @@ class Machine(abc.ABC):
         """Returns what a task needs at its peak."""
 
     def code(self, flats: Iterable[Flat], streamed: int) -> Iterator[tuple[str, Footprint]]:
-        """Yields the code of a device that runs `flats` and moves `streamed` bytes to the host."""
+        """Yields the code footprints of a device that runs `flats` and streams `streamed` bytes."""
         return iter(())

@@ -1,4 +1,4 @@
-"""The terms in which every machine says what a task needs."""
+"""Defines the records and helpers with which every machine describes a task's memory."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from jipu.machines.flat import Flat, FlatOp
 
 
 class Footprint(NamedTuple):
-    """An equal share of `bytes` on each of `tiles` consecutive tiles."""
+    """Describes `bytes` that are spread evenly over `tiles` consecutive tiles."""
 
     bytes: int
     tiles: int
 
 
 class Interface(NamedTuple):
-    """What a task's callers decide about its inputs and outputs, by position."""
+    """Says, by position, which of a task's inputs and outputs are donated or split."""
 
     donatable: frozenset[int] = frozenset()  # inputs that nothing needs afterwards
     reuse: tuple[tuple[int, int], ...] = ()  # (output, input) pairs that are donated
@@ -32,7 +32,7 @@ class Interface(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Memory that a task takes for itself."""
+    """Describes a temporary that a task allocates for itself."""
 
     footprint: Footprint
     category: str
@@ -42,7 +42,7 @@ class Scratch(NamedTuple):
 
 
 class TaskPeak(NamedTuple):
-    """A task at its peak."""
+    """Describes a task's memory at its peak."""
 
     extra: int  # bytes, beyond what its IPU held when it began
     blocks: tuple[Scratch, ...] = ()
@@ -52,7 +52,7 @@ class TaskPeak(NamedTuple):
 
 
 def value_sizes(flat: Flat, interface: Interface, replicas: int) -> list[int]:
-    """The bytes of each value. What is computed or copied from a split value is split too."""
+    """Returns each value's bytes. Elementwise ops, views and copies of a split value stay split."""
     sizes = [size_bytes(aval) for aval in flat.avals]
     if split := set(interface.split_inputs):
         for node in flat.nodes:
@@ -66,7 +66,7 @@ def value_sizes(flat: Flat, interface: Interface, replicas: int) -> list[int]:
 
 
 def carried(node: FlatOp) -> list[tuple[int, int]]:
-    """A loop's (result, operand) pairs that are one buffer from trip to trip."""
+    """Returns the (result, operand) pairs of a loop's carries, each of which is one buffer."""
     if node.name == "while":
         return list(zip(node.outputs, node.inputs[-len(node.outputs) :], strict=False))
     if node.name == "scan":
@@ -76,7 +76,7 @@ def carried(node: FlatOp) -> list[tuple[int, int]]:
 
 
 def tile_bytes(footprints: Iterable[Footprint], tiles: int) -> np.ndarray:
-    """The bytes on each tile, when each footprint begins where the last one ended."""
+    """Returns the bytes on each tile, if the footprints take consecutive tiles and wrap around."""
     steps, start = [0] * (2 * tiles + 1), 0
     for size, count in footprints:
         steps[start] += size // count

@@ -1,4 +1,4 @@
-"""How long computing and communicating take on a `Target`.
+"""Converts amounts of computation and communication to seconds on a `Target`.
 
 Every modelled time comes from here: those of a report, of the planner's estimates and of lowering.
 """
@@ -27,14 +27,14 @@ from jipu.targets import Target
 _Amount = TypeVar("_Amount", float, np.ndarray)
 _Pass = TypeVar("_Pass", bound=Hashable)
 
-# A call is free if the host spends at most this share of the devices' time on making it.
+# A call counts as free if dispatching it takes the host at most this fraction of the devices' time.
 _HOST_SHARE = 1 / 8
 # XLA fuses about this many ops into a kernel, and only a kernel is launched or touches memory.
 _OPS_IN_A_KERNEL = 4
 
 
 class Message(NamedTuple, Generic[_Pass]):
-    """The bytes that one pass sends to another from each of its devices."""
+    """Describes the bytes that one pass sends to another from each of its devices."""
 
     size: float | np.ndarray
     sender: _Pass
@@ -45,7 +45,7 @@ class Message(NamedTuple, Generic[_Pass]):
 
 @dataclass(frozen=True)
 class Rates:
-    """The times of work on a chip, and of messages between chips that are wired in a given way."""
+    """Gives the time of work on a chip, and of messages between chips with a given wiring."""
 
     target: Target
     wiring: Wiring = field(default_factory=Wiring)
@@ -56,7 +56,7 @@ class Rates:
 
     @property
     def unit(self) -> str:
-        """The word for the devices of one stage in one replica, such as "IPU" or "GPU group"."""
+        """Returns the word for one stage's devices in one replica, such as "IPU" or "GPU group"."""
         return self.target.unit(self.wiring.shards)
 
     def seconds(self, amount: Work) -> float:
@@ -81,7 +81,7 @@ class Rates:
         return program_time(flat, Interface(), 1, self).seconds / self.wiring.shards
 
     def free_calls(self, seconds: float, devices: int) -> float:
-        """Returns into how many calls `seconds` of work may be cut, if a host feeds `devices`."""
+        """Returns how many free calls `seconds` of work allows, if one host drives `devices`."""
         cost = devices * self.call_seconds
         return _HOST_SHARE * seconds / cost if cost else math.inf
 
@@ -136,7 +136,7 @@ class Rates:
         link, network = (self._bandwidth(far) * self.target.ring_links for far in (False, True))
         if kind == "all-to-all":  # each device sends each part straight to its receiver
             return latency + size / count * max((near - 1) / link, (count - near) / network)
-        # A ring goes round each host, and then each device takes its part round the hosts.
+        # One ring runs within each host, and then each device's part goes round a ring of hosts.
         once = latency + size / near * ((near - 1) / link + (hosts - 1) / hosts / network)
         return 2 * once if kind == "all-reduce" else once
 

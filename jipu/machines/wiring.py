@@ -1,4 +1,4 @@
-"""Which of a target's devices an IPU, a replica or a shard is, and so what link joins two."""
+"""Maps IPUs, replicas and shards to device numbers, which decide the link between any two."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jipu.options import REPLICA_AXIS, STAGE_AXIS, Options
 
 @dataclass(frozen=True)
 class Wiring:
-    """Devices are numbered host by host."""
+    """Describes a mesh by the stride of each axis. Devices are numbered host by host."""
 
     # For each axis of the mesh: its size, and how far apart two neighbours along it are.
     axes: tuple[tuple[str, int, int], ...] = ((STAGE_AXIS, 1, 1),)
@@ -26,7 +26,7 @@ class Wiring:
 
     @property
     def shards(self) -> int:
-        """How many devices work together on one micro-batch."""
+        """Returns how many devices work together on one micro-batch."""
         return math.prod(size for _, size, _ in self.inner)
 
     def stride(self, name: str) -> int:
@@ -45,7 +45,7 @@ class Wiring:
 
 
 def wiring_of(options: Options) -> Wiring:
-    """Without a mesh, an IPU's replicas are neighbours, as they are when the step runs."""
+    """Returns the wiring. Without a mesh, an IPU's replicas are neighbours, as at run time."""
     if options.mesh is None:
         return Wiring(((STAGE_AXIS, 1, options.replicas), (REPLICA_AXIS, options.replicas, 1)))
     numbers = device_numbers(options.mesh)
@@ -59,7 +59,10 @@ def wiring_of(options: Options) -> Wiring:
 
 
 def device_numbers(mesh: Mesh | AbstractMesh) -> np.ndarray:
-    """Positions in `jax.devices()`, in the mesh's shape. An abstract mesh takes them in order."""
+    """Returns each device's position in `jax.devices()`, in the mesh's shape.
+
+    The devices of an abstract mesh are numbered in order.
+    """
     if not isinstance(mesh, Mesh):
         return np.arange(mesh.size).reshape(tuple(mesh.shape.values()))
     numbers = {device: number for number, device in enumerate(jax.devices())}

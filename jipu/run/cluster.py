@@ -1,4 +1,4 @@
-"""What processes tell each other from host to host: the calls that they make, and their failures.
+"""Lets processes compare the calls that they make, and tell each other of failures.
 
 It all goes through the key-value store of `jax.distributed`, so no device takes part. Each joint
 call is a numbered round, in which every process posts one message. A process may go on before the
@@ -40,7 +40,7 @@ _RESTART = "Start all the processes again, from the last checkpoint."
 
 _rounds = itertools.count()
 _unread: deque[int] = deque()
-_failure: list[str] = []  # what has ended the run, once this process knows
+_failure: list[str] = []  # the error that ended the run, once this process knows of it
 
 
 def gather(value: Any) -> list[Any]:
@@ -62,7 +62,7 @@ def agree(
 def post(
     facts: Mapping[str, object], digests: Mapping[str, int] | None = None, value: Any = None
 ) -> None:
-    """Begins a round.
+    """Posts this process's message for a new round, without waiting for the others.
 
     Args:
         facts: What must have the same `repr` in every process, by name.
@@ -81,7 +81,7 @@ def compare(most_left: int) -> list[Any]:
     messages, pause = [], _FIRST_PAUSE
     while _failure or _unread:
         if not _failure and (complete := _messages(_unread[0])):
-            # All have posted this round, so none has yet to read one this far back.
+            # Every process has posted this round, so all have read the rounds this far back.
             if (old := _unread.popleft() - _MOST_ROUNDS_AHEAD) >= 0 and not jax.process_index():
                 _store().key_value_delete(f"jipu/rounds/{old}/")
             _check_facts(messages := complete)
@@ -100,7 +100,7 @@ def together(
     watch: Callable[[], tuple[str, BaseException] | None] = lambda: None,
     communicates: bool = True,
 ) -> _Result:
-    """Does `work`, which may wait for other processes. If it fails in any, it raises in all.
+    """Runs `work`, which may wait for other processes. If it fails in one, all of them raise.
 
     Args:
         work: It runs on a thread of its own, which is abandoned after a failure.
@@ -144,7 +144,7 @@ def _describe(place: str, error: BaseException) -> str:
 
 
 def _abandon(thread: threading.Thread, problem: str) -> None:
-    """Tells the other processes of a failure, unless one that they told of has caused it."""
+    """Reports a failure to the other processes, unless an earlier reported failure caused it."""
     if not _failure:
         _failure.append(problem)
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # the store has ended too
@@ -161,7 +161,8 @@ def _abandon(thread: threading.Thread, problem: str) -> None:
 def _outwait(thread: threading.Thread) -> None:
     """Waits for an abandoned thread, which would abort Python if it left XLA during the exit.
 
-    It leaves once the failed process is gone, and that one first waits for this one's shutdown.
+    The thread returns only once the failed process has exited, and that process first waits for
+    this one to call `shutdown`.
     """
     jax.distributed.shutdown()
     thread.join(_SECONDS_AT_EXIT)

@@ -26,7 +26,8 @@ from jipu.run.relocation import can_relocate, relocated
 # How much of an array passes through a device at a time, on its way to the hosts.
 _PIECE_BYTES = 4 << 20
 
-# By id: the arrays that other processes know of too, and the digests of this process's own.
+# Both are keyed by id: the arrays that all processes created together, and the cached checksums of
+# arrays that only this process has.
 _made_together: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 _digests: dict[int, int | None] = {}
 
@@ -68,7 +69,7 @@ def move(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[An
     if not all(_is_broadcast(values[i], shardings[i]) for i in positions):
         cluster.agree(facts)
         return spread(values, shardings)
-    cluster.post(facts)  # as for a step's scalars, no process waits for all the others
+    cluster.post(facts)  # post without waiting, as for a step's scalars
     sent = [values[i] for i in positions]
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in sent)
     arrived = cluster.together(lambda: jax.block_until_ready(_broadcaster(types)(sent)))
@@ -90,7 +91,7 @@ def _is_broadcast(value: jax.Array, sharding: Any) -> bool:
 def own_digests(
     values: Sequence[Any], shardings: Sequence[Sharding | None], names: Sequence[str]
 ) -> dict[str, int]:
-    """Returns, by name, a checksum of each value that every process must bring a copy of."""
+    """Returns, by name, a checksum of each value that every process passes its own copy of."""
     used = (each for each in zip(names, values, shardings, strict=True) if each[2] is not None)
     return {name: own for name, x, _ in used if (own := digest(x)) is not None}
 
@@ -137,7 +138,7 @@ def _remember(array: jax.Array, checksum: int | None) -> None:
 
 
 def travellers(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[int]:
-    """Returns the positions of the values that may have to change process, found without asking."""
+    """Returns the positions of values that may have to cross processes, without communicating."""
     return [
         position
         for position, (value, sharding) in enumerate(zip(values, shardings, strict=True))
@@ -173,7 +174,7 @@ def place_all(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> li
 
 
 def place(value: Any, sharding: Any) -> Any:
-    """Puts this process's share of a value that it can read on `sharding`."""
+    """Places this process's shards of a value, which it can read, on `sharding`."""
     if isinstance(value, jax.Array) and value.sharding == sharding:
         return value
     if can_relocate(value, sharding):
@@ -221,9 +222,10 @@ def share(array: jax.Array) -> Any:
 
 
 def _readable(values: Sequence[Any], shardings: Sequence[Sharding | None]) -> list[Any]:
-    """Replaces each value that some process can neither read nor leave in place by a host copy.
+    """Replaces a value with a host copy if some process can neither read it nor leave it in place.
 
-    They must ask one another: to its holder, a stage's array looks like any local one.
+    The processes have to ask each other, because a stage's array looks like any local array to the
+    process that holds it.
     """
     lacking = [
         not (is_readable(value) or value.sharding == sharding)

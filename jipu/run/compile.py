@@ -61,11 +61,12 @@ class Unit:
     """
 
     program: Program
-    location: Location  # of a value that all its devices hold
+    location: Location  # where a value that is replicated on its devices would be
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     outputs: tuple[jax.ShapeDtypeStruct, ...]
     reuse: tuple[tuple[int, int], ...] = ()
-    # For a program that each replica runs: how many there are, and the inputs that differ by one.
+    # For a program that each replica runs: the number of replicas, and the inputs that vary by
+    # replica.
     replicas: int = 1
     per_replica: tuple[int, ...] = ()
     task: Task | None = field(default=None, compare=False)  # one of those that run it
@@ -77,7 +78,7 @@ class Unit:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether its mesh has axes that the model may name."""
+        """Tells whether its mesh has axes that the model may name."""
         return any(name not in (STAGE_AXIS, REPLICA_AXIS) for name, _ in self.location.mesh)
 
     @property
@@ -214,7 +215,11 @@ def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
 
 
 def _summing(unit: Unit) -> Callable[..., Any]:
-    """Left to itself, XLA would copy the operands, and make all of a sum to keep a part of it."""
+    """Returns a function that sums over replicas with explicit collectives.
+
+    Left to itself, XLA would copy the operands, and compute the whole sum even where only one shard
+    is kept.
+    """
     specs = [each.sharding.spec for each in unit.outputs]
     is_chunked = bool(unit.reuse) and all(each.size < 2**31 for each in unit.outputs)
 

@@ -19,7 +19,7 @@ IsInvalid = Callable[[Sequence[Any]], bool]
 
 
 class Culprit(NamedTuple):
-    """The first op whose results are invalid."""
+    """Describes the first op whose results are invalid."""
 
     name: str
     source: str
@@ -30,7 +30,10 @@ class Culprit(NamedTuple):
 def first_invalid(
     is_invalid: IsInvalid, plan: Plan, task: Task, args: Sequence[Any]
 ) -> Culprit | None:
-    """Returns None if no op is at fault, or if the task was loaded and so has no ops."""
+    """Returns the first op with invalid results, or None if there is none.
+
+    A loaded task has no ops, so it always gives None.
+    """
     if task.region is None or not (found := _first(is_invalid, to_jaxpr(task.region), args)):
         return None
     position, eqn, args = found
@@ -76,7 +79,7 @@ def _layer(plan: Plan, scan: Op, index: int) -> str:
 def _first(
     is_invalid: IsInvalid, jaxpr: Jaxpr, args: Sequence[Any]
 ) -> tuple[int, JaxprEqn, list[Any]] | None:
-    """Returns the first equation with invalid results, after its position and with its operands."""
+    """Returns the position, equation and operands of the first equation with invalid results."""
     code = jaxpr.jaxpr
     values = dict(zip([*code.constvars, *code.invars], [*jaxpr.consts, *args], strict=True))
     for position, eqn in enumerate(code.eqns):

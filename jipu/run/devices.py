@@ -1,4 +1,4 @@
-"""JAX's devices, and the shardings of a plan's buffers on them."""
+"""Maps a plan's IPUs to JAX devices, and its buffers to shardings on them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def configure(*, devices: int) -> None:
 
 
 def local_devices(plan: Plan) -> DeviceMap:
-    """`plan`'s IPUs on the devices of this run of JAX."""
+    """Maps the plan's IPUs to the devices that JAX has in this run."""
     kinds = {memory.kind for memory in jax.local_devices()[0].addressable_memories()}
     devices, inner = tuple(jax.devices()), tuple(plan.inner_axes.items())
     if (grid := plan.grid) is not None:
@@ -64,7 +64,7 @@ def local_devices(plan: Plan) -> DeviceMap:
 
 
 def struct_of(buffer: Buffer, devices: DeviceMap) -> jax.ShapeDtypeStruct:
-    """The array that holds `buffer` for all replicas."""
+    """Returns the shape, dtype and sharding of the array that holds `buffer` for all replicas."""
     aval, placement = buffer.aval, buffer.placement
     shape = (devices.replicas, *aval.shape) if placement.varies else aval.shape
     sharding = sharding_of(devices.resolve(placement))
@@ -76,12 +76,12 @@ def processes_of(devices: Iterable[Any]) -> set[int]:
 
 
 def are_several_cpus(devices: Collection[Any]) -> bool:
-    """Whether XLA may hang if much work is queued on `devices`; see `Machine.longest_queue`."""
+    """Tells whether XLA may hang if much is queued on `devices`; see `Machine.longest_queue`."""
     return len(devices) > 1 and all(device.platform == "cpu" for device in devices)
 
 
 def put(value: Any, sharding: Sharding) -> jax.Array:
-    """`jax.device_put`, by way of device memory: only there can JAX change an array's devices."""
+    """Does `jax.device_put` via device memory, as JAX cannot move host memory between devices."""
     if isinstance(value, jax.Array) and value.sharding != sharding:
         if _has_odd_layout(value):  # JAX 0.10 would misread it on another device
             value = copy(value)
@@ -99,7 +99,11 @@ def _has_odd_layout(array: jax.Array) -> bool:
 
 
 def copy(array: Any) -> jax.Array:
-    """A buffer of its own. Copied within host memory, it would get a layout that cannot move."""
+    """Returns a copy in a new buffer.
+
+    A host array is copied through device memory, because a copy made within host memory would get a
+    layout that cannot be transferred.
+    """
     if isinstance(array, jax.Array) and not array.sharding.addressable_devices:
         return array  # it is another process's
     if not isinstance(array, jax.Array) or array.sharding.memory_kind != _HOST_MEMORY:
@@ -113,7 +117,7 @@ _copy = jax.jit(lambda array: array.copy())
 
 
 def views(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array]:
-    """Arrays of these `types` and shardings, which are made of the very shards of `arrays`."""
+    """Returns arrays of the given `types` and shardings that reuse the shards of `arrays`."""
     shards = {}
     for array in map(key_data, arrays):
         if isinstance(sharding := array.sharding, NamedSharding):

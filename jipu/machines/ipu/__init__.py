@@ -1,1 +1,1 @@
-"""The model of a Graphcore chip. Nothing runs on it."""
+"""Models the memory of a Graphcore chip. Nothing runs on such a chip."""

@@ -1,4 +1,4 @@
-"""The memory that a program's code takes on each tile."""
+"""Estimates how much of each tile's memory a program's code takes."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from jipu.machines.ipu.tiles import kernel_tiles, spread
 from jipu.machines.memory import Footprint
 from jipu.targets import Target
 
-# Bytes on every tile: stacks and start-up; and for each op, a step of the control program.
+# Bytes on every tile: RUNTIME for stacks and start-up, and CONTROL for each op's step of the
+# control program.
 RUNTIME = 512
 CONTROL = 4
-# Bytes on each tile that takes part: an op's vertex state and the exchange that feeds it; and the
-# same for a distinct matmul, which a convolution needs for each row that overlaps.
+# Bytes on each participating tile: VERTEX for an op's vertex state and exchange code, and KERNEL
+# for each distinct matmul. A convolution needs KERNEL once for each overlapping row.
 VERTEX = 48
 KERNEL = 512
 # Data to or from the host travels in packets, and each takes code to send or receive.
@@ -28,7 +29,7 @@ HOST_PACKET_CODE = 16
 def code_footprints(
     flats: Iterable[Flat], streamed: int, target: Target, outlining: bool
 ) -> Iterator[tuple[str, Footprint]]:
-    """The code of an IPU that runs `flats`, and trades `streamed` bytes with the host."""
+    """Yields the code of an IPU that runs `flats` and exchanges `streamed` bytes with the host."""
     widths: Counter[int] = Counter()
     kernels: Counter[Kernel] = Counter()
     for flat in flats:
@@ -44,7 +45,7 @@ def code_footprints(
     yield "control code", Footprint(control * target.tiles, target.tiles)
     yield "host exchange code", spread(-(-streamed // HOST_PACKET) * HOST_PACKET_CODE, target)
     for tiles, ops in widths.items():
-        # Narrow ops take the tiles in turn, as their small arrays do.
+        # Ops that need few tiles are assigned round-robin, as their small arrays are.
         rounds, rest = divmod(ops * tiles, target.tiles)
         for each, count in (rounds, target.tiles), (1, rest):
             if each and count:

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions in a normal form: two that have the same one share their code."""
+"""Puts matmuls and convolutions in a normal form. Ops with equal forms share their code."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Kernel(NamedTuple):
-    """`batch` products of [m, k] and [k, n]. A convolution's k spans its window."""
+    """Describes `batch` products of [m, k] by [k, n]. A convolution's k includes its window."""
 
     kind: str
     batch: int
@@ -16,21 +16,24 @@ class Kernel(NamedTuple):
     k: int
     n: int
     dtypes: tuple[Any, ...]  # of both operands and the result
-    sizes: tuple[int, ...]  # their elements
+    sizes: tuple[int, ...]  # element counts, in the same order
     window: tuple[int, ...] = ()
     attributes: tuple[Any, ...] = ()
     overlap: float = 1.0  # how many rows of a convolution's result read each row of its input
-    reads: float = 1.0  # and how many of its positions read each position
+    reads: float = 1.0  # how many positions of the result read each position of the input
     partial_bytes: int = 4  # of each partial sum
 
     @property
     def has_vector(self) -> bool:
-        """Whether each element of the large array is touched once, so that none has to move."""
+        """Tells whether an operand is a vector, so that the large one is read once, in place."""
         return self.kind == "matmul" and 1 in (self.m, self.k)
 
 
 def normal_form(eqn: Any) -> Kernel:
-    """Products are added up in the `preferred_element_type`; without one, in float32 or wider."""
+    """Returns the normal form of a matmul or convolution.
+
+    Products accumulate in the `preferred_element_type`, or in float32 or wider if there is none.
+    """
     size = eqn.outvars[0].aval.dtype.itemsize
     is_given = eqn.params["preferred_element_type"] is not None
     return _shapes(eqn)._replace(partial_bytes=max(size, 2 if is_given else 4))
@@ -47,7 +50,7 @@ def _shapes(eqn: Any) -> Kernel:
 
 
 def _matmul(lhs: Any, rhs: Any, out: Any, dimensions: Any, groups: Sequence[int] = ()) -> Kernel:
-    """`groups` are axes of `rhs`, of which each row of `lhs` meets one entry."""
+    """Returns a matmul's normal form. Each row of `lhs` uses one entry of `rhs`'s `groups` axes."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimensions
 
     def side(aval: Any, taken: Sequence[int]) -> tuple[int, Any]:

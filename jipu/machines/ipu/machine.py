@@ -1,4 +1,4 @@
-"""A `Target` as a `Machine`."""
+"""Implements the `Machine` interface for an IPU target."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jipu.targets import Target
 
 @dataclass(frozen=True, kw_only=True)
 class Ipu(Machine):
-    """A chip, under the options that bear on its memory."""
+    """Models an IPU chip, with the options that affect its memory."""
 
     target: Target
     proportion: float | tuple[float, ...]  # for all IPUs, or for each

@@ -1,4 +1,7 @@
-"""The peak within one task on a chip: ops run in order, and a buffer dies when last read."""
+"""Finds the peak memory of one task on an IPU.
+
+Ops run in program order, and each buffer is freed after its last use.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from jipu.targets import Target
 
 @dataclass(frozen=True)
 class Rules:
-    """What the options say about one IPU's memory."""
+    """Holds the options that affect one IPU's memory."""
 
     target: Target
     proportion: float
@@ -42,7 +45,7 @@ def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) 
     sizes = [footprint.bytes for footprint in footprints]
     bases = bases_of(flat, donatable)
     steps, results = steps_of(flat, bases), set(flat.outputs)
-    born = dict.fromkeys(donatable, -1)  # only what the task may free
+    born = dict.fromkeys(donatable, -1)  # other inputs are never freed by the task
     last_read = {}
     for time, step in enumerate(steps):
         last_read.update(dict.fromkeys((*step.reads, *step.writes), time))
@@ -53,7 +56,7 @@ def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) 
         dying.setdefault(last_read.setdefault(value, -1), []).append(value)
 
     foreign = _laid_out_elsewhere(flat)
-    donors: dict[int, int] = {}  # the value that each is written over
+    donors: dict[int, int] = {}  # maps each result to the value that it overwrites
     level = -sum(sizes[value] for value in dying.get(-1, ()))
     peak: tuple[int, int, tuple[Scratch, ...]] = (0, -1, ())
     for time, step in enumerate(steps):
@@ -74,7 +77,7 @@ def _peak(flat: Flat, exact: Sequence[int], interface: Interface, rules: Rules) 
         return TaskPeak(0)
     live = {value for value, since in born.items() if since <= time <= last_read[value]}
     for output, position in interface.reuse:
-        # A sum is still the caller's buffer while it is being added to.
+        # An accumulator that is updated in place still counts as the caller's buffer.
         earlier = list(_lineage(flat.outputs[output], donors))
         if earlier[-1] == position and not live.isdisjoint(earlier[1:]):
             live = live.difference(earlier[1:]) | {position}
@@ -94,7 +97,10 @@ def _lineage(value: int, donors: dict[int, int]) -> Iterator[int]:
 
 
 def _laid_out_elsewhere(flat: Flat) -> set[int]:
-    """The inputs and their views. A static slice is left out: it is laid out for its reader."""
+    """Returns the task's inputs and their views, whose layouts other tasks chose.
+
+    A static slice is left out, because it is laid out for its consumer.
+    """
     foreign = set(range(flat.input_count))
     for node in flat.nodes:
         if node.name in VIEWS and node.inputs[0] in foreign and node.outputs[0] not in flat.outputs:
@@ -105,9 +111,9 @@ def _laid_out_elsewhere(flat: Flat) -> set[int]:
 def _overwritten(
     step: Step, dead: Collection[int], bases: Sequence[int], sizes: Sequence[int]
 ) -> list[tuple[int, int]]:
-    """The `dead` operands whose memory the step's results take, each with its taker."""
+    """Returns (operand, result) pairs in which a result reuses a `dead` operand's memory."""
     free = [value for value in step.reads if value in dead]
-    if step.nodes[0].name == "concatenate":  # its result is its operands, where they lie
+    if step.nodes[0].name == "concatenate":  # its result aliases its operands
         return [(value, -1) for value in free if value in step.nodes[0].inputs]
     taken = []
     for node in step.nodes:
@@ -120,7 +126,7 @@ def _overwritten(
 
 
 def _overwritable(node: FlatOp, step: Step) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Results, each with the operands that it could be written over."""
+    """Yields each result with the operands that it could overwrite."""
     if node.name in ELEMENTWISE or node.name in VIEWS:
         yield node.outputs[0], step.reads
     elif node.name in UPDATES:
@@ -130,7 +136,7 @@ def _overwritable(node: FlatOp, step: Step) -> Iterator[tuple[int, tuple[int, ..
 
 
 def _scratch(node: FlatOp, rules: Rules, foreign: int) -> tuple[Scratch, ...]:
-    """What `node` needs while it runs. `foreign` bytes of its operands were made by other tasks."""
+    """Returns the temporaries of `node`, given the `foreign` operand bytes from other tasks."""
     if node.bodies:
         return max((_body_blocks(body, rules) for body in node.bodies), key=scratch_bytes)
     parts = {}
@@ -148,7 +154,11 @@ def _scratch(node: FlatOp, rules: Rules, foreign: int) -> tuple[Scratch, ...]:
 
 
 def _body_blocks(body: Flat, rules: Rules) -> tuple[Scratch, ...]:
-    """A body writes its results into those of its loop or branch, which are already counted."""
+    """Returns the temporaries of a loop's or branch's body.
+
+    Its results are left out, because it writes them into those of the loop or branch, which are
+    already counted.
+    """
     sizes = value_sizes(body, Interface(), 1)
     for value in body.outputs:
         sizes[value] *= value < body.input_count

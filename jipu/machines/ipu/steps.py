@@ -1,4 +1,8 @@
-"""A task as a chip runs it: views cost nothing, and a chain of elementwise ops is one loop."""
+"""Groups a task's ops into the steps that an IPU would run.
+
+Views cost nothing, and a chain of elementwise ops becomes one loop, whose intermediates need no
+buffers.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +13,25 @@ from typing import NamedTuple
 from jipu.ir.primitives import ELEMENTWISE, VIEWS
 from jipu.machines.flat import Flat, FlatOp
 
-# A static slice names some of its operand's elements where they lie.
+# A static slice can alias part of its operand without a copy.
 SLICES = frozenset({"slice", "split", "unstack"})
-# These make each element from at most one of each operand.
+# Each element of these ops' results depends on at most one element of each operand.
 _STREAMING = ELEMENTWISE | VIEWS | {"random_bits", "dynamic_slice", "dynamic_update_slice"}
 
 
 class Step(NamedTuple):
-    """One op, or several that are done element by element in one loop."""
+    """Holds one op, or several that are fused into one elementwise loop."""
 
     nodes: tuple[FlatOp, ...]
     reads: tuple[int, ...]  # the buffers, not their views
-    writes: tuple[int, ...]  # those that outlast it
+    writes: tuple[int, ...]  # the results that are still live after the step
 
 
 def bases_of(flat: Flat, donatable: Collection[int]) -> list[int]:
-    """For each value, the one whose memory it is.
+    """Returns, for each value, the value whose buffer it aliases, or else itself.
 
-    A slice is a view only of an input that stays, since any other could be freed once it is copied.
+    A slice is a view only if it slices an input that is not donatable. Any other operand could be
+    freed once the slice has been copied.
     """
     results, bases = set(flat.outputs), list(range(len(flat.avals)))
     for node in flat.nodes:
@@ -53,7 +58,10 @@ def steps_of(flat: Flat, bases: Sequence[int]) -> list[Step]:
 
 
 def _runs(nodes: Sequence[FlatOp], flat: Flat, bases: Sequence[int]) -> Iterator[list[FlatOp]]:
-    """Consecutive ops that stream over equally many elements. Ops on scalars go ahead of them."""
+    """Yields runs of consecutive ops that stream over the same number of elements.
+
+    A scalar op that does not depend on the current run is yielded ahead of it.
+    """
     run: list[FlatOp] = []
     length, made = None, set[int]()
     for node in nodes:
@@ -75,7 +83,7 @@ def _runs(nodes: Sequence[FlatOp], flat: Flat, bases: Sequence[int]) -> Iterator
 
 
 def _chains(run: Sequence[FlatOp], bases: Sequence[int]) -> list[tuple[FlatOp, ...]]:
-    """The parts of `run` that pass values to one another, each where its last op stands."""
+    """Splits `run` into groups that are connected by dataflow, ordered by their last ops."""
     later = list(range(len(run)))
 
     def last(position: int) -> int:

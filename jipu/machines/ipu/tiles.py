@@ -1,4 +1,4 @@
-"""How data, and the temporaries of a matmul, are laid over a chip's tiles."""
+"""Models how buffers, and the temporaries of a matmul, are spread over an IPU's tiles."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from jipu.machines.ipu.kernels import Kernel
 from jipu.machines.memory import Footprint
 from jipu.targets import Target
 
-# The least of a buffer that is worth a tile of its own, in bytes.
+# A buffer is not spread more thinly than this many bytes on a tile.
 GRAIN = 128
 # Tiles load and exchange this many bytes at a time.
 ALIGNMENT = 8
-# The least of a matmul that is worth a tile of its own, in multiplications: one pass of 4 rows
-# through a 16 x 16 unit.
+# A matmul is not spread more thinly than this many multiplications on a tile. That is one pass of 4
+# rows through a 16 x 16 unit.
 MATMUL_GRAIN = 4 * 16 * 16
 
 
 def spread(size: int, target: Target) -> Footprint:
-    """Where a buffer of `size` bytes lies."""
+    """Returns the footprint of a buffer of `size` bytes that is spread evenly over tiles."""
     if size == 0:
         return Footprint(size, 1)
     each = _aligned(min(size, max(GRAIN, -(-size // target.tiles))))
@@ -35,10 +35,10 @@ def kernel_tiles(kernel: Kernel, target: Target) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def kernel_blocks(kernel: Kernel, target: Target, proportion: float) -> Footprint:
-    """The working space of a matmul or convolution.
+    """Returns the working space of a matmul or convolution.
 
-    Each tile multiplies one block: it receives the block's part of both operands, and holds
-    partial sums. Blocks that would take more than `proportion` of a tile are done in turns.
+    Each tile multiplies one block: it receives the block's part of both operands, and holds partial
+    sums. Blocks that would take more than `proportion` of a tile are computed serially.
     """
     if kernel.has_vector or 0 in kernel.sizes:
         return Footprint(0, 1)
@@ -55,16 +55,16 @@ def kernel_blocks(kernel: Kernel, target: Target, proportion: float) -> Footprin
 
 
 def _traffic(kernel: Kernel, copies: float, target: Target) -> float:
-    """The bytes of all the blocks, if they hold so many `copies` of the left operand's elements."""
+    """Returns the bytes of all blocks, if each left-hand element is duplicated `copies` times."""
     lhs, rhs, _ = (n * t.itemsize for n, t in zip(kernel.sizes, kernel.dtypes, strict=True))
-    # Cutting n sends the left operand to more tiles, m the right one, and k makes more partials.
+    # Splitting n duplicates the left operand, m the right one, and k the partial sums.
     sizes = lhs * copies, rhs, kernel.sizes[2] * kernel.partial_bytes
     limits = kernel.n, kernel.m, kernel.k
     return _least_traffic(sizes, limits, kernel_tiles(kernel, target) / kernel.batch)
 
 
 def _least_traffic(sizes: Sequence[float], limits: Sequence[int], parts: float) -> float:
-    """The least sum of `size * cuts`, where each cut is in [1, limit] and they make `parts`."""
+    """Minimises the sum of `size * cut`, with each cut in [1, limit] and their product `parts`."""
 
     def cuts(level: float) -> list[float]:
         pairs = zip(sizes, limits, strict=True)

@@ -1,1 +1,1 @@
-"""The devices that JAX runs on."""
+"""Models the time and memory of XLA's programs on CPUs, GPUs and TPUs."""

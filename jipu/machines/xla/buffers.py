@@ -57,8 +57,8 @@ def stored_kernels(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]
         for value in kernel.reads:
             readers[value].append(kernel)
     results = set(outputs)
-    lasting = results.union(range(flat.input_count))  # reading these late keeps nothing alive
-    sources: dict[int, set[int]] = {}  # for each value with no buffer, what its readers read
+    lasting = results.union(range(flat.input_count))  # live for the whole task anyway
+    sources: dict[int, set[int]] = {}  # maps a value with no buffer to the buffers behind it
     stored = []
     for node, given in kernels:
         kernel = Fused(node, set().union(*(sources.get(value, (value,)) for value in given)))
@@ -79,8 +79,8 @@ def _costly_to_repeat(flat: Flat) -> list[int]:
 
     No one kernel can serve both uses, and XLA stores it rather than compute it twice.
     """
-    # For each value, the costly values that it is made from: with no matmul between, and with one.
-    # Each set is a mask, with a bit for each of `costly`.
+    # For each value, `masks` has the costly values that it depends on: directly, and through a
+    # matmul. Each set is a bit mask over `costly`.
     costly: list[int] = []
     masks: dict[int, tuple[int, int]] = {}
     found = 0

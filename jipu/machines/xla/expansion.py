@@ -1,4 +1,4 @@
-"""The buffers that XLA's CPU compiler adds to a task before it fuses anything."""
+"""Predicts the copies and casts that XLA's CPU compiler adds to a task before fusion."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _INDEX_BYTES = 4
 
 
 def expanded(flat: Flat, sizes: list[int]) -> tuple[list[FlatOp], list[int]]:
-    """The nodes without those that move nothing and with those that XLA adds; and the outputs.
+    """Returns the nodes, without no-op views and with XLA's added ops, and the task's outputs.
 
-    The sizes of new values go onto `sizes`.
+    The sizes of new values are appended to `sizes`.
     """
     expansion = _Expansion(sizes)
     same: dict[int, int] = {}
-    matrices: dict[int, int] = {}  # transposed ones, which a matmul reads as they are
+    matrices: dict[int, int] = {}  # transposes, which a matmul reads without a copy
     for node in flat.nodes:
         inputs = [same.get(value, value) for value in node.inputs]
         if node.name in VIEWS and _keeps_order(node, flat):
@@ -47,7 +47,7 @@ class _Expansion:
         self._shared: dict[Hashable, int] = {}
 
     def contraction(self, node: FlatOp) -> None:
-        """The library wants its own layouts, and float32 in place of half precision."""
+        """Adds a contraction with the transposes and float32 casts that XLA's library needs."""
         inputs = list(node.inputs)
         for operand in _badly_laid_out(node):
             value = inputs[operand]
@@ -61,7 +61,7 @@ class _Expansion:
         self.nodes.append(node._replace(name=cast, inputs=(product,)))
 
     def pooling_gradient(self, node: FlatOp) -> None:
-        """It finds each window's maximum along with its coordinates, then scatters to those."""
+        """Expands a max-pool gradient into an argmax over each window and a scatter."""
         cotangent, image = node.inputs
         windows, aval = (atom.aval for atom in node.eqn.invars)
         padding = node.eqn.params["padding"]
@@ -98,7 +98,7 @@ def _keeps_order(node: FlatOp, flat: Flat) -> bool:
 
 
 def _badly_laid_out(node: FlatOp) -> Iterator[int]:
-    """The operands of a matmul or convolution that have to be transposed first."""
+    """Yields the positions of a contraction's operands that have to be transposed first."""
     if node.name == "conv_general_dilated":
         image, filters, _ = node.eqn.params["dimension_numbers"]
         rank = len(image)

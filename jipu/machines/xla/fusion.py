@@ -1,4 +1,4 @@
-"""Which of a task's values XLA's CPU compiler keeps in memory, and the order that it makes them."""
+"""Predicts which of a task's values XLA's CPU compiler stores, and in what order."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ FUSIBLE = ELEMENTWISE | REORDERING | COPIES
 
 
 class Fused(NamedTuple):
-    """An op, with all that is computed inside its loop."""
+    """Describes a fusion by its root op and the stored values that it reads."""
 
     node: FlatOp
     reads: set[int]
 
 
 def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
-    """The fused ops in program order, and the task's outputs.
+    """Returns the fusions in program order, and the task's outputs.
 
-    The buffers that XLA adds are new values, whose sizes go onto `sizes`.
+    The buffers that XLA adds are new values, whose sizes are appended to `sizes`.
     """
     nodes, outputs = expanded(flat, sizes)
     broadcast = {node.outputs[0] for node in nodes if node.name == "broadcast_in_dim"}
@@ -69,7 +69,7 @@ def fuse(flat: Flat, sizes: list[int]) -> tuple[list[Fused], list[int]]:
 
 
 def by_depth(fused: Sequence[Fused]) -> list[Fused]:
-    """The order of a scheduler that seeks concurrency: an op runs as soon as its operands exist."""
+    """Orders fusions as a breadth-first scheduler does: each runs once its operands exist."""
     depths: dict[int, int] = {}
     order = []
     for each in fused:

@@ -1,4 +1,4 @@
-"""The kernels that XLA makes of a task for a GPU or TPU, where far more is fused than on a CPU."""
+"""Predicts the kernels that XLA makes of a task on a GPU or TPU, which fuse more than a CPU."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from jipu.ir.primitives import REDUCTIONS, UPDATES, VIEWS
 from jipu.machines.flat import Flat, FlatOp
 from jipu.machines.xla.fusion import FUSIBLE, Fused
 
-# The ops that a kernel can compute other ops inside of.
+# XLA can fuse producers into these ops.
 LOOPS = FUSIBLE | REDUCTIONS | UPDATES
 # A value is computed again in at most this many kernels.
 _MOST_COPIES = 4
 
 
 def fuse_on_accelerator(flat: Flat, sizes: Sequence[int]) -> tuple[list[Fused], list[int]]:
-    """The kernels in program order, and the task's outputs.
+    """Returns the kernels in program order, and the task's outputs.
 
     A value is stored if a library call or the caller needs it, or if computing it again in each of
     its readers would move more bytes.
@@ -39,7 +39,7 @@ def fuse_on_accelerator(flat: Flat, sizes: Sequence[int]) -> tuple[list[Fused], 
 
 
 def extent(node: FlatOp, flat: Flat, sizes: Sequence[int]) -> int:
-    """How many elements the loop of a kernel goes over."""
+    """Returns how many elements a kernel's loop iterates over."""
     if node.name in UPDATES:
         value = node.inputs[1 if node.name == "dynamic_update_slice" else -1]
     else:
@@ -48,7 +48,11 @@ def extent(node: FlatOp, flat: Flat, sizes: Sequence[int]) -> int:
 
 
 def bytes_read(fused: Fused, flat: Flat, sizes: Sequence[int]) -> int:
-    """A loop reads no more elements of an array than it has trips, as when it takes a slice."""
+    """Returns the bytes that a kernel reads.
+
+    A loop reads at most one element of each array in an iteration, so a slice does not read its
+    whole operand.
+    """
     if fused.node.name not in LOOPS:
         return sum(sizes[value] for value in fused.reads)
     iterations = extent(fused.node, flat, sizes) * len(fused.node.outputs)
@@ -56,7 +60,7 @@ def bytes_read(fused: Fused, flat: Flat, sizes: Sequence[int]) -> int:
 
 
 def with_siblings(fused: Sequence[Fused], flat: Flat, sizes: Sequence[int]) -> list[list[Fused]]:
-    """Loops of one length over the same data are one kernel with several results, as in Adam."""
+    """Groups loops of equal length over the same data into multi-output kernels, as in Adam."""
     groups: list[list[Fused]] = []
     usable_from: dict[int, int] = {}
     seen_in: dict[tuple[int, int], int] = {}
@@ -78,13 +82,16 @@ def with_siblings(fused: Sequence[Fused], flat: Flat, sizes: Sequence[int]) -> l
 
 
 def _width(value: int, flat: Flat) -> int:
-    """The bytes of an element. The buffers that XLA adds have no type."""
+    """Returns the bytes of one element, or 4 for a buffer that XLA adds, which has no dtype."""
     dtype = flat.avals[value].dtype if value < len(flat.avals) else None
     return getattr(dtype, "itemsize", 4) or 1
 
 
 def _without_views(flat: Flat) -> tuple[list[FlatOp], list[int]]:
-    """Layouts are chosen so that a transposed matrix is read as it is."""
+    """Returns the nodes and outputs with views removed.
+
+    A matrix transpose counts as a view, because XLA chooses layouts that make it free.
+    """
     same: dict[int, int] = {}
     nodes = []
     for node in flat.nodes:
@@ -105,7 +112,7 @@ def _is_view(node: FlatOp, flat: Flat) -> bool:
 
 
 def _copies(nodes: Sequence[FlatOp], outputs: Sequence[int]) -> list[int]:
-    """For each node, how many kernels would compute it; 0 if it must have one of its own."""
+    """Returns how many kernels would compute each node inline, or 0 if it needs its own."""
     stored = set(outputs)
     hosts: dict[int, set[int]] = defaultdict(set)
     counts = []

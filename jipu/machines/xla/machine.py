@@ -1,4 +1,4 @@
-"""CPUs and accelerators under XLA."""
+"""Implements the `Machine` interface for CPUs, GPUs and TPUs under XLA."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The peak within one task on a JAX device, as XLA assigns its buffers.
+"""Finds the peak memory of one task on a JAX device, by imitating XLA's buffer assignment.
 
 All outputs and one block of temporaries are allocated when a task starts, and no input is freed
 before it ends.
@@ -77,7 +77,7 @@ def peak_on_device(
 
 
 def _spans(fused: Sequence[Fused], sizes: Sequence[int]) -> dict[int, _Span]:
-    """A value that an op writes its result over ends just before that op."""
+    """Returns each value's live range. If an op overwrites a value, the range ends before it."""
     spans: dict[int, _Span] = {}
     for time, (node, reads) in enumerate(fused):
         spans.update({value: (spans.get(value, (-1,))[0], time) for value in reads})
@@ -98,7 +98,10 @@ def _spans(fused: Sequence[Fused], sizes: Sequence[int]) -> dict[int, _Span]:
 def _outside_outputs(
     temporaries: Mapping[int, _Span], sizes: Sequence[int], vacant: Sequence[tuple[int, int, int]]
 ) -> dict[int, _Span]:
-    """The temporaries that find no room in an output: `vacant` has its size, from and until."""
+    """Drops each temporary that XLA can place in an output buffer which is not yet written.
+
+    `vacant` has each output's size, and the first and last positions at which it is free.
+    """
     rooms = defaultdict(list)
     for size, start, stop in vacant:
         if start <= stop:
@@ -123,7 +126,7 @@ def _outside_outputs(
 
 
 def _inside(fused: Fused, replicas: int, breadth_first: bool) -> tuple[Scratch, ...]:
-    """The temporaries of a loop's or branch's body, and for a scan, its slices of the operands."""
+    """Returns the temporaries of a loop's or branch's body, including a scan's slices."""
     node = fused.node
     profiles = [peak_on_device(body, Interface(), replicas, breadth_first) for body in node.bodies]
     blocks = max((profile.blocks for profile in profiles), key=scratch_bytes)

@@ -1,4 +1,4 @@
-"""How long XLA's kernels take on a target: each is bound by its arithmetic or by its bytes."""
+"""Estimates a task's time under XLA. Each kernel is compute-bound or memory-bound."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ from jipu.targets import Target
 if TYPE_CHECKING:
     from jipu.machines.rates import Rates
 
-# The rows and columns of the result that a matrix unit makes at once, and the depth that it could
-# have summed in the time that it takes to begin and to store them.
+# For each kind of device: the rows and columns of a matrix unit's output tile, and the overhead of
+# starting and storing a tile, expressed as extra contraction depth.
 _TILES = {"gpu": (128, 64, 64), "tpu": (128, 128, 128), "cpu": (8, 16, 16)}
-_DEEPEST = 2048  # a longer sum is split among units that would idle
+_DEEPEST = 2048  # a deeper contraction is split over idle units
 # What an element costs, in simple operations.
 _TRANSCENDENTAL, _RANDOM = 10, 100
 # XLA's name for each of JAX's collectives.
@@ -46,7 +46,7 @@ COLLECTIVES = {
 
 
 class Duration(NamedTuple):
-    """The time of a program on its device, and how many kernels the host launches for it."""
+    """Holds a program's time on its device, and how many kernels the host launches for it."""
 
     seconds: float
     kernels: int = 0
@@ -54,7 +54,7 @@ class Duration(NamedTuple):
 
 
 def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> Duration:
-    """Returns the time of one device's program. `interface` says which values are in `parts`."""
+    """Returns one device's time for a program. Split values are divided into `parts`."""
     target, sizes = rates.target, value_sizes(flat, interface, parts)
     if target.kind == "cpu":
         groups = [[each] for each in fuse(flat, sizes)[0]]
@@ -84,7 +84,7 @@ def program_time(flat: Flat, interface: Interface, parts: int, rates: Rates) -> 
 def _with_addends(
     kernels: list[Fused], outputs: Sequence[int], sizes: Sequence[int]
 ) -> list[Fused]:
-    """Lets a matmul add its result to an array, as a library's does, if that is its only use."""
+    """Fuses an addition into the matmul before it, if that is the matmul's only use."""
     reads = Counter([*outputs, *(value for kernel in kernels for value in kernel.reads)])
     matmuls = {
         k.node.outputs[0]: at for at, k in enumerate(kernels) if k.node.name == "dot_general"
@@ -199,7 +199,7 @@ def _tiles(m: int, n: int, rows: int, columns: int) -> int:
 
 
 def _local_share(node: FlatOp, flat: Flat) -> float:
-    """Returns the part of an op's result that one device makes."""
+    """Returns the fraction of an op's result that one device computes."""
     value, whole = node.outputs[0], node.eqn.outvars[0].aval.size
     return flat.avals[value].size / whole if whole else 1.0
 
@@ -225,7 +225,7 @@ def _local_matmul(node: FlatOp, flat: Flat) -> tuple[float, int, int, int]:
 
 
 def _operations(node: FlatOp, flat: Flat, sizes: Sequence[int]) -> int:
-    """Counts the simple operations of an op that is no contraction."""
+    """Counts the simple operations of an op other than a contraction."""
     if node.name in ELEMENTWISE or node.name in REDUCTIONS:
         is_simple = node.name in CHEAP or node.name in REDUCTIONS or node.name == "div"
         return extent(node, flat, sizes) * (1 if is_simple else _TRANSCENDENTAL)
