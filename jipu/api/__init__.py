@@ -1,1 +1,1 @@
-"""What users call to compile and run: it ties the passes, the report and the executor together."""
+"""Implements the entry points that tie together the passes, the report and the executor."""

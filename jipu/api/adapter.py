@@ -1,4 +1,4 @@
-"""`jipu.jit` for a framework whose objects are more than pytrees of arrays."""
+"""Adapts `jipu.jit` to a framework whose objects are more than pytrees of arrays."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Adapter(Staged, abc.ABC):
 
     @abc.abstractmethod
     def _jitted(self, arguments: Arguments) -> Jitted:
-        """The step on pytrees of arrays."""
+        """Returns the jitted step, which works on pytrees of arrays."""
 
     @abc.abstractmethod
     def _with_arrays(
@@ -47,7 +47,7 @@ class Adapter(Staged, abc.ABC):
 
     @abc.abstractmethod
     def _shown(self, shardings: Any) -> Any:
-        """Shardings for the pytrees of arrays, in the structure that users know."""
+        """Converts shardings for the pytrees of arrays to the structure that users know."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._with_arrays(self._jitted((args, kwargs)), (args, kwargs), restore=True)

@@ -1,4 +1,4 @@
-"""Fits a caller's pytrees to a saved signature, and gives the results the caller's classes."""
+"""Matches a caller's pytrees to a saved signature, and gives the results the caller's classes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from jipu.report.text import counted
 
 
 class Fit(NamedTuple):
-    """How calls of one structure correspond to the saved program."""
+    """Maps the leaves of calls with one pytree structure to those of the saved program."""
 
-    argument_order: list[int]  # for each saved leaf, the caller's
-    result_order: list[int]  # for each of the caller's leaves, the saved one
+    argument_order: list[int]  # for each saved argument leaf, its position in the call
+    result_order: list[int]  # for each returned leaf, its position in the saved results
     out_tree: Any
 
     def results(self, leaves: Sequence[Any]) -> Any:
@@ -27,7 +27,7 @@ class Fit(NamedTuple):
 
 
 class Binder:
-    """Binds the arguments after the first `start`, which were given in `containers` earlier."""
+    """Binds the arguments after the first `start`. `containers` has the classes of those."""
 
     def __init__(
         self, saved: Saved, start: int = 0, containers: Mapping[Path, Container] | None = None
@@ -42,7 +42,7 @@ class Binder:
         self._fits: dict[Any, Fit] = {}
 
     def bind(self, leaves: Sequence[Any], tree: Any) -> tuple[list[Any], Fit]:
-        """The leaves of the remaining `(args, kwargs)` in the saved order, once they fit."""
+        """Checks the leaves of the remaining `(args, kwargs)`, and returns them in saved order."""
         fit = self.fit(tree)
         return self._checked(leaves, fit.argument_order), fit
 
@@ -52,7 +52,7 @@ class Binder:
         return fit
 
     def bind_leading(self, args: Sequence[Any], what: str) -> tuple[list[Any], Binder]:
-        """The leaves of the next few arguments, and a binder for those after them."""
+        """Returns the leaves of the next few arguments, and a binder for those after them."""
         if len(args) > (room := len(self.saved.positional) - self.start):
             raise refusal(
                 f"{what} holds {counted(len(args), 'argument')}, but {self._takes(room)}.",
@@ -115,7 +115,7 @@ class Picker:
         self._picked: dict[Any, int] = {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[int, list[Any], Fit]:
-        """The step's position, and what its binder gives."""
+        """Returns the matching step's position, the leaves in its order, and its `Fit`."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         if len(self.binders) == 1:
             return 0, *self.binders[0].bind(leaves, tree)
@@ -144,7 +144,7 @@ class Picker:
 def bind_shared(
     binders: Sequence[Binder], args: Sequence[Any], what: str
 ) -> tuple[list[Any], list[Binder]]:
-    """`Binder.bind_leading`, for arguments that all of a file's steps take."""
+    """Does `Binder.bind_leading` for arguments that all of a file's steps take."""
     bound = [binder.bind_leading(args, what) for binder in binders]
     if len({tuple(map(id, leaves)) for leaves, _ in bound}) > 1:
         raise refusal(

@@ -1,4 +1,4 @@
-"""`Executable`: a step, compiled for one set of argument types."""
+"""Defines `Executable`, a step that is compiled for one set of argument types."""
 
 from __future__ import annotations
 
@@ -162,7 +162,7 @@ class Executable(ManyPrograms):
         return [saved]
 
     def _preview(self, *args: Any) -> tuple[Sequence[Any], Any]:
-        """Where a call would want each leaf of `args`, and the types of its results."""
+        """Returns the input shardings and the result types of a call, without making it."""
         self._signature.flatten(args, {})
         results = self._signature.out_tree.unflatten(self._result_structs())
         return self._executor.input_shardings, results

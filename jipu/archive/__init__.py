@@ -1,1 +1,1 @@
-"""A compiled step as one file. docs/file-format.md is the specification."""
+"""Writes compiled steps to one file, and reads them. docs/file-format.md is the specification."""

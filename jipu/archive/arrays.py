@@ -1,4 +1,4 @@
-"""Array types and values in the file. A typed key is its data and its generator's name."""
+"""Encodes and decodes arrays and their types. A typed key is saved as data and generator name."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def decode_type(path: str, entry: Mapping[str, Any]) -> Any:
 
 
 def encode_array(value: Any, aval: Any) -> np.ndarray:
-    """The bytes of `value`, row-major. Every platform that JAX runs on is little-endian."""
+    """Returns the bytes of `value`, row-major. Every platform that JAX runs on is little-endian."""
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(0, np.uint8)
     host = np.asarray(to_data(value, aval), data_struct(aval).dtype, order="C")
@@ -46,7 +46,10 @@ def decode_array(blob: bytes, aval: Any) -> Any:
 
 
 def decode_numpy(path: str, blob: bytes, entry: Mapping[str, Any]) -> np.ndarray:
-    """An array of the type `entry`. A key stays its data, so its generator need not exist here."""
+    """Decodes a NumPy array of the type `entry`.
+
+    A typed key is returned as its data, so its generator need not exist in this process.
+    """
     if not entry["dtype"].startswith(_KEY):
         return decode_array(blob, decode_type(path, entry))
     data, shape = np.frombuffer(blob, np.uint32), tuple(map(whole_number, entry["shape"]))
@@ -54,7 +57,7 @@ def decode_numpy(path: str, blob: bytes, entry: Mapping[str, Any]) -> np.ndarray
 
 
 def data_struct(aval: Any) -> jax.ShapeDtypeStruct:
-    """The type of `to_data`'s result."""
+    """Returns the type of `to_data`'s result."""
     struct = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
     return jax.eval_shape(jax.random.key_data, struct) if compat.is_key(aval) else struct
 
@@ -74,7 +77,7 @@ def whole_number(value: Any) -> int:
 
 
 def pick(items: Sequence[Any], number: Any) -> Any:
-    """`items[number]`, for a number from the file."""
+    """Returns `items[number]`, after checking that this number from the file is a whole number."""
     return items[whole_number(number)]
 
 

@@ -1,4 +1,4 @@
-"""What a plan from a file must obey before anything trusts it. A fault is a `ValueError`."""
+"""Validates a plan that was read from a file, before any use. Faults raise `ValueError`."""
 
 from __future__ import annotations
 

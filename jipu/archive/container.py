@@ -1,4 +1,4 @@
-"""The bytes of the file: a header, a JSON manifest and blobs, each under a checksum."""
+"""Reads and writes the file's bytes: a header, a JSON manifest and blobs, each checksummed."""
 
 from __future__ import annotations
 
@@ -41,19 +41,19 @@ _SIGNS_OF_DAMAGE = (
 )
 _COPY_AGAIN = "Copy it again, as binary, or save it again."
 
-# From a manifest, the numbers of the blobs to read.
+# Takes a manifest, and returns the numbers of the blobs to read.
 Selection: TypeAlias = Callable[[Mapping[str, Any]], Collection[int]]
 
 
 class Blobs:
-    """The blobs of a file that is being written. Equal ones are stored once."""
+    """Collects the blobs of a file that is being written. Equal ones are stored once."""
 
     def __init__(self) -> None:
         self.contents: list[Any] = []
         self._numbers: dict[tuple[int, int], list[int]] = {}
 
     def add(self, blob: Any) -> int:
-        """The number of `blob`, which is bytes or a flat array of bytes."""
+        """Adds `blob`, which is bytes or a flat array of bytes, and returns its number."""
         alike = self._numbers.setdefault((len(blob), zlib.crc32(blob)), [])
         for number in alike:
             if memoryview(self.contents[number]) == memoryview(blob):
@@ -76,7 +76,7 @@ def damaged(path: str, detail: str) -> Error:
 
 
 def compress(path: str, value: Any) -> bytes:
-    """A blob that holds `value` as JSON."""
+    """Returns a blob that holds `value` as compressed JSON."""
     text = json.dumps(value, separators=(",", ":")).encode()
     check_limit(path, "bytes in one compressed blob", len(text))
     return zlib.compress(text)
@@ -87,7 +87,7 @@ def decompress(blob: bytes) -> Any:
 
 
 def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]) -> None:
-    """`blobs` are bytes, or flat arrays of bytes."""
+    """Writes the file atomically. Each of `blobs` is bytes, or a flat array of bytes."""
     index = [{"size": len(blob), "sha256": hashlib.sha256(blob).hexdigest()} for blob in blobs]
     text = json.dumps({**manifest, "blobs": index}, separators=(",", ":")).encode()
     blob_bytes = sum(map(len, blobs))
@@ -99,7 +99,7 @@ def write_container(path: str, manifest: Mapping[str, Any], blobs: Sequence[Any]
 
 
 def read_container(path: str, select: Selection | None = None) -> tuple[dict[str, Any], list[Any]]:
-    """The manifest, with its "format", and the blobs, once their checksums are right.
+    """Returns the manifest, with its "format", and the blobs, after verifying their checksums.
 
     A blob that is not selected is None.
     """
@@ -116,7 +116,7 @@ def read_container(path: str, select: Selection | None = None) -> tuple[dict[str
 
 @contextlib.contextmanager
 def decoding(path: str) -> Iterator[None]:
-    """Around code that trusts the manifest's shape: right checksums do not prove it."""
+    """Reports errors from a malformed manifest as damage. Checksums do not prove it well formed."""
     try:
         yield
     except _SIGNS_OF_DAMAGE as error:

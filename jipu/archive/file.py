@@ -1,4 +1,4 @@
-"""What a file holds, and its manifest."""
+"""Converts between a file's manifest and blobs and the `Saved` steps that they describe."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from jipu.plan.types import Plan
 from jipu.report.data import from_dict, to_dict
 from jipu.report.report import Report
 
-# The folders of an absolute `file:line` within a sentence.
+# Matches the folders of an absolute `file:line` within a sentence.
 _FOLDERS = re.compile(r"(?<![^\s(])(?:[A-Za-z]:)?[/\\](?:[^/\\:\n]+[/\\])*(?=[^/\\:\n]+:\d)")
 
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """A step that needs none of its source. Reading one compiles nothing."""
+    """Holds a step that runs without its source. Reading one compiles nothing."""
 
     name: str
     plan: Plan
@@ -116,7 +116,8 @@ def current_platform() -> str:
 
 
 def _encode(path: str, saved: Saved, blobs: container.Blobs) -> dict[str, Any]:
-    # A pipeline's timeline grows with its micro-batches, and the plan can make it again.
+    # Pipelines' timelines are left out. They grow with the number of micro-batches, and reading
+    # rebuilds them from the plan.
     report = replace(saved.report, schedules=saved.report.schedules[len(saved.plan.all_loops()) :])
     shardings = saved.out_shardings
     with saved.settings.applied():

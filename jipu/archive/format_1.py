@@ -22,7 +22,7 @@ _CODE, _CALLING_CONVENTION, _KEPT = 13, 14, 15
 
 
 def upgrade(path: str, manifest: dict[str, Any], blobs: list[Any]) -> dict[str, Any]:
-    """The new manifest. It changes the old one, and `blobs`."""
+    """Returns the manifest in the current format. It modifies `manifest` and `blobs` in place."""
     frozen = frozen_entry(manifest)
     _upgrade_step(path, manifest, blobs)
     return {"format": 1, "frozen": frozen, "steps": [manifest]}
@@ -94,7 +94,7 @@ class _MergedPlans:
         self.constants: list[dict[str, Any]] = []
 
     def add(self, plan: Mapping[str, Any], arguments: Sequence[int]) -> tuple[list[Any], list[int]]:
-        """The instructions and results of `plan`, whose first buffers are `arguments`."""
+        """Returns the renumbered instructions and results of `plan`, given its `arguments`."""
         numbers = [*arguments, *map(self._new, plan["buffers"][len(arguments) :])]
         self.constants += [c | {"buffer": pick(numbers, c["buffer"])} for c in plan["constants"]]
         instructions = []
@@ -108,7 +108,7 @@ class _MergedPlans:
         return instructions, [pick(numbers, number) for number in plan["results"]]
 
     def _loop(self, entry: Mapping[str, Any], inputs: list[int], outputs: list[int]) -> list[Any]:
-        """Format 1 moved a loop's values to where they were wanted without saying so."""
+        """Converts a loop, and adds the transfers around it that format 1 left implicit."""
         body, fixed = entry["plan"], len(inputs) - len(outputs)
         slots = body["buffers"][: len(inputs)]
         operands, befores, afters, finals = (

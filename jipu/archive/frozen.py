@@ -1,4 +1,4 @@
-"""The arguments that a file stores. They can be read without any of its programs."""
+"""Encodes and decodes the arguments that a file stores. They can be read without its programs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def encode_frozen(
 
 
 def decode_frozen(path: str, entry: Mapping[str, Any], blobs: Sequence[bytes]) -> tuple[Any, ...]:
-    """The leaves."""
+    """Returns the leaves of the frozen arguments."""
     return tuple(
         arrays.decode_array(pick(blobs, leaf["blob"]), arrays.decode_type(path, leaf["type"]))
         for leaf in entry["leaves"]
@@ -40,7 +40,7 @@ def decode_frozen(path: str, entry: Mapping[str, Any], blobs: Sequence[bytes]) -
 
 
 def read_frozen(path: str) -> tuple[Any, ...]:
-    """The arguments, as NumPy arrays in plain containers. No other blob is read."""
+    """Returns the frozen arguments as NumPy arrays in plain containers. It reads no other blob."""
     manifest, blobs = container.read_container(
         path, lambda manifest: {leaf["blob"] for leaf in _entry(manifest)["leaves"]}
     )

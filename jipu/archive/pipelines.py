@@ -1,4 +1,4 @@
-"""A pipeline's stages, schedule and modelled costs in the file."""
+"""Encodes and decodes a pipeline's stages, schedule and modelled costs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ def decode_stage(entry: Mapping[str, Any], ipus: int) -> Stage:
 
 
 def encode_pipeline(pipeline: Pipeline) -> dict[str, Any]:
-    """A lane takes its micro-batches in order, so a row is just lanes, and compresses well."""
+    """Returns a pipeline as JSON data.
+
+    A lane takes its micro-batches in order, so each IPU's row lists only lanes, which compresses
+    well.
+    """
     schedule, costs = pipeline.schedule, pipeline.costs
     numbers = {lane: number for number, lane in enumerate(schedule.lanes)}
     return {

@@ -1,4 +1,7 @@
-"""A `Plan` in the manifest, field by field: the format stays when the dataclasses change."""
+"""Encodes a `Plan` in the manifest, and decodes it.
+
+Each field is named explicitly, so that the format stays the same when the dataclasses change.
+"""
 
 from __future__ import annotations
 
@@ -31,11 +34,11 @@ from jipu.plan.types import (
 )
 
 _EXCHANGES = ("sum", "gather", "scatter", "stack", "unstack", "reshard")
-_PART = ("axis", "start", "rows")  # what a transfer says if it is not of one whole buffer
+_PART = ("axis", "start", "rows")  # the fields of a transfer of part of a buffer
 
 
 def encode_plan(path: str, plan: Plan, platforms: Sequence[str], blobs: Blobs) -> dict[str, Any]:
-    """The manifest's entries for `plan`. Its code and constants are added to `blobs`."""
+    """Returns the manifest's entries for `plan`, and adds its code and constants to `blobs`."""
     check_limit(path, "IPUs", plan.ipus * plan.replicas)
     for task in plan.tasks():
         check_no_callbacks(task)
@@ -47,7 +50,7 @@ def encode_plan(path: str, plan: Plan, platforms: Sequence[str], blobs: Blobs) -
 def decode_plan(
     path: str, step: Mapping[str, Any], blobs: Sequence[bytes], constants: dict[Any, Any]
 ) -> Plan:
-    """`constants` holds those that are decoded already, for a file's steps to share."""
+    """Returns a step's plan. `constants` caches decoded arrays, so a file's steps share them."""
     return _Decoder(path, step, blobs).plan(step["plan"], constants)
 
 

@@ -1,7 +1,7 @@
-"""A `Program` as StableHLO, for one replica and with whole arrays.
+"""Exports a `Program` as StableHLO, for one replica and unsharded arrays, and loads it back.
 
-The file holds the bare module. JAX's serialized wrapper around one has a life of months, and
-StableHLO's own bytecode one of years.
+The file holds the bare module. JAX's serialized wrapper stays readable for months, but StableHLO's
+own bytecode does for years.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _NO_FOLDERS = Settings({"jax_hlo_source_file_canonicalization_regex": r".*[/\\]"
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """A StableHLO module, and what it takes to call it."""
+    """Holds a StableHLO module, and what is needed to call it."""
 
     code: bytes
     kept: tuple[int, ...]  # the positions of the inputs that it takes
@@ -47,7 +47,7 @@ class Module:
 
 @dataclass(frozen=True, eq=False)
 class LoadedFunction:
-    """A loaded program's function. The module has no key types or weak types; this adds them."""
+    """Calls a loaded module, restoring the key types and weak types that the module lacks."""
 
     module: Module
     platforms: tuple[str, ...]
@@ -56,7 +56,7 @@ class LoadedFunction:
 
     @functools.cached_property
     def _exported(self) -> jax.export.Exported:
-        """This JAX's wrapper for a function of the same types, around the saved module."""
+        """Wraps the saved module, by exporting a dummy of the same types and swapping its code."""
         results = list(map(data_struct, self.outputs))
         blank = jax.jit(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
         with tracing_on(None):  # a wrapper for one device may be called on any number
@@ -110,9 +110,9 @@ def _without_paths(code: bytes) -> bytes:
 
 
 def _for_older_readers(code: bytes) -> bytes:
-    """`code` in the common version of StableHLO, unless it uses something that this lacks.
+    """Converts `code` to the common version of StableHLO, unless it needs a newer feature.
 
-    In a newer one even an old operation can have a new form, as the calls of LAPACK do.
+    In a newer version even an old operation can have a new form, as the calls of LAPACK do.
     """
     version = _VERSION.search(code[:64])
     if version is None or tuple(map(int, version.groups())) <= _COMMON_VERSION:

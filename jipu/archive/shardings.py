@@ -1,4 +1,4 @@
-"""`out_shardings` in the file, with devices as positions in `jax.devices()`."""
+"""Encodes and decodes `out_shardings`, with devices as positions in `jax.devices()`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ def encode_sharding(sharding: Any) -> dict[str, Any] | None:
 
 
 def decode_sharding(entry: Mapping[str, Any] | None) -> Any:
-    """None, which leaves a result where it is made, also if this process has too few devices."""
+    """Returns the saved sharding, or None if there is none or this process has too few devices.
+
+    None leaves a result where it is computed.
+    """
     if entry is None or max(map(whole_number, entry["devices"])) >= jax.device_count():
         return None
     devices = [jax.devices()[number] for number in entry["devices"]]

@@ -1,4 +1,4 @@
-"""Digests of the static fields of pytree classes, which are compiled into a program.
+"""Hashes the static fields of pytree classes, whose values are compiled into a program.
 
 A loaded program compares them with the caller's. The digest is of a description that is the same
 in every process: it holds no address, and names functions and classes without their modules.

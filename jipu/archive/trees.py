@@ -1,4 +1,4 @@
-"""Pytree structures as plain data, which needs none of the classes that they were made of.
+"""Describes pytree structures as plain data, so that loading needs none of the user's classes.
 
 A caller's containers are matched to saved ones by their keys. Results are built from the caller's
 own classes where a saved result was of the same class as a saved argument.
@@ -30,7 +30,7 @@ _LEAF = object()
 
 @dataclass(frozen=True)
 class Skeleton:
-    """A pytree without its leaves."""
+    """Describes a pytree without its leaves."""
 
     kind: str
     name: str = ""  # the class of a "namedtuple" or an "object"; only ever shown
@@ -54,7 +54,7 @@ class Skeleton:
 
 
 class Container(NamedTuple):
-    """One of a caller's containers."""
+    """Records how one of the caller's containers matches the saved one."""
 
     shell: Any
     order: list[int]  # for each of its children, the position of the saved one
@@ -87,7 +87,10 @@ def _key(entry: Any) -> Any:
 def with_likenesses(
     results: Skeleton, arguments: Skeleton, types: tuple[Sequence[Any], Sequence[Any]]
 ) -> Skeleton:
-    """`results`, each container pointing at an argument's. `types` are both trees' leaves'."""
+    """Returns `results` with each container's `like` set to an argument of the same class.
+
+    `types` holds the leaf types of the results and of the arguments.
+    """
     result_forms, forms = _forms(results, types[0]), _forms(arguments, types[1])
     nodes = {path: node for path, node in arguments.walk() if len(path) > 1}
     twins = collections.defaultdict(list)
@@ -116,7 +119,7 @@ def with_likenesses(
 
 
 def _forms(root: Skeleton, types: Sequence[Any]) -> dict[Path, Any]:
-    """For each subtree, a value that is equal for the same classes, keys and types of leaves."""
+    """Returns a key for each subtree, which is equal if classes, keys and leaf types are equal."""
     forms: dict[Path, Any] = {}
     remaining = iter(types)
 
@@ -132,7 +135,7 @@ def _forms(root: Skeleton, types: Sequence[Any]) -> dict[Path, Any]:
 def match(
     saved: Skeleton, given: Skeleton, name: str, path: Path, containers: dict[Path, Container]
 ) -> list[int]:
-    """For each saved leaf, which of the given leaves it is. It adds to `containers`."""
+    """Returns the position in `given` of each saved leaf, and fills in `containers`."""
     if saved.kind == given.kind == "leaf":
         return [0]
     if (order := _order(saved, given)) is None:
@@ -181,7 +184,7 @@ def _summary(node: Skeleton) -> str:
 
 
 def build(root: Skeleton, leaves: Sequence[Any], containers: Mapping[Path, Container]) -> Any:
-    """A pytree of `leaves`, from the caller's `containers` and otherwise from plain ones."""
+    """Builds a pytree of `leaves`, with the caller's `containers` if possible, else plain ones."""
     remaining = iter(leaves)
 
     def value(node: Skeleton) -> Any:
@@ -203,7 +206,7 @@ def build(root: Skeleton, leaves: Sequence[Any], containers: Mapping[Path, Conta
 
 @functools.cache
 def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
-    """One class for each, so that the results of separate loads have equal structures."""
+    """Returns a cached class, so that the results of separate loads have equal structures."""
     return collections.namedtuple(name if name.isidentifier() else "Record", fields, rename=True)
 
 
@@ -223,7 +226,7 @@ def encode_skeleton(node: Skeleton) -> dict[str, Any]:
 
 
 def decode_skeleton(entry: Mapping[str, Any], arguments: Skeleton | None = None) -> Skeleton:
-    """A result's node needs the `arguments` that it may point at."""
+    """Decodes a skeleton. For results, pass the `arguments` that their `like` paths refer to."""
     children = tuple(decode_skeleton(child, arguments) for child in entry.get("children", ()))
     keys = _decode_key(entry.get("keys", list(range(len(children)))))
     like = tuple(entry["like"]) if "like" in entry else None
@@ -255,7 +258,7 @@ def _decode_key(key: Any) -> Any:
 
 
 def leaf_paths(root: Skeleton) -> Iterator[str]:
-    """Such as "[1]['loss']", for each leaf."""
+    """Yields the path of each leaf as text, such as "[1]['loss']"."""
     if root.kind == "leaf":
         yield ""
     for key, child in zip(root.keys, root.children, strict=True):

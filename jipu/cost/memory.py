@@ -127,8 +127,7 @@ class _Memory:
         )
 
     def _offloaded(self, ipu: int) -> int:
-        """Returns an IPU's bytes in host memory: weights, state, and peak accumulators and stashes.
-        """
+        """Returns the host bytes of an IPU's weights, state, and peak accumulators and stashes."""
         hosted = (b for b in self._plan.arguments if b.placement.memory == "host")
         resting = sum(self.size(b) for b in hosted if ipu in b.placement.ipus and b.role != "input")
         curve = self._host_curves[ipu] if self._host_curves else ()

@@ -24,11 +24,12 @@ _MOST_QUEUED = 256
 
 @dataclass(slots=True, eq=False)
 class Pending:
-    """A placeholder for an array, which has its `value` once `produced` is set."""
+    """Stands for an array. Its `value` is available once `produced` is set."""
 
     value: Any = None
     produced: threading.Event | None = None
-    # Set when the latest call that writes or reads it is made. The next one may donate it.
+    # Set once the latest call that writes or reads it has been dispatched. The next call waits for
+    # this, because it may donate the array.
     released: threading.Event | None = None
 
 
@@ -41,7 +42,7 @@ class _Job(NamedTuple):
 
 
 class Dispatcher:
-    """The threads of one step. They end with its `with` block, which raises their first error."""
+    """Owns one step's threads. They end with the `with` block, which raises their first error."""
 
     def __init__(self) -> None:
         self._settings = current_settings()  # a new thread does not inherit them
@@ -83,7 +84,7 @@ class Dispatcher:
                 arg.released = done
         if streams[0] not in self._workers:
             jobs: queue.Queue[_Job | None] = queue.Queue(_MOST_QUEUED)
-            # A daemon, since it would never return from waiting for a process that has failed.
+            # It is a daemon, because a wait for a process that has failed would never return.
             thread = threading.Thread(None, self._work, "jipu-launch", (jobs,), daemon=True)
             self._workers[streams[0]] = thread, jobs
             thread.start()

@@ -66,7 +66,8 @@ class Executor:
         self._layouts = {
             slot: compat.default_layout(at, aval) for slot, at, aval in self._arguments
         }
-        # After the buffers' slots come those for a `Handover`'s copies, and the interpreter's.
+        # The buffers' slots are followed by those for a `Handover`'s copies, and by the
+        # interpreter's three.
         copies = max(len(each.outputs) for each in instructions if isinstance(each, Handover))
         self._slots: list[Any] = [None] * (len(plan.buffers) + copies + 3)
         for slot, value in plan.constants.items():
@@ -109,13 +110,13 @@ class Executor:
         fed = self.lowered.plan.fed
         for slot, sharding, aval in self._arguments:
             leaf = leaves[slot]
-            if slot in fed:  # it is read where it is
+            if slot in fed:  # a fed batch stays in host memory
                 slots[slot] = host.readable(leaf)
                 continue
             is_there = isinstance(leaf, jax.Array) and leaf.sharding == sharding
             slots[slot] = leaf = leaf if is_there else _place(leaf, sharding, aval)
             if compat.layout_of(leaf) != self._layouts[slot]:
-                slots[slot] = copy(leaf)  # its programs were compiled for the default
+                slots[slot] = copy(leaf)  # the programs expect the default layout
         if self.lowered.donated and len(set(map(id, leaves))) < len(leaves):
             uses = Counter(map(id, leaves))
             for slot in self.lowered.donated - fed:
@@ -135,7 +136,8 @@ class Executor:
     def _constant(self, value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
         if not isinstance(value, jax.Array):
             return _place(value, sharding, aval)
-        # An executor's plan keeps `value` alive, and so its id, for as long as it keeps the copy.
+        # The id is a safe key: an executor's plan keeps `value` alive as long as the copy is in
+        # use.
         if (placed := _copies.get((id(value), sharding))) is None:
             placed = value if value.sharding == sharding else put(value, sharding)
             _copies[id(value), sharding] = placed
@@ -185,7 +187,8 @@ class Executor:
                 outputs = (*(outputs[position] for position in unit.output_order), TOKEN)
             case Transfer():
                 inputs += (ITERATION,) if each.how == "feed" else ()
-                # Until a store has arrived, the device holds its value, so it counts as a token.
+                # The device holds a value until its copy to the host has arrived, so the copy also
+                # serves as a completion token.
                 outputs += (TOKEN,) if direction(each, plan) == "store" else ()
                 function = _repeating(self._sender(each, bool(call.donatable)), len(outputs))
             case Handover():
@@ -251,7 +254,11 @@ def _repeating(function: Callable[..., Any], count: int) -> Function:
 
 
 def _regroup(types: Sequence[Any], copied: Collection[int], *arrays: Any) -> list[Any]:
-    """A stack owns its memory, so a shard that something else holds too is copied into it."""
+    """Returns views that stack or unstack `arrays`.
+
+    A stacked array owns its memory, so the `copied` shards, which something else also holds, are
+    copied first.
+    """
     return views([copy(x) if i in copied else x for i, x in enumerate(arrays)], types)
 
 
@@ -263,12 +270,12 @@ def _place(value: Any, sharding: Sharding, aval: ShapedArray) -> jax.Array:
     return put(value, sharding)
 
 
-# The placed constants, which all the shapes that a function is compiled for share.
+# Caches the placed constants, so that a function's executables for different shapes share them.
 _copies: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
 
 
 def annotated(call: Call, micro_batch: int | None, function: Function) -> Function:
-    """Names a call while a profile is taken. Stages share programs, so XLA's names cannot do."""
+    """Names a call for the profiler. XLA's names are not enough, since stages share programs."""
     if not isinstance(run := call.instruction, Run):
         return function
     task = run.task

@@ -1,4 +1,4 @@
-"""GPUs that XLA compiles for although the machine has none. Nothing can run on them."""
+"""Provides compile-only GPU devices, so that XLA can compile on a machine with no GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jipu.targets import Target
 
 
 class _Architecture(NamedTuple):
-    """What XLA needs to know of a GPU, beyond its `Target`. The figures are NVIDIA's."""
+    """Holds what XLA needs to know of a GPU, beyond its `Target`. The figures are NVIDIA's."""
 
     compute_capability: int
     fpus_per_core: int

@@ -26,7 +26,7 @@ _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)')
 
 
 class Instruction(NamedTuple):
-    """One line of HLO."""
+    """Holds one parsed line of HLO."""
 
     name: str
     opcode: str

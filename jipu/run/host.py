@@ -1,4 +1,4 @@
-"""What the host does to arrays in its own memory: cutting and joining, with NumPy."""
+"""Slices and concatenates arrays in host memory with NumPy, for feeding and offloading."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jipu.run.devices import assemble
 
 
 def feed(how: Transfer, replicas: int, like: Any, batch: Any, iteration: int) -> jax.Array:
-    """Takes each replica's micro-batch of this iteration, or of several if `like` has room."""
+    """Returns each replica's micro-batch for this iteration, or several if `like` holds several."""
     if not like.sharding.addressable_devices:
         return assemble(like, like.sharding, [])
     axis, shape = how.axis, batch.shape
@@ -31,14 +31,17 @@ def feed(how: Transfer, replicas: int, like: Any, batch: Any, iteration: int) ->
 
 
 def readable(batch: Any) -> Any:
-    """`batch` in NumPy, with no copy if it is in host memory; None if it is another process's."""
+    """Returns `batch` as a NumPy array, or None if another process holds it.
+
+    A batch that is already in host memory is not copied.
+    """
     if not isinstance(batch, jax.Array):
         return np.asarray(batch)
     return jax.device_get(batch) if batch.sharding.addressable_devices else None
 
 
 def cut(how: Transfer, like: Any, whole: jax.Array) -> jax.Array:
-    """A piece along an axis that no devices split, so each shard is cut alike."""
+    """Returns a slice of `whole`. The axis is not sharded, so each shard is sliced alike."""
     index = _along(how.axis, how.start, like.shape[how.axis])
     return _from_shards(like, [shard[index].copy() for shard in _shards(whole)])
 
@@ -58,7 +61,7 @@ def _shards(array: jax.Array) -> list[np.ndarray]:
 
 
 def _devices(sharding: Any) -> list[Any]:
-    """Those of this process, in the order of their mesh."""
+    """Returns this process's devices of `sharding`, in mesh order."""
     mesh = getattr(sharding, "mesh", None)
     return list(sharding.addressable_devices) if mesh is None else mesh.local_devices
 

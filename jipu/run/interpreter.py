@@ -1,4 +1,4 @@
-"""The hot path: walks a step's bound calls, and keeps its arrays in numbered slots."""
+"""Runs a step's bound calls, keeping its arrays in numbered slots. This is the hot path."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from jipu.lower.calls import Block, Call, Drain, Enqueue, HostLoop
 from jipu.run.dispatch import Dispatcher
 
 Function: TypeAlias = Callable[..., Sequence[Any]]
-# Wraps the function of a call, given its micro-batch. It is asked in the host's order, while what
-# it returns may run on any thread.
+# A watcher wraps the function of a call, given its micro-batch. It is called in the host's order,
+# but the wrapper that it returns may run on any thread.
 Watcher: TypeAlias = Callable[[Call, int | None, Function], Function]
 
 # The last slots hold the current iteration, results that nothing reads, and the latest program's
@@ -22,7 +22,10 @@ ITERATION, UNUSED, TOKEN = -3, -2, -1
 
 
 class Bound(NamedTuple):
-    """A call with its function. One with no `inputs` is control flow, and is given the `Frame`."""
+    """Pairs a call with its function.
+
+    If `inputs` is None it is control flow, and gets the frame.
+    """
 
     function: Callable[..., Any]
     inputs: tuple[int, ...] | None
@@ -41,7 +44,7 @@ class Reader(NamedTuple):
 
 @dataclass(slots=True)
 class Frame:
-    """All the state of one step."""
+    """Holds all the state of one running step."""
 
     slots: list[Any]
     watcher: Watcher | None
@@ -109,7 +112,7 @@ def run_loop(
 
 
 def enqueue(instruction: Enqueue, frame: Frame) -> None:
-    if (token := frame.slots[TOKEN]) is not None:  # or it is another process's program
+    if (token := frame.slots[TOKEN]) is not None:  # None for another process's program
         frame.queues[instruction.queue].append(token)
 
 

@@ -1,4 +1,4 @@
-"""Times the tasks of one real step, dispatched in the usual order and as asynchronously.
+"""Times the tasks of one real step, which is dispatched asynchronously and in its usual order.
 
 JAX says only when an array is ready. So a task's end is observed, by a thread that waits for it,
 and its start is inferred: the latest of its dispatch, the ends of the tasks that produced its
@@ -24,7 +24,7 @@ from jipu.run.interpreter import Function
 
 
 class Timing(NamedTuple):
-    """Seconds from the start of the step."""
+    """Holds one call's start and end, in seconds from the start of the step."""
 
     instruction: Run | Exchange
     micro_batch: int | None
@@ -60,7 +60,8 @@ class _Log:
         self._lowered = lowered
         self._entries: list[_Entry] = []
         self._observed: dict[int, tuple[float, Future[float]]] = {}  # an entry's dispatch and end
-        # The entry that last wrote a slot, in a given micro-batch and, under None, in any.
+        # Maps (slot, micro-batch) to the entry that last wrote it. (slot, None) has the last writer
+        # in any micro-batch.
         self._producers: dict[tuple[int, int | None], int | None] = {}
         self._observers: dict[int, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(1, "jipu-measure")
@@ -81,7 +82,7 @@ class _Log:
         def timed(*args: Any) -> Sequence[Any]:
             dispatched = time.perf_counter()
             results = function(*args)
-            if results[-1] is not None:  # or it is another process's program
+            if results[-1] is not None:  # None for another process's program
                 self._observed[number] = dispatched, observer.submit(_time_when_ready, results[-1])
             return results
 

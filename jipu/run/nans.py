@@ -1,6 +1,7 @@
-"""`jax_debug_nans` and `jax_debug_infs`. As under `jax.jit`, only a step's results raise an alarm.
+"""Implements `jax_debug_nans` and `jax_debug_infs`, and finds the op at fault.
 
-The step is then run again, to find the first call that went wrong, and that call is run op by op.
+As under `jax.jit`, only a step's results are checked. If one is invalid, the step is run again to
+find the first call that went wrong, and that call is run op by op.
 """
 
 from __future__ import annotations
@@ -103,7 +104,7 @@ class Search:
 
 
 def _on_this_host(array: jax.Array, replica: int | None) -> Any:
-    """Returns `array` or one replica's entry of it; None if other processes hold parts of that."""
+    """Returns `array`, or one replica's entry of it, or None if this process lacks a part."""
     data, index = key_data(array), () if replica is None else replica
     if array.is_fully_addressable:
         return array if replica is None else array[replica]

@@ -1,4 +1,4 @@
-"""Runs a plan over several processes. Each walks all the calls, and makes those on its devices."""
+"""Runs a plan over several processes. Each walks all the calls, and runs those on its devices."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _NETWORK = "network"
 
 
 class SpreadExecutor(Executor):
-    """An `Executor` for all the processes together. Each must make the same calls."""
+    """Runs a plan on the devices of all processes. Each process must make the same calls."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class SpreadExecutor(Executor):
         cluster.together(lambda: _connect(plan, devices))
 
     def _run(self, leaves: Sequence[Any], watcher: Watcher | None) -> list[Any]:
-        """One process may have gone on to another step, so they compare notes at every call."""
+        """Runs one step, and checks each time that the other processes are running the same one."""
         if not self._has_run or collectives.travellers(leaves, self._wanted):
             leaves, self._has_run = self._placed(leaves), True
         else:
@@ -82,7 +82,7 @@ class SpreadExecutor(Executor):
             return jax.block_until_ready(results)
 
         results = cluster.together(work, programs.failure, self._communicates)
-        if self._receives:  # so the others have begun this call, and there is nothing to wait for
+        if self._receives:  # the senders have begun this call, so comparing costs no wait
             cluster.compare(0)
         return results
 
@@ -125,7 +125,8 @@ class SpreadExecutor(Executor):
         send = transfers.sender(*(route := self._route(source, target)), result)
         if is_last_use or not transfers.is_direct(*route):
             return send
-        # JAX may read the array only when its receiver is ready, by when it could be donated.
+        # Send a copy. JAX may read the array only when the receiver is ready, and by then a later
+        # call could have donated it.
         return lambda value: send(copy(value))
 
     def _reader(self, slot: int) -> Reader:
@@ -133,7 +134,11 @@ class SpreadExecutor(Executor):
         return Reader(lambda value: jax.device_get(broadcast([value])), (_NETWORK,))
 
     def _streams(self, instruction: Run | Exchange | Transfer) -> tuple[Hashable, ...]:
-        """Adds the network's stream. A call that only passes stand-ins on needs no thread."""
+        """Adds the network's stream to calls that cross processes.
+
+        A call that only passes on stand-ins for other processes' arrays gets no stream, since it
+        needs no thread.
+        """
         groups, lowered = super()._streams(instruction), self.lowered
         if is_program(instruction):
             devices = lowered.devices.devices_of(*lowered.plan.ipus_of(instruction))
@@ -213,7 +218,7 @@ class _Programs:
 
 
 def _connect(plan: Plan, devices: DeviceMap) -> None:
-    """Sends a byte on each route, since a first contact times out long before a later one does."""
+    """Sends a byte on each route to connect it, since connecting has a much shorter timeout."""
     routes = {(source.ipu, target.ipu) for source, target in plan.transfers()}
     byte = np.uint8(0)
     for route in sorted(routes):
@@ -260,7 +265,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
 
 
 def _code_digest(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> str:
-    """A jaxpr's text holds addresses and leaves out constants; StableHLO's does neither."""
+    """Hashes a function's StableHLO. A jaxpr's text would hold addresses and omit constants."""
     traced = jax.jit(function).trace(*map(struct, avals))
     text = traced.lower(lowering_platforms=(jax.export.default_export_platform(),)).as_text()
     return hashlib.sha256(text.encode()).hexdigest()
@@ -268,7 +273,7 @@ def _code_digest(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> 
 
 def _content(value: Any) -> str:
     if not collectives.is_readable(value):
-        return f"not in process {jax.process_index()}"  # unlike any other's, so all refuse
+        return f"not in process {jax.process_index()}"  # differs in each process, so all refuse
     if isinstance(value, jax.Array) and compat.is_key(value):
         value = jax.random.key_data(value)
     return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()
@@ -283,7 +288,10 @@ def _digest(parts: Iterable[Any]) -> bytes:
 
 
 def _as_result(array: jax.Array) -> jax.Array:
-    """The caller may delete a result, so it gets no shared stand-in. Nor a weak type, which a
-    stand-in cannot have: all processes must see the same types."""
+    """Returns `array` in a form that is safe to give to the caller.
+
+    The caller may delete a result, so it must not be a cached stand-in. It must not be weakly typed
+    either, because a stand-in cannot be, and all processes must see the same types.
+    """
     is_plain = array.sharding.addressable_devices and not jax.typeof(array).weak_type
     return collectives.made_together(array if is_plain else collectives.rebuilt(array))

@@ -1,6 +1,6 @@
-"""Gives an array another sharding over several processes, without gathering it on any host.
+"""Reshards an array over several processes, without gathering it on any host.
 
-Every process knows all of the array's sharding, so they choose the same way without asking.
+Every process knows the array's full sharding, so all choose the same method without communicating.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def relocated(value: jax.Array, sharding: Sharding) -> jax.Array:
 
 
 def from_own_shards(value: jax.Array, sharding: Sharding) -> jax.Array:
-    """Puts `value` on `sharding`, each of whose shards lies within one that its process has."""
+    """Puts `value` on `sharding`, by slicing each new shard from one in the same process."""
     data = key_data(value)
     held = {shard.device: shard.data for shard in data.addressable_shards}
     sources = _sources(data.sharding, sharding, data.shape) or {}
@@ -60,7 +60,10 @@ def _can_relocate(given: Sharding, wanted: Sharding, shape: tuple[int, ...]) -> 
 
 @functools.lru_cache(maxsize=4096)
 def _sources(given: Sharding, wanted: Sharding, shape: tuple[int, ...]) -> dict[Any, Any] | None:
-    """Finds for each wanted device one of its process that has its shard, and the index there."""
+    """Maps each wanted device to a device of its process that has its data, and the index there.
+
+    Returns None if some device has no such source.
+    """
     held = defaultdict(list)
     for device, window in _windows(given, shape).items():
         held[device.process_index].append((device, window))

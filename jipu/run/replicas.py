@@ -1,4 +1,4 @@
-"""HostLoop one replica's program into the program of all replicas.
+"""Turns one replica's program into the program of all replicas.
 
 Each array that differs by replica has a leading axis for them. A `shard_map` over that axis is
 right for every program. But inside it, XLA cannot partition everything over the remaining axes:
@@ -67,7 +67,7 @@ def for_each_replica(
 
 
 def _is_vectorized(task: Task, mesh: Mesh) -> bool:
-    """Returns whether `task` needs `vmap` and allows it. Refuses attention that does not."""
+    """Tells whether `task` needs `vmap` and allows it. Raises if attention needs it but cannot."""
     inner_axes = sum(size > 1 for name, size in mesh.shape.items() if name != REPLICA_AXIS)
     regions = (part.region for part in task.parts or (task,) if part.region)
     outer = [op.operation.eqn for region in regions for op in region.ops]

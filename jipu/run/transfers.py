@@ -1,4 +1,4 @@
-"""Transfers between the devices of different processes, within a step.
+"""Transfers arrays between the devices of different processes, within a step.
 
 Every process calls these functions in the same order, whether or not it holds one of the devices.
 An array on other processes' devices is a `jax.Array` here too: one with no shards.
@@ -61,7 +61,7 @@ def absent(struct: ShapeDtypeStruct) -> jax.Array:
 @functools.lru_cache(maxsize=1024)
 def sender(sources: Devices, targets: Devices, result: ShapeDtypeStruct) -> Send:
     """Returns a function that copies each source device's shard to its target."""
-    if is_direct(sources, targets):  # JAX numbers these transfers, so even bystanders call it
+    if is_direct(sources, targets):  # JAX numbers these transfers, so every process must call it
         return functools.partial(_put_directly, result)
     if not holds_any(sources + targets):
         return lambda _: absent(result)
@@ -86,7 +86,7 @@ def _by_permutation(sources: Devices, targets: Devices, result: ShapeDtypeStruct
     receivers = [device for device in targets if holds_any([device])]
     pairs = [(i, len(sources) + i) for i in range(len(sources))]
     mesh, spec = mesh_of(sources + targets), PartitionSpec(REPLICA_AXIS)
-    # The devices' shards lie end to end along axis 0 of one array.
+    # The devices' shards are concatenated along axis 0 of one array.
     rows = shape or (1,)
     both = ShapeDtypeStruct(
         (mesh.size * rows[0], *rows[1:]), data.dtype, sharding=NamedSharding(mesh, spec)
@@ -134,9 +134,10 @@ def broadcaster(types: Sequence[ShapeDtypeStruct]) -> Callable[[Sequence[jax.Arr
 
 
 def _relay(scalar: ShapeDtypeStruct, count: int) -> Callable[[Sequence[jax.Array]], Any]:
-    """Every process that has the scalars sends them to one that lacks them, until all have them.
+    """Returns a function that spreads `count` scalars to all processes, doubling at each hop.
 
-    A collective would make their holder wait for the slowest process.
+    Each process that has them sends them to one that does not. A collective would make their holder
+    wait for the slowest process.
     """
     me, data = jax.process_index(), data_type(scalar)
     ordered = sorted(scalar.sharding.device_set, key=lambda device: -device.id)
@@ -166,7 +167,7 @@ def _relay(scalar: ShapeDtypeStruct, count: int) -> Callable[[Sequence[jax.Array
         shards = (shard for x in scalars for shard in key_data(x).addressable_shards)
         return send(pack([shard.data for shard in shards if shard.device == holders[me]]))
 
-    # A first contact times out long before a later one does, so it is made now.
+    # Connect now, since connecting has a much shorter timeout than a later transfer.
     blank = np.zeros(packed.shape, packed.dtype)
     jax.block_until_ready(send(jax.device_put(blank, holders[me]) if me in holders else None))
     return relay

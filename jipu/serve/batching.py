@@ -32,11 +32,11 @@ class _Batch:
 
 
 class Batcher:
-    """A batch is one job of the engine. It takes requests until it starts, which it does once it
-    is full or its first request has waited for `timeout`, and the devices have room.
+    """Collects requests into batches, each of which is one job of the engine.
 
-    Args:
-        run: Dispatches the step of that number on a batch's leaves, and returns its results'.
+    A batch accepts requests until it starts. It starts once the devices have room, and it is full
+    or its first request has waited for `timeout`. `run` dispatches the step of a given number on a
+    batch's leaves, and returns the leaves of its results.
     """
 
     def __init__(
@@ -86,7 +86,10 @@ class Batcher:
 
 
 def _joined(parts: Sequence[np.ndarray], padding: int) -> np.ndarray:
-    """Pads with a real row: zeros could make a NaN, or a loop that never ends."""
+    """Concatenates `parts`, and pads with the last row.
+
+    Zeros could cause a NaN or an endless loop.
+    """
     return np.concatenate([*parts, parts[-1][-1:].repeat(padding, axis=0)])
 
 
@@ -102,7 +105,7 @@ def _hand_out(batch: _Batch, done: Future[Any]) -> None:
 
 
 def _split(batch: _Batch, results: Sequence[Any]) -> list[Any]:
-    """Copies, since a view would keep the other requests' rows and the padding in its `base`."""
+    """Returns a copy of each request's rows. A view's `base` would expose the whole batch."""
     keys: Mapping[int, Any] = batch.family.key_results
     on_host = [
         np.asarray(jax.random.key_data(x) if i in keys else x) for i, x in enumerate(results)

@@ -1,4 +1,4 @@
-"""Two threads: one dispatches requests in order, and one hands out answers as they finish."""
+"""Runs requests on two threads: one dispatches them in order, and one delivers their answers."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ class Engine:
 
     def __init__(self, depth: int) -> None:
         self._own = threading.local()
-        # Not a method: idle threads that held the engine would keep a forgotten one alive.
+        # This is not a method, because idle threads that referred to the engine would keep it alive
+        # after its owner has dropped it.
         mark = functools.partial(setattr, self._own, "mark", True)
         self._dispatcher = ThreadPoolExecutor(1, "jipu-dispatch", mark)
         self._finisher = ThreadPoolExecutor(1, "jipu-finish", mark)
         self._on_devices = threading.Semaphore(depth)
         self.changed = threading.Condition()
-        self._accepted = 0  # and not yet answered
+        self._accepted = 0  # jobs that are not yet answered
         self.is_closed = False
 
     @property
@@ -39,7 +40,7 @@ class Engine:
         return hasattr(self._own, "mark")
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        """Waits while the queue is full."""
+        """Queues `job` and returns a future of its result. It waits while the queue is full."""
         answer: Future[Any] = Future()
         with self.changed:
             self.wait_for_room()
@@ -48,15 +49,15 @@ class Engine:
         return answer
 
     def wait_for_room(self) -> None:
-        """For a caller that holds `changed`. While it does, `submit` will then not wait."""
+        """Waits for room in the queue. While the caller holds `changed`, `submit` will not wait."""
         while self._accepted >= QUEUE_LIMIT and not (self.is_closed or self.is_calling_back):
             self.changed.wait()
         self.check_open()
 
     def call(self, job: Callable[[], Any]) -> Any:
-        """`submit(job).result()`, for a job whose order does not matter.
+        """Returns `submit(job).result()`, for a job whose order does not matter.
 
-        An idle engine lets this thread run it, which spares three switches of thread.
+        If the engine is idle, the job runs on this thread, which saves three thread switches.
         """
         is_lone = False
         try:

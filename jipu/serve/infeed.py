@@ -1,4 +1,4 @@
-"""`Infeed`: a thread that loads the next elements of a stream while the devices work."""
+"""Defines `Infeed`, whose thread loads the next elements of a stream while the devices work."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Infeed:
         self._prefetch = prefetch
         self._changed = threading.Condition()
         self._ready: deque[Any] = deque()
-        self._wanted = 0  # by the running `repeat`, those that are ready included
+        self._wanted = 0  # how many more elements the running `repeat` needs
         self._is_in_use = False
         self._thread: threading.Thread | None = None
         self._is_loading = False
@@ -113,7 +113,7 @@ class Infeed:
                 self._changed.notify_all()
 
     def _wait_for_room(self) -> bool:
-        """False once nothing more is to be loaded."""
+        """Waits until another element may be loaded. Returns False if no more are needed."""
         with self._changed:
             while len(self._ready) < self._wanted:
                 if self._ready and isinstance(self._ready[-1], _Failure):
@@ -126,7 +126,7 @@ class Infeed:
 
 
 def snapshot(leaf: Any) -> Any:
-    """A NumPy copy of another library's array, since its owner may fill the same memory again."""
+    """Copies an array that is not JAX's to NumPy, since its owner may overwrite its memory."""
     if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__"):
         return leaf
     return np.asarray(leaf).copy()

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back during a step. Halfway through one, a donated carry exists nowhere."""
+"""Defers Ctrl-C during a step. Halfway through one, a donated carry could not be recovered."""
 
 from __future__ import annotations
 

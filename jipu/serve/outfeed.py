@@ -1,4 +1,4 @@
-"""`Outfeed`: what the steps of a `repeat` send to the host."""
+"""Defines `Outfeed`, which collects what the steps of a `repeat` send to the host."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jipu.errors import check_choice, refusal
 
 
 class Sent:
-    """One step's output, on the devices until it is fetched."""
+    """Holds one step's output, which stays on the devices until it is fetched."""
 
     __slots__ = ("value",)
 
@@ -24,7 +24,7 @@ class Sent:
         self.value = value
 
     def fetch(self) -> Any:
-        """Waits for the value, and lets go of its device memory. NumPy cannot hold typed keys."""
+        """Moves the value to NumPy, which frees its device memory. Typed keys stay JAX arrays."""
         self.value = jax.tree.map(lambda x: x if compat.is_key(x) else np.asarray(x), self.value)
         return self.value
 

@@ -1,4 +1,4 @@
-"""`repeat`: the host's loop over an infeed."""
+"""Defines `repeat`, the host's loop that runs a step on each element of an infeed."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def repeat(
 
 
 class _Running(NamedTuple):
-    """A step that is dispatched, and may yet fail."""
+    """Records a step that has been dispatched, and may still fail."""
 
     carry_before: Any
     sent: Sent
@@ -155,7 +155,7 @@ class _Loop:
         if self._outfeed is not None:
             self._outfeed._expect(results[1], is_first=not self.steps)
         own = shardings[len(jax.tree.leaves(self.carry)) :]
-        if jax.process_count() == 1:  # or the processes place it together, in the step
+        if jax.process_count() == 1:  # several processes place it together, in the step
             self._infeed._place = functools.partial(_place, element_type, own)
         self._element_type = element_type
 
@@ -205,7 +205,7 @@ def _type_of(element: Any) -> Any:
 
 
 def _place(expected: Any, shardings: Sequence[Any], element: Any) -> Any:
-    """`element` on the devices that need it. One of another type is left for the loop to judge."""
+    """Puts `element` on its devices. One of an unexpected type is left for the loop to check."""
     with contextlib.suppress(Exception):
         if _type_of(element) == expected:
             leaves, tree = jax.tree.flatten(element)
@@ -224,7 +224,7 @@ def _compiled(body: Any) -> Jitted | Executable:
 
 @functools.lru_cache(maxsize=8)
 def _remembered(body: Callable[..., Any]) -> Jitted:
-    """So that a `repeat` in each epoch compiles once."""
+    """Caches `jit(body)`, so that calling `repeat` in each epoch compiles only once."""
     return jit(body)
 
 

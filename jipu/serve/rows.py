@@ -20,10 +20,10 @@ from jipu.report.text import counted
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Saved steps whose arguments differ only in the number of rows."""
+    """Groups the saved steps whose arguments differ only in the number of rows."""
 
-    binder: Binder  # of the first
-    arguments: tuple[ShapedArray, ...]  # a request's leaves, in the first
+    binder: Binder  # of the first step
+    arguments: tuple[ShapedArray, ...]  # the types of a request's leaves, in the first step
     key_results: Mapping[int, ShapedArray]  # the results that are typed keys, by position
     steps: dict[int, int]  # for each number of rows, the step's position in the file
 
@@ -33,7 +33,7 @@ class Family:
 
 
 class Rows(NamedTuple):
-    """A request that is known to fit."""
+    """Holds a request that has been checked against its family."""
 
     family: Family
     size: int
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 
 def find_families(binders: Sequence[Binder]) -> list[Family]:
-    """Refuses steps whose arguments and results are not all rows."""
+    """Groups steps into families. Raises unless axis 0 of every argument and result is rows."""
     families: dict[Any, Family] = {}
     for number, binder in enumerate(binders):
         saved, size = binder.saved, _saved_size(binder)

@@ -1,4 +1,4 @@
-"""`Runtime`: a saved program, served from inside another application."""
+"""Defines `Runtime`, which serves a saved program from inside another application."""
 
 from __future__ import annotations
 
@@ -72,10 +72,11 @@ class Runtime:
         self._flat = compile_steps(path, steps, donatable=state_at)
         frozen, fixed = steps[0].frozen, rests[0].first_leaf - len(state_at)
         given = [*frozen, *map(snapshot, leading)]
-        # The caller may go on to donate its own, and the programs donate the state.
+        # Copy the caller's arrays, which it may donate later, and the state, which the programs
+        # donate.
         held = place_once(self._flat, given, copied=range(min(len(frozen), fixed), len(given)))
         self._held, self._state = [own[:fixed] for own in held], held[0][fixed:]
-        # Without the file's own arrays, which would keep a second copy of the weights alive.
+        # Drop the file's own arrays, which would keep a second copy of the weights alive.
         self._picker = Picker(
             [
                 Binder(replace(rest.saved, plan=flat._plan, frozen=()), rest.start, rest.containers)
@@ -136,7 +137,7 @@ class Runtime:
         if not self._engine.is_calling_back:
             with contextlib.suppress(Error):  # it is closed
                 return self._engine.submit(self._copy_state).result()
-            self._engine.close()  # another thread's may not have finished
+            self._engine.close()  # another thread may still be closing it
         return self._copy_state()
 
     def close(self) -> None:
@@ -204,12 +205,12 @@ def _check_options(carry: Any, batch_timeout: Any) -> None:
 
 
 def _own(leaf: Any) -> Any:
-    """A copy that outlasts whatever the caller does next, a donation included."""
+    """Returns a copy that stays valid even if the caller overwrites or donates the original."""
     return copy(leaf) if isinstance(leaf, jax.Array) else snapshot(leaf)
 
 
 def _state_leaves(rest: Binder) -> range:
-    """The state's positions among the arguments' leaves, if the program returns its next value."""
+    """Returns the state's leaf positions, after checking that the program returns a next state."""
     fix = "Save a program (state, x) -> (state, y), and give jipu.Runtime(path, state, carry=True)."
     saved = rest.saved
     if not rest.start:
