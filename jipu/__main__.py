@@ -1,4 +1,4 @@
-"""The `jipu` command."""
+"""Implements the `jipu` command, which inspects saved files."""
 
 from __future__ import annotations
 

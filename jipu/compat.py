@@ -1,4 +1,4 @@
-"""The one module that knows how JAX versions differ, and what JAX leaves unnamed."""
+"""Hides how JAX versions differ, and wraps the parts of JAX that have no public name."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 12)
 
 
 def make_jaxpr(inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    """A closed jaxpr with no constants."""
+    """Returns a closed jaxpr with no constants."""
     effects = frozenset().union(*(eqn.effects for eqn in eqns))
     return closed(core.Jaxpr((), inputs, outputs, eqns, effects, _DEBUG_INFO))
 
 
 def closed(jaxpr: Any) -> Any:
-    """`jaxpr` with `.jaxpr` and `.consts`; JAX 0.12 has one class for both forms."""
+    """Returns `jaxpr` with `.jaxpr` and `.consts`. JAX 0.12 has one class for both forms."""
     return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
 
 
 def lift_constants(jaxpr: Any) -> Any:
-    """The closed `jaxpr` with its constants as leading inputs."""
+    """Returns the closed `jaxpr` with its constants as leading inputs."""
     inner = jaxpr.jaxpr
     return make_jaxpr([*inner.constvars, *inner.invars], inner.eqns, inner.outvars)
 
@@ -40,7 +40,7 @@ def is_jaxpr(value: Any) -> bool:
 
 
 def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
-    """The closed jaxprs among an equation's parameters."""
+    """Yields the closed jaxprs among an equation's parameters."""
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if is_jaxpr(item):
@@ -48,7 +48,7 @@ def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a `scan`'s operands are constants, and how many are carried."""
+    """Returns how many of a `scan`'s operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
@@ -56,7 +56,7 @@ def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def name_stack(eqn: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The named scopes around `eqn`, and the transformations ("jvp", "vmap") that made it."""
+    """Returns the named scopes around `eqn`, and the transformations (such as "jvp") behind it."""
     scopes: list[str] = []
     transforms: list[str] = []
     for entry in eqn.source_info.name_stack.stack:
@@ -65,7 +65,7 @@ def name_stack(eqn: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def frames(traceback: Any) -> Iterator[tuple[str, int]]:
-    """The files and lines of an equation's traceback, innermost first, without JAX's and jipu's."""
+    """Yields a traceback's files and lines, innermost first, without JAX's and jipu's."""
     if traceback is not None:
         for code, offset in zip(*traceback.raw_frames(), strict=True):
             if not is_machinery(code.co_filename):  # finding a line is slow
@@ -73,12 +73,12 @@ def frames(traceback: Any) -> Iterator[tuple[str, int]]:
 
 
 def call_sites(traceback: Any) -> list[tuple[Any, int]]:
-    """The code objects of a traceback, each with the offset in it, outermost first."""
+    """Returns the code objects of a traceback, each with the offset in it, outermost first."""
     return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))[::-1]
 
 
 def line_of(traceback: Any, code: Any, offset: int) -> str:
-    """The `file:line` of one of the `call_sites` of `traceback`."""
+    """Returns the `file:line` of one of the `call_sites` of `traceback`."""
     return source_line(code.co_filename, type(traceback).code_addr2line(code, offset))
 
 
@@ -87,7 +87,7 @@ def is_ordered(effect: Any) -> bool:
 
 
 def is_key(value: Any) -> bool:
-    """Whether an array or abstract value holds typed PRNG keys."""
+    """Tells whether an array or abstract value holds typed PRNG keys."""
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
@@ -98,7 +98,7 @@ def single_device_sharding(device: Any) -> Any:
 
 @functools.cache
 def array_mover(sharding: Any) -> Callable[[Any], Any]:
-    """A function that copies an ordinary array (no keys) to `sharding`, shard by shard.
+    """Returns a function that copies an ordinary array (no keys) to `sharding`, shard by shard.
 
     `jax.device_put` spends 200 microseconds in Python to end in one call of jaxlib's, which takes
     25. So the call is made directly, where this jaxlib has it in the form that is known here.
@@ -124,7 +124,7 @@ def array_mover(sharding: Any) -> Callable[[Any], Any]:
 
 
 def per_context(make: Callable[[], Any]) -> Callable[[], Any]:
-    """`make`, called once for each state of the settings that make `jax.jit` trace again.
+    """Caches `make()` for each state of the settings that make `jax.jit` trace again.
 
     JAX's own cache holds the results, so `jax.clear_caches` drops them.
     """
@@ -141,7 +141,7 @@ def setting(name: str) -> Any:
 
 
 def with_code(jaxpr: Any, **changes: Any) -> Any:
-    """An open or closed `jaxpr` with other equations or outputs, or with `constvars=[]`."""
+    """Returns an open or closed `jaxpr` with other equations or outputs, or with `constvars=[]`."""
     inner = closed(jaxpr).jaxpr
     if inner is jaxpr:
         return inner.replace(**changes)
@@ -150,12 +150,12 @@ def with_code(jaxpr: Any, **changes: Any) -> Any:
 
 
 def high_primitive(eqn: Any) -> Any | None:
-    """The object that `eqn` applies, if it is of JAX's "hijax" kind, which expands when lowered."""
+    """Returns the "hijax" primitive that `eqn` applies, or None. These expand when lowered."""
     return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
 
 
 def stored_dtype(dtype: Any) -> Any | None:
-    """What holds a library's own element type, such as Flax's `fp32_max_grad`; else None."""
+    """Returns the storage dtype of a custom dtype, such as Flax's `fp32_max_grad`, or else None."""
     if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return None
     element = dtype._rules.physical_element_aval(dtype)
@@ -163,12 +163,15 @@ def stored_dtype(dtype: Any) -> Any | None:
 
 
 def layout_of(array: Any) -> Any:
-    """What `default_layout` gives for an ordinary array. `array.format` takes ten times as long."""
+    """Returns a layout to compare with `default_layout`. `array.format` takes ten times as long."""
     return getattr(array, "_pjrt_layout", None) if array.sharding.is_fully_addressable else None
 
 
 def default_layout(sharding: Any, aval: Any) -> Any:
-    """The order in memory of the elements of an array that a program makes; None for keys."""
+    """Returns the layout that a program gives its results.
+
+    It is None for keys, and for an array that other processes hold parts of.
+    """
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) or not sharding.is_fully_addressable:
         return None
     device = min(sharding.device_set, key=lambda device: device.id)

@@ -1,4 +1,4 @@
-"""Equinox's `filter_jit` and `filter_value_and_grad`, pipelined."""
+"""Provides pipelined versions of Equinox's `filter_jit` and `filter_value_and_grad`."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ def filter_value_and_grad(
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Static:
-    """A leaf that is no array, as a part of its tree's structure."""
+    """Hides a leaf that is not an array in its tree's structure, which makes it static."""
 
     value: Any
     kind: type  # 1, 1.0 and True are equal
@@ -190,7 +190,7 @@ class _Jitted(Adapter):
         return _revealed(shardings, lambda _: None)
 
     def _check_hashable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """What cannot be hashed may change in place, and the step would not be traced again."""
+        """Refuses an unhashable static leaf, which could change without causing a new trace."""
         named = dict(zip(argument_names(self._function, len(args)), args, strict=True)) | kwargs
         for name, leaf in zip(leaf_names(named), jax.tree.leaves([*named.values()]), strict=True):
             if not eqx.is_array(leaf) and type(leaf).__hash__ is None:
@@ -235,13 +235,13 @@ def _readers(jaxpr: Jaxpr, var: Var) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class _Origin:
-    """An extra key of a state, which says which argument it descends from."""
+    """Tags a state, as an extra key, with the argument that it descends from."""
 
     position: int
 
 
 class _Gradient:
-    """One call. The loop gets the model's floating-point arrays first, and the states last."""
+    """Runs one gradient call. The loop takes the model's float arrays first, and states last."""
 
     def __init__(self, loop: MicroBatched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._loop = loop
@@ -287,7 +287,7 @@ class _Gradient:
 
         def call(changes: dict[int, Any]) -> tuple[Any, Any]:
             own = [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
-            for i in states:  # a copy, since updating a state uses the old one up
+            for i in states:  # a copy, since updating a state invalidates the old one
                 own[i] = jax.tree.map(lambda leaf: leaf, own[i])
             args, kwargs = self._structure.unflatten(own)
             return loss_and_aux(self._loop.function(model, *args, **kwargs), self._loop.has_aux)

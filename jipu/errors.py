@@ -1,4 +1,4 @@
-"""What jipu raises, and how a message finds the user's line."""
+"""Defines jipu's exceptions, and finds the user's source line for their messages."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def check_count(name: str, value: Any, minimum: int, maximum: int | None = None)
 
 
 def encodable(name: str) -> str:
-    """`name` with lone surrogates escaped, since no file, terminal or compiler takes them."""
+    """Escapes lone surrogates in `name`, since no file, terminal or compiler takes them."""
     return name.encode("utf-8", "backslashreplace").decode("utf-8")
 
 
@@ -85,7 +85,7 @@ def running_line() -> str:
 
 
 def users_line(frames: Iterable[tuple[str, int]], otherwise: str = UNKNOWN_LINE) -> str:
-    """The innermost `file:line` of the user's own, or failing that of a library that they call."""
+    """Returns the innermost `file:line` in the user's code or, failing that, in a library."""
     library_line = None
     for filename, line in frames:
         if (owner := _owner(filename)) == "user":
@@ -96,7 +96,10 @@ def users_line(frames: Iterable[tuple[str, int]], otherwise: str = UNKNOWN_LINE)
 
 
 def source_line(filename: str, line: int) -> str:
-    """`file:line`. A notebook's cell is named as in `In[3]:5`, and not by its temporary file."""
+    """Returns `file:line`.
+
+    A notebook's cell is named as in `In[3]:5`, not by its temporary file.
+    """
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
     cell = name_cell(filename) if name_cell else None
@@ -104,12 +107,12 @@ def source_line(filename: str, line: int) -> str:
 
 
 def is_users_file(filename: str) -> bool:
-    """Whether `filename` is neither Python's nor an installed package's."""
+    """Tells whether `filename` is neither Python's nor an installed package's."""
     return _owner(filename) == "user"
 
 
 def is_machinery(filename: str) -> bool:
-    """Whether `filename` is Python's, JAX's or jipu's."""
+    """Tells whether `filename` is Python's, JAX's or jipu's."""
     return _owner(filename) == "machinery"
 
 

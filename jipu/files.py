@@ -13,7 +13,7 @@ from jipu.errors import refusal
 
 
 def path_text(path: object) -> str:
-    """`path` as a string that the system can take as a file's name."""
+    """Returns `path` as a string, after checking that the system can take it as a file's name."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
         raise refusal(f"path is {path!r:.100}.", "Give a file's name, as a string or a Path.")
     try:
@@ -29,14 +29,17 @@ def path_text(path: object) -> str:
 
 
 def check_is_file(path: str) -> None:
-    """Reading a pipe could wait for ever, and replacing a device would destroy it."""
+    """Raises `OSError` if `path` exists and is not a regular file.
+
+    Reading a pipe could wait for ever, and replacing a device would destroy it.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError("it is a folder" if os.path.isdir(path) else "it is not a regular file")
 
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes `path`'s place only once it is whole and on the disk."""
+    """Opens a new file, which replaces `path` only once it is complete and on the disk."""
     try:
         check_is_file(path)
         with _beside(os.path.realpath(path)) as file:

@@ -1,4 +1,7 @@
-"""Flax NNX's `jit` and `value_and_grad`, pipelined. Modules are updated in place, as in NNX."""
+"""Provides pipelined versions of Flax NNX's `jit` and `value_and_grad`.
+
+Modules are updated in place, as in NNX.
+"""
 
 from __future__ import annotations
 
@@ -153,7 +156,7 @@ def _is_object(value: Any) -> bool:
 
 
 class _Flat(Unscoped):
-    """An NNX object as a pytree of bare arrays, which is the cheapest form to pass.
+    """Represents an NNX object as a pytree of bare arrays, which is the cheapest form to pass.
 
     Paths are only for messages and reports, so they are found when asked for.
     """
@@ -175,9 +178,9 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def _flattened(tree: Any, tag: Any) -> tuple[Any, list[Any]]:
-    """`tree` with a `_Flat` for each object; and all that those hold by reference, in order.
+    """Returns `tree` with a `_Flat` for each object, and the nodes and variables in those objects.
 
-    What several objects share is in the first.
+    Anything that several objects share is stored in the first of them.
     """
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_object)
     objects = {i: leaf for i, leaf in enumerate(leaves) if _is_object(leaf)}
@@ -279,7 +282,7 @@ class _Jitted(Adapter):
         return jax.tree.map(states, objects, is_leaf=_is_object)
 
     def _each_traced(self, change: Callable[[Any], Any], arguments: Arguments) -> Arguments:
-        """`arguments`, after one `change` to all those that are not static."""
+        """Applies `change` once, to all the arguments that are not static."""
         (args, kwargs), static = arguments, self._static
         if not static.positions and not static.names:
             return change(arguments)
@@ -291,7 +294,7 @@ class _Jitted(Adapter):
 
 
 def _by_array(in_shardings: Any, known: dict[Any, Any], args: tuple[Any, ...]) -> Any:
-    """`in_shardings` as a prefix of `args`, whose objects are `_Flat`s."""
+    """Returns `in_shardings` as a prefix of `args`, whose objects are `_Flat`s."""
 
     def spread(entry: Any, tree: Any) -> Any:
         if isinstance(entry, nnx.State):
@@ -327,11 +330,11 @@ def _objects(tree: Any) -> list[Any]:
 
 
 def _gather_metrics(references: Iterable[Any]) -> None:
-    """Puts the metrics' totals and counts together, since `.compute()` runs outside the step."""
+    """Moves all metric state to the same devices, since `.compute()` runs outside the step."""
     found = [each for each in references if isinstance(each, nnx.metrics.MetricState)]
     values = [variable.get_raw_value() for variable in found]
     if all(map(_is_concrete, values)) and len({x.sharding for x in values}) > 1:
-        first = min(values, key=jnp.ndim).sharding  # a scalar's suits an array of any shape
+        first = min(values, key=jnp.ndim).sharding  # a scalar's sharding suits any shape
         for variable, value in zip(found, move(values, [first] * len(values)), strict=True):
             variable.set_raw_value(value)
 
@@ -341,7 +344,11 @@ def _is_concrete(value: Any) -> bool:
 
 
 class _Gradient:
-    """One call. The loop gets each object's differentiated part in its place, and the rest last."""
+    """Runs one gradient call.
+
+    The loop takes each object's differentiated variables in the object's position, and all other
+    variables as a last argument.
+    """
 
     def __init__(
         self, loop: MicroBatched, wrt: Sequence[nnx.DiffState], args: Any, kwargs: dict[str, Any]

@@ -1,4 +1,4 @@
-"""`jipu.Options`: where, when and in how much memory a program runs, never what it computes."""
+"""Defines `jipu.Options`, which affects a step's placement, order and memory, not its results."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ MOST_UNROLLED_OPS = 1 << 16  # that one scan becomes
 
 
 class _Default(str):
-    """Equal to its word, yet tells the planner that the user has not asked for it."""
+    """Marks a default value. It equals the plain string, but the planner may override it."""
 
 
 class _Implied(int):
-    """A count that the user has not given, so that a mesh may."""
+    """Marks a count that the user has not given, so that a mesh may set it."""
 
 
 _DEFAULT_SCHEDULE: str = _Default("1f1b")
@@ -175,7 +175,7 @@ class Options:
     def __repr__(self) -> str:
         defaults = vars(Options())
         if self.auto_partition and not isinstance(self.recompute, _Default):
-            defaults["recompute"] = None  # even "elementwise" then says something
+            defaults["recompute"] = None  # here an explicit "elementwise" differs from the default
         given = (f"{name}={x!r}" for name, x in vars(self).items() if x != defaults[name])
         return f"Options({', '.join(given)})"
 
@@ -199,7 +199,7 @@ def recompute_for(options: Options, stage_id: int) -> Recompute:
 
 
 def may_recompute_more(options: Options, stage_id: int) -> bool:
-    """Whether the user has left this stage's recomputation at its default."""
+    """Tells whether the user has left this stage's recomputation at its default."""
     return isinstance(recompute_for(options, stage_id), _Default)
 
 
@@ -239,7 +239,10 @@ def _replicas_on(mesh: Any, replicas: int) -> int:
 
 
 def _checked_schedule(schedule: Any) -> str | tuple[tuple[tuple[str, int, int], ...], ...]:
-    """A name, or a table of plain tuples. Only the loop can tell whether a table suits it."""
+    """Returns a schedule's name, or its table as plain tuples.
+
+    Whether a table suits the loop is checked later, when the loop is known.
+    """
     if not isinstance(schedule, list | tuple):
         check_choice("schedule", schedule, (*SCHEDULES, *V_SCHEDULES))
         return schedule
@@ -310,7 +313,7 @@ def _checked_place(place: Any) -> dict[str, int | Sequence[int]]:
 
 
 def checked_numbers(name: str, values: Any, limit: int) -> tuple[int, ...]:
-    """The stage ids or IPUs for the parts of a scan, each below `limit`."""
+    """Validates and returns the stage ids or IPUs for the parts of a scan, each below `limit`."""
     is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping | set)
     found = list(itertools.islice(values, MOST_PARTS + 1)) if is_list else []
     if not 0 < len(found) <= MOST_PARTS:

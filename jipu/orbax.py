@@ -1,4 +1,4 @@
-"""Ordinary Orbax checkpoints of a step's state, on any number of processes.
+"""Saves and restores a step's state as ordinary Orbax checkpoints, on any number of processes.
 
 Each process writes and reads the shards that it holds, so no array is gathered. A checkpoint says
 nothing about stages: it can be restored under another layout, or by Orbax alone.
@@ -137,10 +137,10 @@ def _saveable_leaf(leaf: Any, copies: int) -> Any:
 
 
 class _Global(jax.Array):
-    """An array whose shards are all in this process, but which the others save with it.
+    """Presents an array whose shards are all in this process as a global array.
 
-    To them it is a global array with no shards. Orbax saves those well, and refuses only the
-    holder's, which it takes for an array that no other process knows of.
+    The other processes see a global array with no shards, which Orbax saves correctly. It refuses
+    only the holder's, which it takes for an array that no other process knows of.
     """
 
     def __init__(self, array: jax.Array) -> None:

@@ -1,4 +1,4 @@
-"""A short measurement of JAX's devices: each probe is a small program that one rate bounds."""
+"""Measures the rates of JAX's devices. Each probe is a small program that one rate limits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SMALL_ITERATIONS, _CALLS, _BUFFERS = 200, 20, 16
 
 
 def measure(devices: Sequence[Device]) -> dict[str, Any]:
-    """Fields of a `Target` for `devices`, which are alike."""
+    """Measures `devices`, which are all of one kind, and returns fields for a `Target`."""
     # In a thread of its own, no trace, mesh or `with` block of the caller's applies.
     with ThreadPoolExecutor(1) as thread:
         how = _on_cpus if devices[0].platform == "cpu" else _on_an_accelerator
@@ -29,7 +29,7 @@ def measure(devices: Sequence[Device]) -> dict[str, Any]:
 
 
 def core_count() -> int:
-    """The cores that this process may run on."""
+    """Returns how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
@@ -39,7 +39,7 @@ def memory_limit(device: Device) -> int | None:
 
 
 def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
-    """The rates are those of one device while as many work as there are cores for."""
+    """Measures one CPU device's rates while other devices keep the cores busy, up to eight."""
     busy = devices[: min(core_count(), 8)]
     # Until a large block has been freed, glibc maps each new array afresh, which takes three times
     # as long as filling it. Any process that has run a step is past that.
@@ -78,7 +78,7 @@ def _on_cpus(devices: Sequence[Device]) -> dict[str, Any]:
 
 
 def _on_an_accelerator(devices: Sequence[Device]) -> dict[str, Any]:
-    """What is measured takes the place of a peak, with an efficiency of 1."""
+    """Measures an accelerator. The measured rates replace the peaks, with an efficiency of 1."""
     first, rows, width, iterations = devices[:1], 4096, 2048, 4
     shapes = (rows, width), (width, 4 * width), (4 * width, width)
     seconds = _timed(
@@ -101,7 +101,7 @@ def _on_an_accelerator(devices: Sequence[Device]) -> dict[str, Any]:
 
 
 class _Probe:
-    """`trips` of `body` in one program, on each of `devices` at once."""
+    """Runs `iterations` of `body` in one program, on each of `devices` at once."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ _MATMULS, _KERNELS, _CURVE_OPERATIONS = 6, 9, 44
 
 
 def _matmuls(x: Any, up: Any, down: Any) -> Any:
-    """Two layers and their gradients, so that each way to read a matrix has its turn."""
+    """Runs two layers and their gradients, which covers each way to read a matrix."""
     y, back = jax.vjp(lambda x, up, down: x @ up @ down, x, up, down)
     return tuple(jnp.clip(each, -0.5, 0.5) for each in back(y))
 
@@ -139,7 +139,7 @@ def _matmul_flops(rows: int, width: int) -> int:
 
 
 def _sweeps(a: Any, b: Any, c: Any) -> Any:
-    """A sum along rows, and two loops over arrays, as in a norm."""
+    """Runs a sum along rows and two elementwise loops, as a norm does."""
     a = b - a.mean(-1, keepdims=True)
     return a, c - b, c
 
@@ -149,19 +149,22 @@ def _sweep_bytes(elements: int) -> int:
 
 
 def _curves(x: Any) -> Any:
-    """Four transcendental functions and four simple ones."""
+    """Applies four transcendental functions and four simple ones."""
     return (jnp.tanh(jnp.exp(jnp.tanh(jnp.exp(x * 0.5) - 1) * 0.5) + x),)
 
 
 def _calls(device: Device) -> Callable[[], Any]:
-    """Programs that do next to nothing, on as many arrays as a small task has."""
+    """Returns a function that calls a trivial program, on as many arrays as a small task has."""
     arrays = [jax.device_put(np.ones(4, np.float32), device) for _ in range(_BUFFERS)]
     step = jax.jit(lambda arrays: [array + 1 for array in arrays])
     return lambda: [step(arrays) for _ in range(_CALLS)]
 
 
 def _timed(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """Lower quartiles, since other work only ever adds time. For that, the runs also take turns."""
+    """Returns each run's lower-quartile time, since other load on the machine only adds time.
+
+    The runs alternate, so that such load affects them alike.
+    """
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(1 + _ROUNDS):
         for name, run in runs.items():

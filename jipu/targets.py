@@ -39,7 +39,7 @@ _MIB, _GIB = 1 << 20, 1 << 30
 
 
 class _MemoryFraction:
-    """The field `Target.memory_fraction`. Its default follows the environment, as JAX's does."""
+    """Implements `Target.memory_fraction`, whose default follows the environment, as JAX's does."""
 
     def __get__(self, target: Target | None, owner: type | None = None) -> float:
         if target is None:
@@ -181,7 +181,7 @@ class Target:
 
 
 def _variant(chip: Target, **changes: object) -> Target:
-    """Is `dataclasses.replace`, except that a default `memory_fraction` stays a default."""
+    """Works like `dataclasses.replace`, but a default `memory_fraction` stays a default."""
     return Target(**vars(chip) | changes)  # type: ignore[arg-type]
 
 
@@ -198,8 +198,8 @@ MK1 = Target(
 BOW = Target(name="BOW", clock_hz=1.85e9, float16_flops=350e12, float32_flops=87e12)
 C600 = Target(name="C600", clock_hz=1.5e9, float16_flops=280e12, float32_flops=70e12)
 
-# The peaks are the makers'. The efficiencies and fixed costs are those of an H200, where
-# docs/targets.md says how they were found; the other chips borrow them.
+# The peak rates are the manufacturers'. The efficiencies and fixed costs are those of an H200, and
+# docs/targets.md says how they were found. The other chips borrow them.
 H100 = Target(
     name="H100",
     kind="gpu",

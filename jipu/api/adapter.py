@@ -23,7 +23,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Adapter(Staged, abc.ABC):
-    """Has the methods of what `jipu.jit` returns, on the framework's objects."""
+    """Offers the methods of a `jipu.jit` function, on the framework's objects."""
 
     def __init__(self, function: Callable[..., Any], options: Options, settings: Any) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -53,7 +53,7 @@ class Adapter(Staged, abc.ABC):
         return self._with_arrays(self._jitted((args, kwargs)), (args, kwargs), restore=True)
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
-        """What a call would do. Nothing compiles, and nothing is updated."""
+        """Describes what a call would do. Nothing compiles, and nothing is updated."""
         return self.lower(*args, **kwargs).report
 
     def explore(
@@ -79,12 +79,12 @@ class Adapter(Staged, abc.ABC):
         return self._with_arrays(measure, (args, kwargs), restore=False)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        """The shapes and dtypes of the results. Nothing is updated."""
+        """Returns the shapes and dtypes of the results. Nothing is updated."""
         shapes = self._jitted((args, kwargs)).eval_shape
         return self._with_arrays(shapes, (args, kwargs), restore=True)
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
-        """The step, planned for these arguments' types."""
+        """Plans the step for these arguments' types."""
         lower = self._jitted((args, kwargs)).lower
         lowered = self._with_arrays(lower, (args, kwargs), restore=False)
         return Lowered(lambda more: Compiled(self, lowered.compile(more)), lambda: lowered.report)
@@ -103,7 +103,7 @@ class Adapter(Staged, abc.ABC):
 
 
 class Compiled(ManyPrograms):
-    """An `Executable` on the framework's objects. Call it without the static arguments."""
+    """Wraps an `Executable` for the framework's objects. Call it without the static arguments."""
 
     def __init__(self, adapter: Adapter, executable: Executable) -> None:
         self._adapter = adapter
@@ -119,7 +119,7 @@ class Compiled(ManyPrograms):
 
     @property
     def programs(self) -> tuple[ProgramRecord, ...]:
-        """A record of each XLA program; see `Executable.programs`."""
+        """Returns a record of each XLA program; see `Executable.programs`."""
         return self._executable.programs
 
     def as_text(self) -> str:
@@ -137,7 +137,7 @@ class Compiled(ManyPrograms):
 
     @property
     def input_shardings(self) -> tuple[Any, ...]:
-        """Where the step wants the arrays of each positional argument."""
+        """Returns the shardings that the step expects, for each positional argument."""
         return self._adapter._shown(self._executable.input_shardings)
 
     def save(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""`jit(...).explore`: lists the ways to use some devices, and reports on the best of them."""
+"""Implements `jit(...).explore`, which lists the layouts of some devices and reports the best."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _MOST_VARIANTS = 64  # each is traced
 
 
 class Subject(NamedTuple):
-    """A step as it is traced for one mesh and one set of static arguments."""
+    """Holds a step that is traced for one mesh and one set of static arguments."""
 
     name: str
     step: Step
@@ -200,7 +200,7 @@ def _exploration(search: Search, steps: _Steps) -> Exploration:
         distinct.setdefault(key, report)
     fitting = list(distinct.values())
     closest = fitting[0] if fitting else min(reports, key=share_of)
-    # Estimates are scaled as that of the best layout had to be.
+    # Scale the estimates by the ratio of the best layout's modelled time to its own estimate.
     guessed = next(each.guess for each in search.planned if each.guess.options is closest.options)
     scale = closest.seconds / guessed.seconds if guessed.seconds else 1.0
     others = [
@@ -211,7 +211,7 @@ def _exploration(search: Search, steps: _Steps) -> Exploration:
 
 
 def _rank(report: Report) -> tuple[Any, ...]:
-    """Of layouts that take equally long, prefers the least idle, the smallest and the plainest."""
+    """Sorts by time. Ties go to the shorter loop, then less memory, then plainer options."""
     options = report.options or Options()
     costs = report.seconds, report.schedule.modelled_seconds, fullest(report).total
     given = is_given(options.recompute), bool(options.working_copies)

@@ -52,7 +52,7 @@ def compile_if_it_fits(
 def _refusal(
     problem: str, need: float, limit: int, lowered: Lowered, decision: Decision, name: str
 ) -> OutOfMemoryError:
-    """The report and the advice are for a chip on which each IPU has its share of a device."""
+    """Builds the error. Its report models a chip with one IPU's part of a device's memory."""
     device, plan, donated = jax.local_devices()[0], decision.plan, lowered.donated
     sharing = -(-plan.ipus // lowered.devices.groups)
     like: Any = targets.like(device)
@@ -63,7 +63,7 @@ def _refusal(
         return options, describe(plan, options, donated, name, jax.device_count())
 
     options, report = on(limit // sharing)
-    if report.fits:  # the model is too low, so the limit is lowered by as much
+    if report.fits:  # the model underestimates, so lower the limit to match
         options, report = on(
             min(int(fullest(report).total * limit / need), fullest(report).total - 1)
         )

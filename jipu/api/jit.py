@@ -1,4 +1,4 @@
-"""`jipu.jit`."""
+"""Implements `jipu.jit`, which traces, plans and compiles a step, and caches each result."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _R = TypeVar("_R")
 
 
 class _Keywords(TypedDict, total=False):
-    """The keywords of `jit`, for type checkers."""
+    """Lists the keywords of `jit`, for type checkers."""
 
     donate_argnums: int | Sequence[int] | None
     donate_argnames: str | Iterable[str] | None
@@ -135,7 +135,7 @@ def jit(  # type: ignore[misc]
 
 @dataclass(frozen=True, eq=False)
 class _Traced:
-    """A step that is traced for one set of argument types."""
+    """Holds a step that is traced for one set of argument types."""
 
     step: Step
     options: Options  # with the mesh that was set
@@ -144,7 +144,7 @@ class _Traced:
     out_shardings: Sequence[Any] | None
     idle: dict[int, int]  # see `idle_arguments`
     followed: Sequence[int]  # in a step with no marks, the arguments whose IPUs place the ops
-    plans: dict[Any, Planned]  # by the IPUs that those arguments are on, the specs and memory kinds
+    plans: dict[Any, Planned]  # keyed by those arguments' IPUs, the specs and the memory kinds
 
 
 class Jitted(Staged, Generic[_P, _R]):
@@ -379,14 +379,14 @@ class Jitted(Staged, Generic[_P, _R]):
         homes = tuple(
             _home_of(leaves[i], options) for i in (*traced.idle.values(), *traced.followed)
         )
-        if not any(map(any, homes)):  # what has not been put anywhere goes to the first IPU too
+        if not any(map(any, homes)):  # uncommitted arrays also go to the first IPU
             homes = ((),) * len(homes)
         specs = meshes.inner_specs(shardings, options.mesh) if options.mesh else ()
         hosted = meshes.in_host_memory(leaves)
         with self._lock:
             if (planned := traced.plans.get((homes, specs, hosted))) is None:
                 _check_specs(step.names, traced.signature.types, shardings, options)
-                # The first call's state may lack the specs that it comes back with.
+                # On the first call the optimizer state may lack the specs that it is returned with.
                 settled = meshes.with_state_like_weights(step, specs)
                 # Likewise, what the step offloads may be in host memory only from the second call.
                 alike = (p for key, p in traced.plans.items() if key[:2] == (homes, settled))
@@ -398,7 +398,7 @@ class Jitted(Staged, Generic[_P, _R]):
     def _traced(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Any = None
     ) -> tuple[_Traced, list[Any], list[Any]]:
-        """The trace for these arguments, their leaves, and with a mesh their shardings."""
+        """Returns the trace for these arguments, their leaves and, with a mesh, their shardings."""
         moving, keywords, static = split_static(self._static, args, kwargs)
         leaves, tree = jax.tree.flatten((moving, keywords))
 
@@ -529,7 +529,7 @@ def _name_of(function: Any) -> str:
 
 
 def _with_replicas_of(shardings: Sequence[Any], step: Step, options: Options) -> Options:
-    """Gives an initialiser the replicas that its results go to, so that each makes its own."""
+    """Gives an initialiser as many replicas as its results go to, so each computes its own copy."""
     shapes = (each.mesh.shape for each in shardings if isinstance(each, NamedSharding))
     widths = {shape[REPLICA_AXIS] for shape in shapes if REPLICA_AXIS in shape}
     is_plain = not any(isinstance(node, Loop) or node.effects for node in walk(step.region.ops))
@@ -538,7 +538,7 @@ def _with_replicas_of(shardings: Sequence[Any], step: Step, options: Options) ->
 
 
 def _ipus_of(shardings: Sequence[Any], step: Step, options: Options) -> dict[int, tuple[int, ...]]:
-    """The IPUs on each sharding's devices, so that an initialiser works where it should.
+    """Returns the IPUs of each result's sharding, so that an initialiser computes it there.
 
     A step with a micro-batch loop has the IPUs of its stages, and its results are moved afterwards.
     """
@@ -549,6 +549,6 @@ def _ipus_of(shardings: Sequence[Any], step: Step, options: Options) -> dict[int
 
 
 def _home_of(leaf: Any, options: Options) -> tuple[int, ...]:
-    """The IPUs whose devices `leaf` has been put on, if it has been."""
+    """Returns the IPUs whose devices `leaf` is committed to, if any."""
     sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
     return meshes.ipus_holding(sharding, options)

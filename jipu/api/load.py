@@ -1,4 +1,4 @@
-"""`jipu.load` and `jipu.load_frozen`."""
+"""Implements `jipu.load` and `jipu.load_frozen`, which read a saved file."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def read_runnable(path: str) -> tuple[Saved, ...]:
 
 
 class Loaded(Executable):
-    """A file's steps, each an `Executable` of flat leaves, behind their saved structures."""
+    """Runs a file's steps. It matches a call's pytrees to a flat `Executable` for each step."""
 
     def __init__(self, steps: Sequence[Saved], flat: Sequence[Executable]) -> None:
         self._flat = flat
@@ -101,7 +101,7 @@ class Loaded(Executable):
 
     @functools.cached_property
     def report(self) -> Report:
-        """Of the file's first step."""
+        """Returns the report of the file's first step."""
         return self._flat[0].report
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
@@ -110,7 +110,7 @@ class Loaded(Executable):
 
     @property
     def input_shardings(self) -> tuple[Any, ...]:
-        """Of the file's first step, in plain containers and without the frozen arguments."""
+        """Returns the first step's shardings, in plain containers and without frozen arguments."""
         args, _ = trees.build(self._steps[0].arguments, self._flat[0].input_shardings, {})
         return args[self._steps[0].frozen_count :]
 
@@ -148,7 +148,7 @@ def compile_steps(
 def place_once(
     flat: Sequence[Executable], leaves: Sequence[Any], copied: Collection[int] = ()
 ) -> list[list[Any]]:
-    """For each step, its first `leaves` on the devices. Steps that agree on a place share an array.
+    """Places each step's leading `leaves`. Steps that want the same sharding share one array.
 
     The leaves at the positions `copied` share no memory with those that were given.
     """
@@ -179,7 +179,7 @@ def _compile(step: Saved, plan: Plan, donated: Collection[int]) -> Executable:
 
 
 def _with_shared_constants(plan: Plan, placed: dict[Any, jax.Array]) -> Plan:
-    """Weights that a function closed over are constants, which its shapes must share too."""
+    """Places a plan's constants, so that all steps share the weights that they closed over."""
     if jax.process_count() > 1:
         return plan
     constants, devices = dict(plan.constants), local_devices(plan)

@@ -1,4 +1,4 @@
-"""From the executor's timings to the record that a `Report` holds."""
+"""Converts the executor's timings to the record that a `Report` holds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the mesh and the shardings of a call to the specs and IPUs that a plan is made for."""
+"""Converts a call's mesh and shardings to the specs and IPUs that a plan is made for."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ _SMALL_RESULT = 1024  # elements
 
 
 class FoundLater(functools.partial[Any]):
-    """An `in_shardings` that is a function of the positional arguments."""
+    """Marks an `in_shardings` that is a function of the positional arguments."""
 
 
 def with_current_mesh(options: Options) -> Options:
-    """`options`, with the mesh that `jax.set_mesh` has set if they name none."""
+    """Returns `options`, with the mesh that `jax.set_mesh` has set if they name none."""
     if options.mesh is not None or (abstract := jax.sharding.get_abstract_mesh()).empty:
         return options
     concrete = jax.sharding.get_mesh()
@@ -83,13 +83,13 @@ def argument_shardings(
 
 
 def inner_specs(shardings: Sequence[Any], mesh: Mesh | AbstractMesh) -> tuple[Spec, ...]:
-    """On the axes that shard a micro-batch. The stages decide the rest."""
+    """Returns the specs on the axes that shard a micro-batch. The stages decide the other axes."""
     axes = tuple(inner_axes(mesh))
     return tuple([_spec_on(_partition_of(sharding), axes) for sharding in shardings])
 
 
 def explicit_specs(shardings: Sequence[Any], mesh: Mesh | AbstractMesh | None) -> tuple[Spec, ...]:
-    """The part of `inner_specs` that a trace depends on."""
+    """Returns `inner_specs` on only the Explicit axes, which are all that a trace depends on."""
     axes = tuple(name for name in inner_axes(mesh) if mesh and name in mesh.explicit_axes)
     return tuple([_spec_on(_partition_of(x), axes) if axes else () for x in shardings])
 
@@ -111,7 +111,10 @@ def in_host_memory(leaves: Sequence[Any]) -> frozenset[int]:
 def check_divides(
     name: str, shape: tuple[int, ...], sharding: Any, mesh: Mesh | AbstractMesh
 ) -> None:
-    """An axis that only the sharding's own mesh has is no fault: the array is simply moved."""
+    """Raises unless `sharding` splits `shape` evenly on `mesh`.
+
+    An axis that only the sharding's own mesh has is allowed, since the array is simply moved.
+    """
     partition = check_reduced(_partition_of(sharding))
     named = [axis for entry in partition for axis in names_in(entry)]
     for axis in named if partition is sharding else ():
@@ -132,7 +135,7 @@ def check_divides(
 def traced_types(
     leaves: Sequence[LeafType], explicit: Sequence[Spec], mesh: Mesh | AbstractMesh | None
 ) -> list[jax.ShapeDtypeStruct]:
-    """The arguments as tracing sees them. Only an Explicit axis is part of a type."""
+    """Returns the arguments' types for tracing. Only Explicit mesh axes are part of a type."""
     types = [jax.ShapeDtypeStruct(*leaf[:2], weak_type=leaf[2]) for leaf in leaves]
     if mesh is None:
         return types
@@ -142,7 +145,10 @@ def traced_types(
 
 
 def with_state_like_weights(step: Step, specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
-    """State that has no spec takes that of the weight of its shape whose path ends most alike."""
+    """Gives optimizer state that has no spec the spec of its weight.
+
+    That is the weight of the same shape whose path shares the longest suffix with the state's.
+    """
     if not any(specs):
         return specs
     roles, _ = argument_roles(replace(step, region=eliminate_dead_code(step.region)))
@@ -162,7 +168,7 @@ def with_state_like_weights(step: Step, specs: tuple[Spec, ...]) -> tuple[Spec, 
 
 
 def result_shardings(out_shardings: Any, step: Step, options: Options) -> Sequence[Any] | None:
-    """An entry of `out_shardings` for each result, once it is known to fit."""
+    """Returns an entry of `out_shardings` for each result, after checking that it fits."""
     if out_shardings is None:
         return None
     results = step.out_tree.unflatten(range(step.out_tree.num_leaves))
@@ -226,7 +232,7 @@ def _check_sharding(name: str, shape: tuple[int, ...], sharding: Any) -> None:
 
 
 def result_specs(shardings: Sequence[Any], options: Options) -> Mapping[int, Spec]:
-    """With the axis that the stages split, if any."""
+    """Returns the spec of each result that has a sharding, including the stage axis."""
     sizes = inner_axes(options.mesh)
 
     def axes_of(sharding: Any) -> list[str]:
@@ -239,7 +245,10 @@ def result_specs(shardings: Sequence[Any], options: Options) -> Mapping[int, Spe
 
 @functools.lru_cache(maxsize=1024)
 def ipus_holding(sharding: Any, options: Options) -> tuple[int, ...]:
-    """The IPUs over which `sharding` splits an array, or else its first. None if it names none."""
+    """Returns the IPUs of a sharding along the stage axis, or else only its first IPU.
+
+    The tuple is empty if the sharding names no IPU.
+    """
     mesh, partition = getattr(sharding, "mesh", None), _partition_of(sharding)
     is_stack = bool(spec_of(partition, (STAGE_AXIS,)))
     if isinstance(mesh, AbstractMesh):

@@ -1,4 +1,4 @@
-"""A step between planning and running."""
+"""Holds a planned step, and builds its report and its executable when they are first needed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from jipu.run.compile import CompilerOptions
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """A step that is planned for one set of argument types, and compiled when first needed."""
+    """Holds a step that is planned for one set of argument types, and compiles it on demand."""
 
     name: str
     decision: Decision

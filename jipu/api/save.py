@@ -1,4 +1,4 @@
-"""`jipu.save`."""
+"""Implements `jipu.save`, which writes several compiled steps to one file."""
 
 from __future__ import annotations
 

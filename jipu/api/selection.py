@@ -1,4 +1,4 @@
-"""The arguments that `jipu.jit` is told to donate or to hold static, by position or by name."""
+"""Resolves which arguments `jipu.jit` donates or holds static, from positions or names."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Selection:
     parameter_count: int = 0  # how many of the function's parameters can be given by position
 
     def within(self, count: int) -> set[int]:
-        """The positions in a call with `count` positional arguments."""
+        """Returns the selected positions in a call with `count` positional arguments."""
         counted = (position + count if position < 0 else position for position in self.positions)
         return {position for position in counted if 0 <= position < count}
 
@@ -36,7 +36,7 @@ class Selection:
 
 
 def select(kind: str, function: Callable[..., Any], argnums: Any, argnames: Any) -> Selection:
-    """As in `jax.jit`, positions that are given alone imply their names, and the reverse."""
+    """Builds a `Selection`. As in `jax.jit`, positions alone imply their names, and the reverse."""
     positions, names = _entries(argnums), _entries(argnames)
     if not all(type(position) is int for position in positions):
         raise refusal(f"{kind}_argnums is {argnums!r}.", "Give positions, such as (0, 1).")
@@ -65,7 +65,7 @@ def select(kind: str, function: Callable[..., Any], argnums: Any, argnames: Any)
 def split_static(
     static: Selection, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], Mapping[str, Any], Static]:
-    """The positional and keyword arguments that are traced, and the static ones."""
+    """Returns the positional and keyword arguments that are traced, and the static ones."""
     if not static.positions and not static.names:
         return args, kwargs, ()
     chosen: dict[Any, Any] = {i: args[i] for i in sorted(static.within(len(args)))}

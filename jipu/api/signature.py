@@ -1,4 +1,4 @@
-"""The arguments that a compiled step takes, and the checks on them before anything runs."""
+"""Describes the arguments that a compiled step takes, and checks them before anything runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SUSPECT = (jax.core.Tracer, np.ma.MaskedArray)  # JAX may give these the type o
 
 
 def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tuple[LeafType, ...]:
-    """The types of arrays, scalars or `jax.ShapeDtypeStruct`s. `names` is called on an error."""
+    """Returns the types of arrays, scalars or `jax.ShapeDtypeStruct`s. `names` is for errors."""
     types = []
     for position, leaf in enumerate(leaves):
         try:
@@ -36,7 +36,7 @@ def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tup
 
 
 def _fault(leaf: Any, aval: Any) -> tuple[str, str] | None:
-    """What `leaf` is and what to do, if a step cannot take it."""
+    """Returns the problem and its fix if a step cannot take `leaf`, and otherwise None."""
     if isinstance(leaf, jax.core.Tracer):
         return (
             "a traced value: jipu.jit is under a JAX transformation",
@@ -95,7 +95,7 @@ def check_alive(leaves: Sequence[Any], names: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class Signature:
-    """The arguments, other than static ones, and the results of one compiled step."""
+    """Describes the results of one compiled step, and its arguments other than static ones."""
 
     in_tree: Any  # of `(args, kwargs)`
     out_tree: Any
@@ -103,7 +103,7 @@ class Signature:
     types: tuple[LeafType, ...]
 
     def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The leaves of a call's arguments, once they are known to fit."""
+        """Returns the leaves of a call's arguments, after checking their structure and types."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         if tree != self.in_tree:
             raise refusal(

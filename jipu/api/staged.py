@@ -1,4 +1,4 @@
-"""What `jipu.jit` and its kin for frameworks share with `jax.jit`: keywords, `.lower`, methods."""
+"""Gives `jipu.jit` and its framework variants the interface of `jax.jit`, such as `.lower`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _BOUND = ("compile", "cross_compile", "eval_shape", "explore", "lower", "measure
 
 
 def decorator_or_call(f: Any, options: Any, make: Callable[[Any, Options], Any]) -> Any:
-    """`make(f, options)`; or with no `f`, a decorator that does so."""
+    """Returns `make(f, options)` or, with no `f`, a decorator that calls it."""
     if isinstance(f, Options) and options is None:
         f, options = None, f
     if not isinstance(options, Options | None):
@@ -51,7 +51,7 @@ def checked_compiler_options(options: object) -> CompilerOptions:
 
 
 class ManyPrograms:
-    """Refuses what JAX can ask only of a single XLA program."""
+    """Refuses the methods of JAX's that make sense only for a single XLA program."""
 
     def cost_analysis(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses: a step is many programs, and its report describes them."""
@@ -65,7 +65,7 @@ class ManyPrograms:
 
 
 class Lowered(ManyPrograms):
-    """A step that is planned, and not yet compiled."""
+    """Holds a step that is planned, and not yet compiled."""
 
     as_text = memory_analysis = ManyPrograms.cost_analysis
 
@@ -85,7 +85,7 @@ class Lowered(ManyPrograms):
 
 
 class Staged:
-    """A function that is compiled when it is called."""
+    """Is the base class of functions that are compiled when they are called."""
 
     def trace(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses: a step has no one jaxpr."""
@@ -99,7 +99,7 @@ class Staged:
 
 
 class _Method(functools.partial[Any]):
-    """A step that is bound to an instance. So are its `.report` and the like."""
+    """Binds a step to an instance, together with its `.report` and similar methods."""
 
     @property
     def __func__(self) -> Any:

@@ -1,4 +1,4 @@
-"""What the planner chose, in terms that the user can turn into marks and options."""
+"""Records what the planner chose, in terms that the user can turn into marks and options."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jipu.report.printable import printable
 
 @dataclass(frozen=True)
 class CutRecord:
-    """Where a stage begins: `jipu.stage(stage, ipu=ipu).begin()` here makes the same cut."""
+    """Says where a stage begins. `jipu.stage(stage, ipu=ipu).begin()` there makes the same cut."""
 
     stage: int
     ipu: int
@@ -33,7 +33,7 @@ class CutRecord:
 
 @dataclass(frozen=True)
 class ScanRecord:
-    """A scan over layers that is cut."""
+    """Describes a scan over layers that is cut into stages."""
 
     source: str = field(compare=False)
     mark: str  # what makes the same cuts, such as "jipu.stages([0, 1, 2, 3])"
@@ -44,7 +44,7 @@ class ScanRecord:
 
 @dataclass(frozen=True)
 class ChoiceRecord:
-    """The outcome of `auto_partition` and of `schedule="auto"`. `str` gives a line for each."""
+    """Holds the outcome of `auto_partition` and `schedule="auto"`. `str` gives a line for each."""
 
     cuts: tuple[CutRecord, ...] = ()
     # The `Options.place` that makes these cuts; empty if scopes cannot name them all.
@@ -58,7 +58,7 @@ class ChoiceRecord:
 
     @property
     def options(self) -> str:
-        """The keywords of `Options` that make the same choices, as far as any can."""
+        """Returns the keywords of `Options` that make the same choices, as far as any can."""
         settings = {
             "place": self.place,
             "recompute": dict.fromkeys(self.recomputed, "stage"),

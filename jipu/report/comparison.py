@@ -1,4 +1,4 @@
-"""`Comparison`: two reports side by side."""
+"""Defines `Comparison`, which shows two reports side by side."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from jipu.report.text import table
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `Report.compare` returns. Print it, display it in a notebook, or save it as .html."""
+    """Holds the result of `Report.compare`.
+
+    Print it, display it in a notebook, or save it as .html.
+    """
 
     reports: tuple[StepRecord, StepRecord]
     labels: tuple[str, str]
@@ -26,7 +29,7 @@ class Comparison:
 
     @property
     def differences(self) -> tuple[Difference, ...]:
-        """The main figures of both reports, and any lesser ones that differ."""
+        """Returns the main figures of both reports, and any lesser ones that differ."""
         return tuple(differences(*self.reports))
 
     def save(self, path: str | os.PathLike[str]) -> None:

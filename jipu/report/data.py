@@ -1,4 +1,4 @@
-"""Between records and what JSON can hold.
+"""Converts records to and from JSON data.
 
 Stored reports stay readable: a field that this release does not know is skipped, and one that the
 data lacks takes its default. So a field that is added to a record must have a default.
@@ -18,7 +18,7 @@ _Record = TypeVar("_Record")
 
 
 def to_dict(value: Any) -> Any:
-    """A record as dicts, lists, strings and numbers."""
+    """Returns a record as dicts, lists, strings and numbers."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, tuple | list):
@@ -32,7 +32,7 @@ def to_dict(value: Any) -> Any:
 
 
 def from_dict(kind: type[_Record], data: Any) -> _Record:
-    """The record of type `kind` that `to_dict` turned into `data`."""
+    """Returns the record of type `kind` that `to_dict` turned into `data`."""
     try:
         return _read(kind, data)
     except (TypeError, AttributeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""What differs between two reports, in words."""
+"""Lists the differences between two reports, in words."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def differences(a: StepRecord, b: StepRecord) -> Iterator[Difference]:
         values = show(before), show(after)
         if values[0] == values[1]:
             return Difference(name, values, "same")
-        if values[0].endswith("%"):  # a share of a share would mislead
+        if values[0].endswith("%"):  # a percentage of a percentage would mislead
             points = int(values[1][:-1].replace(",", "")) - int(values[0][:-1].replace(",", ""))
             return Difference(
                 name,

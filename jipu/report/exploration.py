@@ -1,4 +1,4 @@
-"""`Exploration`: the layouts of some devices, fastest first."""
+"""Defines `Exploration`, which lists the layouts of some devices, fastest first."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from jipu.report.text import table
 
 @dataclass(frozen=True, repr=False)
 class Exploration(Sequence[Report]):
-    """What `explore` returns: a sequence of reports. Print it, display it, or save it as .html.
+    """Holds the reports that `explore` returns. Print it, display it, or save it as .html.
 
     Attributes:
         reports: Those of the layouts that were planned and fit, fastest first.

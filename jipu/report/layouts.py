@@ -1,4 +1,4 @@
-"""The records of an exploration, and its table."""
+"""Defines the records of an exploration, and builds its table."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SEARCHED = (
 
 @dataclass(frozen=True)
 class Unranked:
-    """A layout that does not fit, or that was not planned."""
+    """Describes a layout that does not fit, or that was not planned."""
 
     options: Options
     seconds: float

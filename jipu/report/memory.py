@@ -1,4 +1,4 @@
-"""The memory in a `Report`. Every figure is modelled or compiled, never measured."""
+"""Defines a `Report`'s memory records. Every figure is modelled or compiled, never measured."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ CATEGORIES = (
 
 @dataclass(frozen=True)
 class BufferRecord:
-    """Like buffers that are live at an IPU's peak."""
+    """Describes a group of similar buffers that are live at an IPU's peak."""
 
     name: str  # an argument's path, or the primitive that makes it
     source: str = field(compare=False)  # file and line; empty for arguments and code
@@ -38,7 +38,7 @@ class BufferRecord:
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """The most that an IPU holds during one task or transfer."""
+    """Gives the most bytes that an IPU holds during one task or transfer."""
 
     position: int  # in the step's order of tasks and transfers, which all IPUs share
     label: str  # such as "backward, stage 1, micro-batch 3"
@@ -48,7 +48,7 @@ class CurvePoint:
 
 @dataclass(frozen=True)
 class MemoryRecord:
-    """One IPU at its peak. With no target it is one tile, with no code and no limit."""
+    """Describes one IPU at its peak. With no target it is one tile, with no code and no limit."""
 
     ipu: int
     total: int
@@ -76,7 +76,7 @@ class MemoryRecord:
 
 @dataclass(frozen=True)
 class KernelRecord:
-    """The code for a matmul or convolution, which equal ones on an IPU share."""
+    """Describes the code for a matmul or convolution, which equal ones on an IPU share."""
 
     kind: str  # "matmul" or "conv"
     ipu: int

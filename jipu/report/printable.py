@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """Characters that do not print, such as lone surrogates, are spelled out as `repr` does."""
+    """Escapes the characters that do not print, such as lone surrogates, as `repr` does."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

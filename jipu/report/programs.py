@@ -1,4 +1,4 @@
-"""What XLA's compiler says about a step. These figures are compiled: not modelled, not measured."""
+"""Defines the records of what XLA's compiler reports, which is neither modelled nor measured."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class ProgramRecord:
-    """One XLA program of a step. Sizes are for one device."""
+    """Describes one XLA program of a step. Sizes are for one device."""
 
     name: str  # such as "stage2_backward"; XLA's module is "jit_jipu_stage2_backward"
     ipus: tuple[int, ...]  # every IPU that runs it
@@ -19,7 +19,7 @@ class ProgramRecord:
 
 @dataclass(frozen=True)
 class MemoryAnalysis:
-    """The fullest device's memory, under the names that JAX gives one program's.
+    """Gives the fullest device's memory, under the names that JAX uses for one program.
 
     The peak is the arguments, the outputs and the temporaries, less the aliased bytes.
     """

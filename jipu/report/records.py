@@ -1,4 +1,4 @@
-"""The parts of a `Report`. A time is modelled unless its record's name says that it is measured."""
+"""Defines the parts of a `Report`. A time is modelled unless its record's name says "Measured"."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _GRID_COLUMNS = 100
 
 @dataclass(frozen=True)
 class OpRecord:
-    """One op: where it was written, and where it runs."""
+    """Says where one op was written, and where it runs."""
 
     primitive: str
     scope: str
@@ -21,7 +21,7 @@ class OpRecord:
 
 @dataclass(frozen=True)
 class StageRecord:
-    """One stage. Its times are for one micro-batch."""
+    """Describes one stage. Its times are for one micro-batch."""
 
     id: int
     ipu: int
@@ -34,7 +34,7 @@ class StageRecord:
 
 @dataclass(frozen=True)
 class FlowRecord:
-    """What one stage sends another for each micro-batch."""
+    """Says what one stage sends another for each micro-batch."""
 
     source: int
     target: int
@@ -44,7 +44,7 @@ class FlowRecord:
 
 @dataclass(frozen=True)
 class StashRecord:
-    """A value that waits for the backward pass."""
+    """Describes a value that waits for the backward pass."""
 
     stage: int
     shape: tuple[int, ...]
@@ -56,7 +56,7 @@ class StashRecord:
 
 @dataclass(frozen=True)
 class ActionRecord:
-    """One pass of one stage over one of a replica's micro-batches."""
+    """Describes one pass of one stage over one of a replica's micro-batches."""
 
     kind: str  # "F" forward; "B" backward; "W" weight gradients, where they are split from B
     stage: int
@@ -68,7 +68,7 @@ class ActionRecord:
 
 @dataclass(frozen=True)
 class ScheduleRecord:
-    """What each IPU does in a micro-batch loop. `str` gives a grid."""
+    """Says what each IPU does in a micro-batch loop. `str` gives a grid."""
 
     name: str
     micro_batches: int  # of one replica
@@ -99,7 +99,7 @@ class ScheduleRecord:
 
 @dataclass(frozen=True)
 class LoopRecord:
-    """The modelled seconds of a pipelined loop, from which a loaded report redraws its schedule."""
+    """Holds a pipelined loop's modelled times, from which a loaded report redraws its schedule."""
 
     start: float  # in the step
     # By kind of pass and position in the chain of stages: its length, and how late its input is.
@@ -109,7 +109,7 @@ class LoopRecord:
 
 @dataclass(frozen=True)
 class MeasuredTask:
-    """Work that really ran. Its times are seconds from the start of the step."""
+    """Describes work that really ran. Its times are seconds from the start of the step."""
 
     # "forward", "backward", "forward_backward", "weight_gradient", "outer" (outside the loop), or
     # "exchange" (between replicas)
@@ -122,7 +122,7 @@ class MeasuredTask:
 
 @dataclass(frozen=True)
 class MeasuredStep:
-    """One real step on JAX's devices. These are no IPU's times."""
+    """Describes one real step on JAX's devices. These are not times on Graphcore's hardware."""
 
     seconds: float
     devices: str  # such as "2 CPU devices"
@@ -130,14 +130,14 @@ class MeasuredStep:
 
     @property
     def idle(self) -> float:
-        """The share of the step in which an IPU had no task, on average."""
+        """Returns the fraction of the step in which an IPU had no task, on average."""
         busy = sum(task.end - task.start for row in self.tasks for task in row)
         return 1 - busy / (self.seconds * len(self.tasks))
 
 
 @dataclass(frozen=True)
 class MeshRecord:
-    """The mesh that a step is planned for."""
+    """Describes the mesh that a step is planned for."""
 
     axes: tuple[tuple[str, int], ...]  # names and sizes, in the mesh's order
     # For each IPU, and in it for each replica, the devices that share a micro-batch: positions in

@@ -1,4 +1,4 @@
-"""`Report`: what a step would do, known before anything is compiled."""
+"""Defines `Report`, which says what a step would do before anything is compiled."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Modelled and measured work in one form, for the timelines and for a Chrome trace."""
+"""Puts modelled and measured work in one form, for the timelines and for a Chrome trace."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def measured_lanes(measured: MeasuredStep) -> Lanes:
 
 
 def chrome_trace(report: StepRecord) -> str:
-    """In the Trace Event Format: a process for each timeline, and a thread for each IPU."""
+    """Returns Trace Event JSON, with a process for each timeline and a thread for each IPU."""
     timelines = [
         (f"modelled: {schedule.name} at {modelled_chip(report)}'s rates", modelled_lanes(schedule))
         for schedule in report.schedules

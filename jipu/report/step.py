@@ -1,4 +1,4 @@
-"""All that a `Report` knows. The views read this record, and `Report` offers the views."""
+"""Defines the record that holds a `Report`'s data. The views read it, and `Report` offers them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from jipu.targets import MK2, Target
 
 @dataclass(frozen=True, repr=False)
 class StepRecord:
-    """The fields of a `Report`, whose docstring describes each."""
+    """Holds the fields of a `Report`, whose docstring describes each."""
 
     name: str
     ipus: int

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Renders a report as text, and formats the numbers and words that the other views share."""
 
 from __future__ import annotations
 
@@ -63,14 +63,14 @@ def throughput(report: StepRecord) -> tuple[str, str] | None:
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
-    """Such as "0-3, 7", in the order given."""
+    """Formats numbers as ranges, such as "0-3, 7", in the order given."""
     runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans)
 
 
 def format_share(share: float) -> str:
-    """Rounded up, so that what does not fit never reads as 100%."""
+    """Formats a percentage, rounded up so that what does not fit never reads as 100%."""
     return f"{math.ceil(100 * share):,}%"
 
 
@@ -88,12 +88,12 @@ def fullest(report: StepRecord) -> MemoryRecord:
 
 
 def modelled_chip(report: StepRecord) -> str:
-    """The chip whose rates give the modelled times."""
+    """Returns the name of the chip whose rates give the modelled times."""
     return (report.target or report.timed_on).name
 
 
 def has_tiles(report: StepRecord) -> bool:
-    """Whether its target is an IPU. Any other has one memory."""
+    """Tells whether the report's target is an IPU. Any other target has one pool of memory."""
     return report.target is not None and report.target.kind == "ipu"
 
 

@@ -1,4 +1,4 @@
-"""Where a step's time goes: the records, and their sums by IPU, by stage and by layer."""
+"""Defines the records of where a step's time goes, and helpers that group and sum them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 @dataclass(frozen=True)
 class TimeRecord:
-    """The modelled time that one IPU spends on one kind of work in a step.
+    """Gives the modelled time that one IPU spends on one kind of work in a step.
 
     An IPU's records add up to the step's time. "transfers" and "host" are the time that the step
     would save if transfers, or the host's dispatch, took none. Like "idle", they have no stage.

@@ -36,7 +36,7 @@ class Engine:
 
     @property
     def is_calling_back(self) -> bool:
-        """Whether this is one of the engine's threads, in a future's callback. It must not wait."""
+        """Tells whether this is one of the engine's threads, on which a callback must not wait."""
         return hasattr(self._own, "mark")
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:

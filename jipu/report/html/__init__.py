@@ -1,1 +1,1 @@
-"""A report as HTML: static markup and inline SVG, with no script and nothing to fetch."""
+"""Renders a report as HTML: static markup and inline SVG, with no script and nothing to fetch."""

@@ -1,4 +1,4 @@
-"""What the charts share: a canvas, labels, scales, axes and legends.
+"""Provides what the charts share: a canvas, labels, scales, axes and legends.
 
 They are drawn with SVG attributes alone, so they look the same where a host strips the CSS.
 """
@@ -28,7 +28,7 @@ Ticks = list[tuple[float, str]]
 
 @dataclass(frozen=True)
 class Scale:
-    """From values between 0 and `limit` to coordinates between `start` and `end`."""
+    """Maps values between 0 and `limit` to coordinates between `start` and `end`."""
 
     limit: float
     start: float
@@ -43,7 +43,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Rows:
-    """A row for each IPU. The more there are, the thinner."""
+    """Lays out a row for each IPU. The more there are, the thinner they get."""
 
     count: int
     top: float = 2.0
@@ -98,7 +98,7 @@ def box(x: float, y: float, width: float, height: float, tip: str = "", **more: 
 
 
 def boxes(rectangles: Iterable[Sequence[float]], **more: Any) -> Markup:
-    """Many `(x, y, width, height)` as one element, which takes far fewer bytes."""
+    """Draws many `(x, y, width, height)` rectangles as one path, which takes far fewer bytes."""
     numbers = (map(number, rectangle) for rectangle in rectangles)
     outline = "".join(f"M{x} {y}h{w}v{h}h-{w}z" for x, y, w, h in numbers)
     return tag("path", d=outline, **more) if outline else Markup()
@@ -143,7 +143,7 @@ def x_axis(
 
 
 def key(colour: str, name: str, opacity: float | None = None) -> Markup:
-    """A swatch and what it stands for."""
+    """Returns a legend entry: a swatch and its name."""
     swatch = tag("svg", box(0, 0, 10, 10, rx=2, fill=colour, opacity=opacity), width=10, height=10)
     return tag("span", swatch, " ", name, " ", class_="jipu-key")
 

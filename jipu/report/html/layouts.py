@@ -1,4 +1,4 @@
-"""An exploration: each layout's time against its memory, and the table of those that fit."""
+"""Draws an exploration: each layout's time against its memory, and a table of those that fit."""
 
 from __future__ import annotations
 

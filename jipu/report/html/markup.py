@@ -13,19 +13,19 @@ _MOST_ROWS = 200
 
 
 class Sorted(NamedTuple):
-    """A table's cell that sorts by `key`, lowest first, and not by its text."""
+    """Holds a table's cell that sorts by `key`, lowest first, and not by its text."""
 
     content: object
     key: float | str
 
 
 def join(*children: Any) -> Markup:
-    """Text, markup and iterables of those, one after another. None is left out."""
+    """Concatenates text, markup and iterables of those. None is left out."""
     return Markup("".join(map(_written, children)))
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """An element. `class_` is written as `class`, and `font_size` as `font-size`."""
+    """Builds an element. `class_` is written as `class`, and `font_size` as `font-size`."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"'
         for key, value in attributes.items()
@@ -35,7 +35,7 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
 
 
 def number(value: float) -> str:
-    """A coordinate, as short as it can be."""
+    """Formats a coordinate in few characters."""
     return f"{round(value, 2):g}"
 
 
@@ -48,7 +48,7 @@ def remark(*children: Any) -> Markup:
 
 
 def fallback(*children: Any) -> Markup:
-    """What shows only where a viewer has removed the styles, and so perhaps the charts."""
+    """Wraps content that shows only if a viewer has removed the styles, and perhaps the charts."""
     return tag("div", *children, class_="jipu-fallback")
 
 

@@ -1,4 +1,4 @@
-"""Memory: each IPU's peak by category, its course over the step, and the largest buffers."""
+"""Draws each IPU's peak memory by category, its use over the step, and the largest buffers."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def memory_section(report: StepRecord) -> Markup | None:
 
 
 def axis_reach(memories: Sequence[MemoryRecord]) -> int:
-    """How many bytes an axis must span, to show these peaks and any limit that is near."""
+    """Returns how many bytes an axis must span, to show these peaks and any limit that is near."""
     most = max((memory.total for memory in memories), default=0)
     return max([most, *(limit for m in memories if (limit := _limit(m)) <= _FAR * most)])
 

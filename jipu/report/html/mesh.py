@@ -1,4 +1,4 @@
-"""The mesh: a row of devices for each IPU, in a block for each replica."""
+"""Draws the mesh, with a row of devices for each IPU and a block for each replica."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ def fragment(*children: Any) -> Markup:
 
 
 def document(title: str, body: str) -> str:
-    """A whole file around `body`, which is a fragment."""
+    """Returns a complete HTML file around the fragment `body`."""
     head = tag("head", _HEAD, tag("title", title), tag("style", Markup(PAGE_CSS)))
     return join(Markup("<!doctype html>"), tag("html", head, tag("body", Markup(body)), lang="en"))
 

@@ -1,4 +1,4 @@
-"""Two reports side by side, on shared scales."""
+"""Draws two reports side by side, on shared scales."""
 
 from __future__ import annotations
 

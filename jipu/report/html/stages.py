@@ -1,4 +1,4 @@
-"""The stages on their IPUs, and what flows between them."""
+"""Draws the stages on their IPUs, and what flows between them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_DRAWN = 256  # stages; the table has the rest
 
 @dataclass(frozen=True)
 class _Grid:
-    """A frame for each IPU, in rows. Each holds a card for each of its stages."""
+    """Lays out a frame for each IPU, in rows. A frame holds a card for each of its stages."""
 
     ipus: int
     depth: int  # the most stages on one IPU
@@ -162,7 +162,7 @@ def _card(
 
 
 def _as_many_as_fit(wordings: list[list[str]], room: float) -> str:
-    """The first wording that fits whole, or else the start of the last."""
+    """Returns the first wording that fits, or else as much of the last one as fits."""
     last = wordings[-1]
     tries = [*wordings, *(last[:count] for count in range(len(last) - 1, 0, -1))]
     texts = [" · ".join(filter(None, parts)) for parts in tries]

@@ -1,4 +1,4 @@
-"""What comes first: the verdict, a few figures, and the notes."""
+"""Renders the top of a report: the verdict, a few figures, and the notes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The heat map of tiles: a die for each of a few IPUs, or a strip for each of many."""
+"""Draws a heat map of tile memory: a grid for each of a few IPUs, or a strip for each of many."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def heat_map(memories: Sequence[MemoryRecord]) -> Markup:
 
 
 def _shades(sizes: Sequence[int], capacity: int) -> list[_Shade]:
-    """Equal steps through the sizes that fit, and then through those that do not."""
+    """Returns evenly spaced shades, first for the sizes that fit and then for those that do not."""
     shades = []
     for colour, steps, palest, group in (
         (HEAT, 5, 0.25, [size for size in sizes if size <= capacity]),
@@ -91,7 +91,7 @@ def _dice(
         marks.append(faint(x + 44, y - 6, f"fullest tile {share}"))
         for row, start in enumerate(range(0, count, columns)):
             lines.append((x, y + (row + 0.5) * size, own[start : start + columns]))
-    # The dashes part the tiles, at no cost for each.
+    # A dashed stroke separates the tiles, without an element for each.
     drawn = _lines(lines, size, stroke_width=size - 1, stroke_dasharray=f"{size - 1} 1")
     return math.ceil(len(memories) / across) * pitch, [*marks, *drawn]
 
@@ -110,7 +110,7 @@ def _strips(
 def _lines(
     lines: Sequence[tuple[float, float, list[_Shade]]], size: float, **stroke: object
 ) -> Iterator[Markup]:
-    """Rows of cells `size` wide, from their left ends: a stroke for each run of equal ones."""
+    """Draws rows of cells that are `size` wide, with one stroke for each run of equal cells."""
     strokes = defaultdict(list)
     for x, y, cells in lines:
         for shade, alike in itertools.groupby(cells):

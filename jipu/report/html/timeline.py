@@ -1,4 +1,4 @@
-"""What each IPU does over time: the modelled schedule, and a measured step."""
+"""Draws what each IPU does over time, in the modelled schedule and in a measured step."""
 
 from __future__ import annotations
 
@@ -215,8 +215,8 @@ def _label_width(lanes: Lanes) -> float:
 
 
 def _shades(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
-    """Each stretch of time in the colour of its work, and fainter the more of it is idle."""
-    # A stretch is a whole number of the pipeline's beats, or a steady state would look ragged.
+    """Colours each interval of time by its work, more faintly the more of it is idle."""
+    # An interval is a whole number of micro-batch periods, or a steady state would look ragged.
     count = len({span.micro_batch for lane in lanes for span in lane} - {None}) or 1
     beat = max(sum(span.end - span.start for span in lane) for lane in lanes) / count
     least = _BIN_WIDTH / scale.length(1.0)
@@ -237,7 +237,7 @@ def _shades(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
 
 
 def _stretches(lane: Sequence[Span], stretch: float, end: float) -> Iterator[tuple[str, float]]:
-    """The main kind of work in each stretch, and the share of it that is busy."""
+    """Yields the main kind of work in each interval, and the fraction of it that is busy."""
     busy: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for span in lane:
         for i in range(int(span.start / stretch), int(span.end / stretch) + 1):
