@@ -1,1 +1,1 @@
-"""The passes between tracing and planning. Each takes a `Region` and returns another."""
+"""Holds the passes that rewrite a `Region` between tracing and planning."""

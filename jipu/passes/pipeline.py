@@ -89,8 +89,12 @@ def _split(state: Partitioned) -> Partitioned:
 
 
 def _carry_caches(state: Partitioned) -> Partitioned:
-    """Replicas run micro-batches side by side, so those cannot hand a cache on. And where a mesh
-    splits the rows, a token loop that read them in the whole cache would gather them each time."""
+    """Carries caches through their loops, unless there are replicas.
+
+    Replicas run micro-batches side by side, so those cannot pass a cache on. Token loops share a
+    cache only if no mesh axis shards within a stage, since they would otherwise gather their rows
+    on every read.
+    """
     if state.options.replicas > 1:
         return state
     shares = not inner_axes(state.options.mesh)

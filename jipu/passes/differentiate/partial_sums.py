@@ -1,7 +1,10 @@
-"""Keeps a gradient's sum over a data axis for the end of the loop.
+"""Defers the all-reduce of gradients over a data axis to the end of the micro-batch loop.
 
-A weight's gradient adds up over the batch, so where a mesh axis splits the batch, every micro-batch
-would end in an all-reduce. Here the sum gets a new axis instead, with an entry for each shard.
+A weight's gradient sums over the batch, so where a mesh axis shards the batch, every micro-batch
+would end in an all-reduce. This pass gives the gradient a new axis instead, with one partial sum
+for each shard:
+
+    dw = einsum("bi,bo->io", x, dy)    ->    dw = einsum("sbi,sbo->sio", x, dy)
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ from jipu.mesh.rebind import rebound
 from jipu.passes.differentiate.linear import is_addition, is_bfloat16_rounding, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
 
-# The sum of their results is their result for the sum.
+# These are linear, so they may be applied to each partial sum.
 _LINEAR = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "neg", "reduce_sum", "slice")
 _UNCHANGED = ("name", "sharding_constraint", "reshard")
 
@@ -42,9 +45,9 @@ class PartialSums(NamedTuple):
 
 
 class _Goal(NamedTuple):
-    """What is known of the gradient that a partial sum is for."""
+    """Describes the gradient that a partial sum contributes to."""
 
-    free: frozenset[str]  # the mesh axes that its sum may wait for
+    free: frozenset[str]  # the mesh axes whose all-reduce may be deferred
     dtype: DTypeLike
 
     def passes(self, op: Op) -> bool:
@@ -59,9 +62,10 @@ class _Goal(NamedTuple):
 def as_partial_sums(
     passes: Passes, weights: Mapping[Term, Spec], specs: dict[Var, Spec], sizes: Sizes
 ) -> tuple[Passes, dict[Term, PartialSums]]:
-    """Returns `passes` with ops that make partial sums, and those of each term that has any.
+    """Returns `passes` with ops that compute partial sums, and each term's partial sums, if any.
 
-    `weights` has the spec of each term's weight: a mesh axis that splits it is summed over at once.
+    `weights` has the spec of each term's weight. A sum over a mesh axis that shards the weight is
+    not deferred.
     """
     splitter = _Splitter(passes.ops, specs, sizes)
     wanted = {

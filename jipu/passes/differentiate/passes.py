@@ -42,7 +42,7 @@ from jipu.passes.rewrite.extended import is_extended, with_plain_arrays
 class StagePasses:
     stage: Stage
     forward: tuple[Op, ...]
-    # In blocks, each the backward pass of a piece with what it recomputes.
+    # One block for each piece, with its backward pass and its recomputation.
     backward: tuple[tuple[Op, ...], ...] = ()
 
     @property
@@ -57,7 +57,7 @@ class StagePasses:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """What one stage adds to a result. A tied weight's gradient has several terms."""
+    """Holds what one stage adds to a result. A tied weight's gradient has several terms."""
 
     result: Result
     value: Var
@@ -65,14 +65,14 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Passes:
-    """One micro-batch's work, by stage. A gradient with no term is zero."""
+    """Holds one micro-batch's work, by stage. A gradient with no term is zero."""
 
     stages: tuple[StagePasses, ...]
     terms: tuple[Term, ...]
 
     @property
     def ops(self) -> tuple[Op, ...]:
-        """All of them, in the order in which a micro-batch meets them."""
+        """Returns all the ops, in the order in which one micro-batch runs them."""
         forward = (op for stage in self.stages for op in stage.forward)
         backward = (op for stage in reversed(self.stages) for ops in stage.backward for op in ops)
         return (*forward, *backward)
@@ -142,7 +142,7 @@ class _Sweep:
         ]
         self._read_later.update(free_variables(prints))
         forward, blocks, not_kept = list(prints), [], set()
-        sums: dict[Var, Atom] = {}  # this stage's share of each cotangent
+        sums: dict[Var, Atom] = {}  # this stage's partial sum of each cotangent
         others = [op for op in ops if op not in prints]
         for piece in reversed(cut_pieces(others, mode, is_last, self._batched)):
             piece_forward, block = self._piece(piece, sums)
@@ -214,8 +214,8 @@ def _depending_on(ops: Sequence[Op], parameters: set[Var]) -> set[Var]:
 def _behind_rules(loop: Loop, active: set[Var]) -> set[Var]:
     """Returns the values that reach the objective through a `custom_vjp`.
 
-    JAX runs the rules that make these even if that one returns no cotangent. Flax's fp8 layers
-    rely on it to update their state.
+    JAX runs the custom rules that produce them even if that `custom_vjp` returns no cotangent.
+    Flax's fp8 layers rely on it to update their state.
     """
     live = set(variables([loop.objective]))
     behind: set[Var] = set()
@@ -246,7 +246,7 @@ def _add(shares: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
 def _define(
     outputs: Sequence[Var], values: Sequence[Atom], ops: Sequence[Op], like: Op
 ) -> tuple[list[Op], dict[Var, Atom]]:
-    """Returns `ops` changed to make `outputs` instead of `values`, and that renaming."""
+    """Returns `ops` with their results `values` renamed to `outputs`, and that renaming."""
     made = {var for op in ops for var in op.outputs}
     renamed: dict[Var, Atom] = {}
     copies = []

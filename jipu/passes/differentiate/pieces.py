@@ -26,7 +26,7 @@ from jipu.options import Recompute
 
 # Layers of at least this many equations become pieces, so that equal ones are traced once.
 _SMALLEST_LAYER = 24
-# Fewer attention scores than this take too little memory to be worth a matmul.
+# Below this many attention scores, the memory saved is not worth recomputing a matmul.
 _FEWEST_SCORES = 4096
 # The policy of an op that does its own recomputation, and needs no checkpoint around it.
 AS_WRITTEN = "none"
@@ -90,7 +90,10 @@ def policy_for(
 
 
 def signature(primitive: Primitive, avals: Iterable[ShapedArray]) -> Hashable:
-    """Returns what a policy sees of an op. Another op with the same is merely recomputed too."""
+    """Returns what a checkpoint policy can see of an op: its primitive and operand types.
+
+    If an unrelated op has the same signature, it is recomputed too, which is harmless.
+    """
     return primitive, *((aval.shape, aval.dtype) for aval in avals)
 
 
@@ -100,7 +103,7 @@ def score_signatures(
     """Returns the matmuls that `mode` recomputes because they are like attention's scores.
 
     Such a product of two activations is larger than either: it grows with the square of the
-    sequence, and is cheap to make again.
+    sequence, and is cheap to recompute.
     """
 
     def scores(eqn: JaxprEqn, is_batched: Sequence[bool]) -> Iterator[Hashable]:
@@ -159,7 +162,7 @@ def _layers(ops: tuple[Op, ...], policy: Callable[..., Any] | None) -> list[Piec
 
 
 def _recomputing_saves_memory(final: Piece, mode: Recompute) -> bool:
-    """Whether to recompute the model's final piece, whose backward pass follows at once."""
+    """Returns whether to recompute the model's final piece, whose backward pass follows at once."""
     if final.is_layer or final.ops[0].checkpoint is not None:
         return True
     return callable(mode) and any(

@@ -29,8 +29,8 @@ def recompute_instead(
 ) -> list[list[Op]]:
     """Makes the backward `blocks` recompute two kinds of value that `jax.checkpoint` would keep.
 
-    What does not vary between micro-batches, such as a cast of a weight, would be kept once for
-    each of them. `not_kept` crosses from one piece to another without being a checkpoint.
+    The first does not vary between micro-batches, like a cast of a weight, yet would be stashed for
+    each of them. The second, `not_kept`, passes between two pieces without being a checkpoint.
     """
     pure = [op for op in forward if not op.effects]
     wanted = set(not_kept)
@@ -54,9 +54,9 @@ def recompute_instead(
 
 
 def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
-    """Computes values of weights twice in `block`: for its recomputation, and for its gradients.
+    """Computes weight-only values twice in `block`: for recomputation, and again for gradients.
 
-    Otherwise a dequantised weight would live from one to the other, that of every layer at once.
+    Otherwise every layer's dequantised weight would stay live between those two uses.
     """
     again = [op for op in block if op.phase == "recompute" and not op.effects]
     made = {var for op in block for var in op.outputs}
@@ -77,7 +77,7 @@ def _weights_twice(block: list[Op], varying: set[Var]) -> list[Op]:
 
 
 class Waiting:
-    """Holds ops back, and hands each out once, when its result is first needed."""
+    """Defers ops, and releases each one when its result is first needed."""
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._producers = {var: (i, op) for i, op in enumerate(ops) for var in op.outputs}

@@ -16,10 +16,11 @@ from jipu.ir.ops import Op, Operation, dependents, like, variables
 
 
 def with_weights_apart(ops: Sequence[Op], varying: set[Var]) -> list[Op]:
-    """Gives a scan of their own to the `ys` that depend on weights alone.
+    """Splits the `ys` that depend only on weights into scans of their own.
 
-    JAX returns a block's weights as residuals if the block holds another scan. Once apart, they
-    are made again for the backward pass instead of being stashed. They also leave `varying`.
+    JAX returns a block's weights as residuals if the block contains another scan. Once split off,
+    they are recomputed for the backward pass instead of being stashed. This removes them from
+    `varying`.
     """
     done = []
     for op in ops:
@@ -61,9 +62,9 @@ def _apart(scan: Op, result: Var) -> list[Op]:
 
 
 def reading_in_place(ops: Iterable[Op], transposed: Mapping[Var, Op]) -> list[Op]:
-    """Makes scans index the weights whose `transposed` copy they would run over.
+    """Makes scans index their weights directly, instead of scanning a `transposed` copy.
 
-    That is how `nn.scan` and `nnx.scan` take layers that are stacked on another axis than 0.
+    `nn.scan` and `nnx.scan` make that copy for layers that are stacked on an axis other than 0.
     """
     done = []
     for op in ops:

@@ -72,7 +72,7 @@ def prepare_scans(loop: Loop, options: Options) -> Loop:
 
 @dataclass(frozen=True)
 class _Layered:
-    """A scan, and the code that makes its entries. Stages with equal ones are traced once.
+    """Holds a scan and the code that computes its `xs`. Stages with equal ones are traced once.
 
     Its operands are the scan's constants and carry, then stacks, then what else that code reads.
     """
@@ -81,7 +81,8 @@ class _Layered:
     feeding: Region = field(compare=False)
     key: Hashable  # of `feeding`
     types: tuple[ShapedArray, ...]
-    is_fixed: tuple[bool, ...]  # whether each operand is the same for all micro-batches and trips
+    # Whether each operand is the same in every micro-batch and iteration.
+    is_fixed: tuple[bool, ...]
     stacks: range  # their positions
 
 
@@ -129,7 +130,7 @@ def _rewritten(layered: _Layered, mode: Recompute | None) -> tuple[Region, bool]
     makes_weights = any(
         op.primitive.name not in VIEWS and op.outputs[0] in own for op in of_weights
     )
-    # "stage" keeps not even a layer's input, which takes a checkpoint around the whole scan.
+    # "stage" does not even keep a layer's input, so it needs a checkpoint around the whole scan.
     stands_alone = mode is not None and (mode != "stage" or any(map(_has_checkpoint, body.ops)))
     inner = mode if mode and stands_alone else "none"
     is_guarded = mode is not None and (inner != "none" or makes_weights)
@@ -174,7 +175,10 @@ def _has_checkpoint(op: Op) -> bool:
 def _in_segments(
     body: Region, of_weights: Sequence[Op], varying: set[Var], mode: Recompute
 ) -> Callable[..., Any]:
-    """Checkpoints `body` under `mode`, between the user's own. Each part casts its own weights."""
+    """Returns `body` as a function that is checkpointed under `mode`, segment by segment.
+
+    The user's own checkpoints separate the segments. Each segment casts its own weights.
+    """
     eqns = (eqn for op in of_weights for eqn in nested_eqns(op.operation.eqn))
     never = frozenset(signature(eqn.primitive, (a.aval for a in eqn.invars)) for eqn in eqns)
     rest = [op for op in body.ops if op not in set(of_weights)]

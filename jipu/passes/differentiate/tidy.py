@@ -1,4 +1,8 @@
-"""Clean-ups of what JAX's autodiff emits. They change no number, and spare XLA a copy each."""
+"""Simplifies the ops that JAX's autodiff emits. Each rewrite saves a copy and changes no value.
+
+It drops roundings that do nothing and reshapes that cancel, and turns `(dy.T @ x).T` into `x.T @
+dy`.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +52,7 @@ def tidy(region: Region) -> Region:
 
 
 def _with_tidy_body(op: Op) -> Op:
-    """A scanned model's backward pass is in a scan, and there in a checkpoint."""
+    """Tidies inside a scan or checkpoint, where a scanned model's backward pass is."""
     eqn = op.operation.eqn
     if op.primitive not in (primitives.scan_p, primitives.remat_p) or op.effects:
         return op
@@ -61,9 +65,10 @@ def _with_tidy_body(op: Op) -> Op:
 
 
 def _rounds_nothing(op: Op, source: Op | None) -> bool:
-    """Returns whether `op` is how `jax.checkpoint` rounds what it keeps to its own type.
+    """Returns whether `op` is a `reduce_precision` from `jax.checkpoint` that does nothing.
 
-    That matters only where XLA computes in a wider type, which a matmul's stored result is not in.
+    Rounding a residual to its own dtype matters only if XLA holds it in a wider one. XLA does not
+    do that for 32 bits or more, or for a matmul's stored result.
     """
     if op.primitive is not primitives.reduce_precision_p:
         return False
@@ -75,12 +80,12 @@ def _rounds_nothing(op: Op, source: Op | None) -> bool:
 
 
 def _undoes(op: Op, source: Op) -> bool:
-    """Returns whether `op` gives back the shape that `source` changed."""
+    """Returns whether `op` restores the shape that `source` changed."""
     return is_reshaping(op) and is_reshaping(source) and op.outputs[0].aval == source.inputs[0].aval
 
 
 def _is_weight_gradient(product: Op, op: Op) -> bool:
-    """Whether `op` is `(cotangent.T @ x).T`, which is how JAX writes the gradient of `x @ w`."""
+    """Returns whether `op` is `(cotangent.T @ x).T`, JAX's form of the gradient of `x @ w`."""
     if (
         op.primitive is not primitives.transpose_p
         or product.primitive is not primitives.dot_general_p
@@ -97,7 +102,9 @@ def _is_weight_gradient(product: Op, op: Op) -> bool:
 def _outer(
     precision: Any, dtype: Any, is_sharded: bool, sharding: Any, cotangent: Any, x: Any
 ) -> Any:
-    """`x.T @ cotangent`, on matrices: with more axes XLA would transpose an operand in memory."""
+    """Computes `x.T @ cotangent` on matrices, since with more axes XLA would transpose an
+    operand.
+    """
     if not is_sharded:  # merging axes that a mesh splits could make XLA gather them
         x, cotangent = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, cotangent))
     precision = precision[::-1] if isinstance(precision, tuple) else precision

@@ -1,4 +1,4 @@
-"""`jax.vjp` of one piece, as two lists of ops. Pieces that are alike are traced once."""
+"""Takes `jax.vjp` of one piece, giving forward and backward ops. Equal pieces are traced once."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _OP_SCOPE = re.compile(r"jipu\.op(\d+)")
 
 @dataclass(frozen=True)
 class Derivative:
-    """A piece's two passes, wired to the values around it."""
+    """Holds a piece's two passes, wired to the values around it."""
 
     forward: list[Op]
     outputs: tuple[Atom, ...]
@@ -37,7 +37,7 @@ class Derivative:
 
 @dataclass(frozen=True)
 class _Template:
-    """The passes of a region. Its inputs are the region's, then the cotangents."""
+    """Holds a region's traced passes. Its inputs are the region's, then the cotangents."""
 
     region: Region  # its outputs are the region's, then a gradient for each active input
     sources: tuple[int, ...]  # for each op, the position of the op that it derives from
@@ -59,7 +59,7 @@ class Differentiator:
         seeds: dict[Var, Atom],
         zeros: Collection[Var] = (),
     ) -> Derivative:
-        """The passes that give `outputs`, and from their cotangents `seeds`, gradients.
+        """Returns the forward pass for `outputs`, and the backward pass from cotangents `seeds`.
 
         The outputs in `zeros` have no cotangent, yet the rules that make them must run.
         """
@@ -92,7 +92,7 @@ class Differentiator:
         )
 
     def _same_rules(self, region: Region, other: Region, active: Collection[Var]) -> bool:
-        """Custom rules are new objects at each call, so they are compared by what they trace to."""
+        """Compares custom rules by their traces, since they are new objects at each call."""
         for op, twin in zip(region.ops, other.ops, strict=True):
             if op.operation is not twin.operation and has_custom_rule(op.operation.eqn):
                 moving = tuple(isinstance(atom, Var) and atom in active for atom in op.inputs)
@@ -114,12 +114,14 @@ class Differentiator:
 
 
 def is_float(atom: Atom) -> bool:
-    """Whether `atom` can have a derivative. A library's own dtype may, too."""
+    """Returns whether `atom` can have a derivative. A library's own dtype may, too."""
     return primal_dtype_to_tangent_dtype(atom.aval.dtype) != jax.dtypes.float0
 
 
 def _abstract(ops: Sequence[Op], outputs: Sequence[Var]) -> tuple[Region, list[Atom]]:
-    """`ops` as a region in which literals are inputs too, and the arguments that restore them."""
+    """Returns `ops` as a region with literals lifted to inputs, and the arguments for its
+    inputs.
+    """
     bound: dict[Var, Atom] = {}
     made: set[Var] = set()
     lifted = []
@@ -184,14 +186,14 @@ def _phase(op: Op) -> str:
 
 
 def _sink(values: list[Any]) -> Any:
-    """A scalar that depends on `values`, to JAX's eyes, and gives them no cotangent."""
+    """Returns a scalar that JAX treats as depending on `values`, but gives them no cotangent."""
     sink = jax.custom_vjp(lambda _: np.float32(0))
     sink.defvjp(lambda _: (np.float32(0), None), lambda *_: (None,))
     return sink(values)
 
 
 def _watched(values: dict[int, Any], reached: set[int]) -> dict[int, Any]:
-    """`values`. The backward pass adds to `reached` the keys of those that get a cotangent.
+    """Returns `values`. The backward pass adds to `reached` each key that gets a cotangent.
 
     Looking for zeros in the gradients would not do: a custom rule may return real zeros, which
     earlier stages must still receive.

@@ -1,8 +1,8 @@
 """Replaces a `cond` over the arrays of several IPUs by ops that can each stay on their own IPU.
 
 Every branch is inlined and the results are selected, so only the index has to travel. An op that is
-not known to be harmless keeps a `cond` of its own: run on the inf that the user's test was to keep
-from it, an SVD never ends.
+not known to be harmless keeps a `cond` of its own. An SVD, for example, never ends if it is given
+the inf that the user's condition guards against.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from jipu.ir.convert import as_function, from_jaxpr, replacing, struct, with_typ
 from jipu.ir.ops import Op, Region, free_variables, nested_eqns
 from jipu.ir.primitives import KNOWN
 
-# Each of these ends, in a time that its shapes fix, whatever the values.
+# The running time of these depends only on their shapes, so they are safe on any values.
 _HARMLESS = KNOWN | {"jit", "closed_call", "cond", "scan", "custom_jvp_call", "custom_vjp_call"}
 _HARMLESS |= {primitives.remat_p.name, "sharding_constraint", "reshard"}
 
@@ -42,7 +42,11 @@ def inlined_branches(cond: Op) -> list[Op]:
 
 
 def _select(cond: JaxprEqn, is_chosen: Any, index: Any, *operands: Any) -> list[Any]:
-    """Runs every branch. `is_chosen` says whether the branch that holds `cond` was, if one does."""
+    """Runs every branch and selects the results of one.
+
+    For a nested `cond`, `is_chosen` says whether the enclosing branch was chosen. Otherwise it is
+    None.
+    """
     branches, outcomes = _possible_branches(cond), []
     for number, branch in enumerate(branches):
         own = index == number if branches[1:] else jnp.array(True)

@@ -1,4 +1,4 @@
-"""Carries a cache through a micro-batch loop that cuts it, updates it and joins it again.
+"""Turns a cache that a loop splits, updates and concatenates again into carried state.
 
 Each micro-batch then replaces its own rows of the one array, so the result takes the argument's
 memory. Otherwise the loop would fill a second cache.
@@ -45,7 +45,7 @@ class _Part(NamedTuple):
 def with_caches_carried(region: Region, shares: bool) -> Region:
     """Returns `region` with the caches of its undifferentiated micro-batch loops carried.
 
-    If it `shares` them, so do the token loops of micro-batches that are interleaved.
+    If `shares` is true, the token loops of interleaved micro-batches also update one shared cache.
     """
     nodes: list[Node] = []
     outdated: set[Op] = set()
@@ -119,7 +119,7 @@ def _latest_stages(ops: Sequence[Op]) -> dict[Var, Stage]:
 
 
 def _stays_in_its_stage(part: _Part, ops: Sequence[Op]) -> bool:
-    """Whether no earlier stage reads it, so that micro-batches can still overlap."""
+    """Returns whether no earlier stage reads the cache, so that micro-batches can still overlap."""
     reached = dependents(ops, [part.old])
     readers = (op for op in ops if not reached.isdisjoint(op.outputs))
     return all(op.stage >= part.stage for op in readers if op.stage)

@@ -1,4 +1,4 @@
-"""Drops what no result needs, so that it costs no stage, transfer or backward pass."""
+"""Eliminates dead code, also inside loops, so that it costs no stage, transfer or backward pass."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def with_batches_in_place(region: Region) -> Region:
 
 
 def _live_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
-    """The loop, and ops that stand in for the gradients of parameters that it never reads."""
+    """Returns `loop` without dead code, and ops that zero the gradients of unread parameters."""
     results = _wanted_results(loop, live)
     # Under differentiation a custom rule replaces its function, and may have effects of its own.
     has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
@@ -81,7 +81,7 @@ def _live_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
 
 
 def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
-    """The `live` results, and the state that later micro-batches need to make those."""
+    """Returns the `live` results, and the state that later micro-batches need for them."""
     wanted = {result for result in loop.results if result.output in live}
     while unwanted := {var: r for var, r in loop.carries.items() if r not in wanted}:
         roots = replace(loop, results=tuple(wanted)).roots
@@ -93,7 +93,7 @@ def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
 
 
 def _without_idle_carries(scan: Scan, live: set[Var]) -> Scan:
-    """Keeps the carried values that are `live` afterwards, and those that the trips need."""
+    """Keeps the carried values that are `live` afterwards, or that a later iteration needs."""
     body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
     kept = {i for i, var in enumerate(scan.outputs) if var in live or (scan.is_while and not i)}
     while len(kept) < len(scan.outputs):

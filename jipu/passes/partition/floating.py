@@ -1,4 +1,7 @@
-"""Ops that no mark or operand ties down float, and then go with their consumers."""
+"""Places the floating ops, which no mark or operand has placed, with their consumers.
+
+An op with consumers in several places, such as a broadcast of a constant, may be copied to each.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def follow_consumers(
     wanted: Iterable[tuple[Var, Place]] = (),
     choose: Callable[[Op, list[Place]], list[Place]] = lambda op, places: places,
 ) -> tuple[dict[Op, list[Place]], dict[Var, set[Place]]]:
-    """The places of each op, in order, and the places that read each variable.
+    """Returns the sorted places of each op, and the places that read each variable.
 
     An op that is not `fixed` goes to the places that `choose` picks among those of its readers.
     `wanted` names reads from outside `ops`.
@@ -42,7 +45,10 @@ def follow_consumers(
 def copy_to_places(
     ops: Sequence[Op], places: Mapping[Op, list[Place]]
 ) -> dict[Op, list[tuple[Place, Op]]]:
-    """Each op once in each of its places, reading the local copies. The first keeps its results."""
+    """Copies each op to each of its places, where it reads the local copies of its operands.
+
+    The copy in the first place keeps the op's original result variables.
+    """
     names: dict[Place, dict[Var, Atom]] = defaultdict(dict)
     copies = {}
     for op in ops:

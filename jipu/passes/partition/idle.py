@@ -1,4 +1,4 @@
-"""Finds the weights and state that a step hands on, though none of its stages uses them."""
+"""Finds the weights and state that a step returns, though none of its stages uses them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jipu.passes.partition.roles import successors
 
 
 def idle_arguments(step: Step) -> dict[int, int]:
-    """For each result that is such an argument's next value, that argument; both by position.
+    """Maps the position of each result that is an idle argument's next value to that argument's.
 
     Nothing in the step says where they belong, so they should stay where they are.
     """

@@ -20,7 +20,7 @@ from jipu.ir.windows import Cut, on_whole
 
 
 def with_updates_in_place(region: Region) -> Region:
-    """`region`, whose scans carry the `xs` that they update, unless differentiated later."""
+    """Makes scans carry the `xs` that they update, except in loops that will be differentiated."""
     return replace(region, ops=tuple(new for node in region.ops for new in _in_place(node)))
 
 
@@ -37,7 +37,7 @@ def _in_place(op: Node) -> list[Any]:
 
 
 def _carrying(scan: Operation, pairs: tuple[tuple[int, int], ...], *operands: Any) -> list[Any]:
-    """`pairs` has the positions of each such result and operand."""
+    """Runs `scan` with its updated `xs` carried. `pairs` has their (result, operand) positions."""
     params, (constants, carried) = scan.eqn.params, compat.scan_layout(scan.eqn.params)
     end, results = constants + carried, dict(pairs)
     wholes = {result: (i, Var(scan.eqn.invars[i].aval)) for result, i in pairs}

@@ -1,4 +1,8 @@
-"""Cuts the body of a micro-batch loop into a chain of stages."""
+"""Gives a stage to every op in a micro-batch loop, and sorts the ops into a chain of stages.
+
+An unmarked op goes to the latest stage among its operands, or else to its consumers. Data that
+flows back to an earlier stage is refused, except in the user's own backward pass.
+"""
 
 from __future__ import annotations
 
@@ -28,15 +32,17 @@ from jipu.passes.partition.floating import copy_to_places, follow_consumers
 
 
 class _Visit(NamedTuple):
-    """A stage, and how often data has gone back to an earlier one: only the user's own
-    `jax.grad` makes it do so."""
+    """Names a stage, and how many times the data has gone back to an earlier stage before it.
+
+    Only the user's own `jax.grad` sends data back.
+    """
 
     lap: int
     stage: Stage
 
 
 def partition_loop(loop: Loop) -> Loop:
-    """`loop` with a stage on every op, and its ops in the order of the chain."""
+    """Returns `loop` with a stage on every op, and its ops in the order of the chain."""
     loop = _make_roots_results(loop)
     batch = dependents(loop.ops, loop.sliced)
     fixed = _follow_operands(loop.ops, batch)
@@ -52,7 +58,11 @@ def partition_loop(loop: Loop) -> Loop:
 
 
 def _once(op: Op, visits: list[_Visit]) -> list[_Visit]:
-    """Copies each get a part of the cotangent, which a rule that clips it, say, must see whole."""
+    """Keeps only the first visit for an op that must not be copied.
+
+    An effect must happen once. Each copy would also get only a part of the cotangent, and a custom
+    rule (one that clips it, say) or an extended dtype must see all of it.
+    """
     adds_its_own_way = any(compat.stored_dtype(var.aval.dtype) is not None for var in op.outputs)
     has_rule = has_backward_rule(op.operation.eqn)
     return visits[:1] if op.effects or has_rule or adds_its_own_way else visits
@@ -75,7 +85,10 @@ def _state_from_state(loop: Loop, fixed: dict[Op, _Visit]) -> dict[Op, _Visit]:
 
 
 def _hold_state(loop: Loop, copies: Sequence[tuple[_Visit, Op]]) -> list[tuple[_Visit, Op]]:
-    """Ops that make each writer of state its first reader too, so that the state lives there."""
+    """Returns ops that make each stage read the state that it writes, so the state lives there.
+
+    It refuses state that an earlier stage reads.
+    """
     if not (carries := loop.carries):
         return []
     made_at = {var: at for at, op in copies for var in op.outputs}

@@ -28,7 +28,7 @@ from jipu.passes.partition.loop import partition_loop
 
 
 class _Pull(enum.IntEnum):
-    """How hard a value holds an op to its stage, against another value of the same size."""
+    """Ranks how strongly a value draws an op to its stage, among values of the same size."""
 
     ACTIVATION = 0
     STATISTIC = 1  # reduced from weights or gradients, as a norm is
@@ -44,7 +44,8 @@ class _Anchor(NamedTuple):
 def partition_outer(
     region: Region, wanted: Sequence[tuple[Var, Stage]] = ()
 ) -> tuple[Region, dict[Var, Stage]]:
-    """`region` with a stage on every op, and the stage that holds each input and loop result.
+    """Returns `region` with a stage on every op, and the stage that holds each input and loop
+    result.
 
     `wanted` names stages where results should be made, if nothing else decides.
     """
@@ -59,7 +60,7 @@ def partition_outer(
             for var, anchor in operands:
                 if var in inputs and anchor.pull is _Pull.WEIGHT:
                     anchors.setdefault(var, anchor)
-        elif node.stage is not None and node.stage.group:  # it deals out a stack of layers
+        elif node.stage is not None and node.stage.group:  # it scatters a stack of layers
             for var in inputs.intersection(variables(node.inputs)):
                 anchors.setdefault(var, _Anchor(_Pull.WEIGHT, node.stage))
         nodes.append(node)
@@ -117,7 +118,7 @@ def _partition_nested(
 
 
 def _unread_carries(body: Region, carried: Sequence[Var]) -> dict[Var, Stage]:
-    """What no trip reads, such as the condition of a `while_loop`, stays where it is made."""
+    """Places each carry that no iteration reads, such as a loop's condition, with its producer."""
     read = set(free_variables(body.ops, body.outputs))
     made = {v: op.stage for op in body.ops if isinstance(op, Op) and op.stage for v in op.outputs}
     pairs = zip(carried, body.outputs, strict=True)
@@ -147,7 +148,7 @@ def _follow_operands(
 
 
 def _choose(op: Op, anchors: Mapping[Var, _Anchor], may_float: bool = True) -> _Anchor | None:
-    """The anchor of `op`'s results, or None if it should go with its consumers."""
+    """Returns the anchor of the results of `op`, or None if it should go with its consumers."""
     held = [(var.aval.size, anchors[var]) for var in _deciding(op, anchors)]
     size, (pull, stage) = max(held, default=(0, _Anchor(_Pull.ACTIVATION, FIRST_STAGE)))
     if op.stage is not None:
@@ -166,7 +167,10 @@ def _choose(op: Op, anchors: Mapping[Var, _Anchor], may_float: bool = True) -> _
 
 
 def _deciding(op: Op, anchors: Mapping[Var, _Anchor]) -> list[Var]:
-    """The anchored operands. An update goes where its data is, wherever its indices are."""
+    """Returns the anchored operands that place `op`.
+
+    An update follows its data, not its indices.
+    """
     data: Sequence[Atom] = ()
     if op.primitive.name in UPDATES:
         data = op.inputs[:2] if op.primitive.name == "dynamic_update_slice" else op.inputs[::2]
@@ -193,7 +197,10 @@ def _place_leftovers(
 
 
 def _few(op: Op, stages: list[Stage]) -> list[Stage]:
-    """The stages that get a copy of a floating op. If it shrinks its input, the result is sent."""
+    """Returns the stages that get a copy of a floating op.
+
+    An op that shrinks its input or has effects runs only once, and its result is sent.
+    """
     shrinks = sum(var.aval.size for var in op.outputs) < max(
         (atom.aval.size for atom in op.inputs), default=0
     )

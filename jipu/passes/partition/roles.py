@@ -24,7 +24,7 @@ from jipu.ir.ops import (
 
 
 def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
-    """Each argument's role, and for each result that is an argument's next value, that argument.
+    """Returns each argument's role, and the pairs of positions that `successors` finds.
 
     A "weight" is read by the model and is not cut into micro-batches. "state" comes back
     updated, though the model never reads it. The rest is "input".
@@ -54,9 +54,10 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
 
 
 def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
-    """What reaches the model whole, and what reaches it cut, other than through a loop's result.
+    """Returns the values that reach the model unsplit, and those split into micro-batches.
 
-    Optimizer state reaches a later loop too, but only through an update, which does not count.
+    Optimizer state reaches a later loop too, but only through an update with an earlier loop's
+    gradients, which does not count.
     """
     updates = dependents(region.ops, (var for node in region.ops for var in _gradients(node)))
     whole: set[Var] = set()
@@ -88,9 +89,10 @@ def _gradients(node: Node) -> list[Var]:
 
 
 def successors(step: Step) -> dict[int, int]:
-    """Pairs the largest subtrees of the arguments and results that have one structure and type.
+    """Maps the position of each result that is an argument's next value to that argument's.
 
-    Weights and their moving average are alike in both, so the dataflow has a say too.
+    It pairs the largest subtrees of the arguments and results that have the same structure and
+    types. Weights and their moving average match in both, so the dataflow decides too.
     """
     results: dict[Any, list[range]] = {}
     for tree, span in _subtrees(step.out_tree, 0):
@@ -111,7 +113,11 @@ def successors(step: Step) -> dict[int, int]:
 
 
 def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> list[int]:
-    """The results that are `argument`, and the nearest of its type that outer ops make from it."""
+    """Returns the positions of the results that could be the next value of `argument`.
+
+    Those are the argument itself, and the nearest results of its type that outer code computes from
+    it.
+    """
     kind = argument.aval.shape, argument.aval.dtype
     alike = [
         (position, atom)

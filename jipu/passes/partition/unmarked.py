@@ -44,7 +44,7 @@ def _is_scan(node: Node) -> bool:
 class _Marker:
     def __init__(self, homes: Mapping[Var, Ipus]) -> None:
         self._homes = dict(homes)  # and of what is made from them outside the model
-        # Stage ids go round these places, so that one id always means the same IPUs.
+        # Stage ids cycle through these places, so that one id always means the same IPUs.
         singles = [(ipu,) for ipu in range(1 + max(map(max, homes.values())))]
         self._places = list(dict.fromkeys([*singles, *homes.values()]))
         self._latest: dict[Var, int] = {}  # the highest id of a stage that a value depends on
@@ -102,5 +102,5 @@ class _Marker:
         return ops
 
     def _next_id(self, latest: int, ipus: Ipus) -> int:
-        """Returns the lowest id from `latest` on of a stage on `ipus`, so no data flows back."""
+        """Returns the lowest id of a stage on `ipus` that is at least `latest`."""
         return latest + (self._places.index(ipus) - latest) % len(self._places)

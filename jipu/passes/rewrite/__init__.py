@@ -1,1 +1,1 @@
-"""Rewrites that save memory, switched by `Options.patterns`. They change the program that runs."""
+"""Holds the rewrites that `Options.patterns` selects, which change the program to save memory."""

@@ -1,7 +1,7 @@
 """Moves a cast to the side of its neighbour where there are fewer elements to convert.
 
-Each function takes an op and the op that makes its first operand. It returns ops to stand in
-for the former, or None. None of them makes a sum less precise, in either pass.
+Each rewrite takes two ops, where `first` produces the first operand of `second`. It returns ops
+that replace both, or None. No rewrite makes a sum less precise, in the forward or backward pass.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _SLICES = (primitives.slice_p, primitives.dynamic_slice_p)
 
 
 def expand_cast(first: Op, second: Op) -> list[Op] | None:
-    """Casts before a broadcast; and in the backward pass, after the sum that it turns into."""
+    """Moves a cast before a broadcast or, in the backward pass, after the matching sum."""
     if first.primitive is primitives.broadcast_in_dim_p and _is_cast(second):
         (small,), (large,) = first.inputs, first.outputs
         keeps_precision = not _is_float(small) or _width(second.outputs[0]) > _width(small)

@@ -1,7 +1,7 @@
 """Keeps a library's own dtypes, such as Flax's `fp32_max_grad`, inside single ops.
 
-They only change how gradients add up. Once those are taken, plain arrays can pass between the ops,
-and so between tasks and devices.
+Such a dtype changes only how gradients are added. After differentiation, plain arrays can therefore
+pass between the ops, and so between tasks and devices.
 """
 
 from __future__ import annotations
@@ -34,7 +34,10 @@ def check_plain(atoms: Iterable[Atom], where: str, source: str | None = None) ->
 
 
 def with_plain_arrays(op: Op, plain: dict[Var, Var]) -> Op:
-    """`op`, reading and making the variables in `plain`, which gains its extended results."""
+    """Returns `op` with plain arrays in place of its extended operands and results.
+
+    `plain` maps extended variables to their replacements, and the op's results are added to it.
+    """
     if not any(map(is_extended, (*op.inputs, *op.outputs))):
         return op
     for var in filter(is_extended, op.outputs):

@@ -1,4 +1,4 @@
-"""The table of rewrites, and the pass that applies it.
+"""Lists the peephole rewrites, and applies them to pairs of a producer and its only consumer.
 
 The pattern "in_place" changes no op, so it is not here: it lets a task's results take over the
 memory of its inputs (`Program.reuse`).
@@ -23,14 +23,14 @@ REWRITES: dict[str, Rewrite] = {"expand_cast": expand_cast, "slice_cast": slice_
 
 
 def rewrite(region: Region, patterns: Collection[str]) -> Region:
-    """The partitioned `region` with the rewrites named in `patterns`."""
+    """Returns the partitioned `region` with the rewrites named in `patterns` applied."""
     chosen = [function for name, function in REWRITES.items() if name in patterns]
     region = _without_extended_dtypes(region, "jipu.jit")
     return replace(region, ops=_rewritten(region.ops, region.outputs, chosen)) if chosen else region
 
 
 def _without_extended_dtypes(region: Region, name: str) -> Region:
-    """Those inside a micro-batch loop stay until it is differentiated."""
+    """Removes extended dtypes from outer code. A loop keeps its own until it is differentiated."""
     check_plain((*region.inputs, *region.outputs), name)
     plain: dict[Var, Var] = {}
     nodes = []

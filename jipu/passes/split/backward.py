@@ -1,4 +1,7 @@
-"""Passes the ranges that stages read backward, through the axis rules, to where they come from."""
+"""Propagates the ranges that stages read backward, through the axis rules, to their sources.
+
+If stage 1 reads `w[4:]` and `w = stack * 2`, then stage 1 also demands `stack[4:]`.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,9 @@ class Demands:
             self.add(atom, (Demand(cuts.axis, stage, a, b) for a, b, stage in cuts.pieces))
 
     def is_of_layers(self, var: Var) -> bool:
-        """Returns whether `var` is read as a stack is, and not as features beside their labels."""
+        """Returns whether `var` is read like a stack of layers, not sliced like features
+        and labels.
+        """
         return all(each.kind != "slice" for each in self.on(var))
 
     def sweep(self) -> None:
@@ -76,7 +81,10 @@ class Demands:
             self._through_factors(op, scope)
 
     def _through_write(self, op: Op, write: Write) -> set[int]:
-        """Returns the operands whose readers the demands have told."""
+        """Passes demands back through a write.
+
+        Returns the operands whose readers it has recorded.
+        """
         asked, told = [d for d in self.on(op.outputs[0]) if d.axis == write.axis], set()
         self.add(op.inputs[0], asked)
         if op.stage and op.inputs[0].aval.ndim > 1:
@@ -100,7 +108,10 @@ class Demands:
                         self.add(atom, [Demand(axis, each.stage, *bounds(part), each.kind)])
 
     def _through_move(self, op: Op, move: Move, stage: Stage | None) -> set[int]:
-        """Returns the operands whose readers the demands have told."""
+        """Passes demands back through a move.
+
+        Returns the operands whose readers it has recorded.
+        """
         result, told = op.outputs[move.result], set()
         asked = [each for each in self.on(result) if each.axis == move.result_axis]
         stage = self.readers.get(result, op.stage) if is_selection(op) else stage

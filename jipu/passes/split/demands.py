@@ -29,15 +29,18 @@ class Demand(NamedTuple):
 
 
 def demands_for(axis: int, stage: Stage, entries: range, kind: str = "layers") -> list[Demand]:
-    """Returns the demands for `entries`, which leave the entries between strides to others."""
+    """Returns the demands for `entries`. A strided range may become one for each entry."""
     if abs(entries.step) > 1 and kind != "slice" and len(entries) <= _MOST_LAYERS:
         return [Demand(axis, stage, entry, entry + 1, "run") for entry in entries]
     return [Demand(axis, stage, *bounds(entries), kind)]
 
 
 def merged(demands: Iterable[Demand]) -> list[Demand]:
-    """Merges each stage's demands that overlap. Runs merge with their neighbours too, so that a
-    stage updates its part of a cache in place."""
+    """Merges each stage's overlapping demands.
+
+    Demands of the kind "run" also merge with adjacent ones, so that a stage updates its part of a
+    cache in place.
+    """
     done: list[Demand] = []
     for each in sorted(demands):
         last = done[-1] if done else None

@@ -1,4 +1,4 @@
-"""Opens the control flow that hides how arrays are read, so that they can be split through it."""
+"""Inlines `cond`s and splits scans that hide how arrays are read, so the arrays can be split."""
 
 from __future__ import annotations
 

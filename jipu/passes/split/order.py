@@ -1,4 +1,4 @@
-"""Keeps the ops on pieces in a micro-batch loop between their operands' and readers' stages."""
+"""Adjusts the stages of split ops in a micro-batch loop, so that data still flows forward."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
 def in_stage_order(loop: Loop, placed: Collection[Op], partials: Collection[Op]) -> Loop:
     """Returns `loop` with no data flowing back to an earlier stage because of the `placed` ops.
 
-    Those have the stage of their piece. One that reads only weights loses it, and so goes with its
-    readers, unless it is among the `partials` of a reduction.
+    Those ops start with the stage of their piece. One that reads only weights loses its stage, and
+    so goes with its readers, unless it is among the `partials` of a reduction.
     """
     if not placed:
         return loop

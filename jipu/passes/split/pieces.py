@@ -1,4 +1,4 @@
-"""Writes the ops that give any range of an array, whichever pieces it is held in."""
+"""Emits the ops that read any range of an array, however that array is split into pieces."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Held(NamedTuple):
 
     cuts: Cuts
     values: Sequence[Atom]
-    stage: Stage | None = None  # where the array is joined, if an op needs it whole
+    stage: Stage | None = None  # where the pieces are concatenated, if an op needs it whole
 
 
 class Pieces:
@@ -32,7 +32,7 @@ class Pieces:
         self.like: dict[str, Any] = {"origin": Origin()}  # the fields of new ops
         self.placed: set[Op] = set()  # the ops whose stage is that of a piece, and not a mark
         self.exchanges = False  # whether part of a stack changes IPU
-        self.rearranged: set[Var] = set()  # the arrays that are read otherwise than they are held
+        self.rearranged: set[Var] = set()  # the arrays that are read other than piece by piece
         self._taken: dict[Hashable, Atom] = {}
 
     def add(
@@ -98,7 +98,7 @@ class Pieces:
                 yield self.add(_every, (axis, entries.step), [part], holder) if own[1:] else part
 
     def joined(self, parts: Sequence[Atom], axis: int, like: Atom, stage: Stage | None) -> Atom:
-        """Returns `parts` end to end, with the dtype of `like`."""
+        """Returns the concatenation of `parts`, with the dtype of `like`."""
         if len(parts) == 1 and parts[0].aval.weak_type == like.aval.weak_type:
             return parts[0]
         return self.add(_join, (axis, like.aval), parts, stage)

@@ -27,7 +27,10 @@ from jipu.passes.split.survey import Edge, Scope, Survey, is_selection
 
 
 class Split(NamedTuple):
-    """Says that an op is applied once for each piece. The pieces cover so many equal `parts`."""
+    """Says that an op runs once for each piece.
+
+    Piece bounds count `parts` equal parts of an axis.
+    """
 
     rule: Rule
     factors: frozenset[int]
@@ -52,7 +55,7 @@ class Propagation:
     def __init__(
         self, region: Region, constants: Mapping[Var, Any], successors: Sequence[tuple[Var, Var]]
     ) -> None:
-        """`successors` pairs an argument with the result that is its next value."""
+        """Runs the propagation. `successors` pairs each argument with its next value."""
         self.survey = Survey(region, constants)
         self.demands = Demands(self.survey)
         self.cuts: dict[Var, Cuts] = {}
@@ -123,14 +126,20 @@ class Propagation:
             self._plan_split(op, split)
 
     def _may_split(self, op: Op, scope: Scope, cut: Var | None, wanted: Var | None) -> bool:
-        """The model's own arithmetic is split only if it is unmarked and its operand is cut."""
+        """Returns whether `op` may be split.
+
+        Arithmetic on activations may be split only if it is unmarked and has a cut operand.
+        """
         if not self.survey.is_pinned(op):
             return bool(cut or wanted)
         is_marked = op.stage is not None and not op.transposed
         return bool(cut) and not is_marked and not (scope.loop and has_contraction(op))
 
     def _plan_bits(self, op: Op, bits: Var) -> None:
-        """Each bit depends only on its position, so XLA can make each shard on its own IPU."""
+        """Plans sharded random bits.
+
+        Each depends only on its position, so each IPU makes its own.
+        """
         cuts = self.demands.cuts(bits)
         if cuts and not op.inputs[0].aval.ndim and (shards := self._sharded(bits, cuts)).pieces[1:]:
             self.plans[op] = self.cuts[bits] = shards
@@ -166,20 +175,21 @@ class Propagation:
             and not op.stage
             and any(2 * v.aval.size >= cut.aval.size for v in op.outputs)
         ):
-            # The op mixes the entries of that axis, so the IPUs share it out along another.
+            # The op mixes the entries of that axis, so it is split over the IPUs along another.
             for axis, size in sorted(enumerate(cut.aval.shape), key=lambda pair: -pair[1]):
                 if size > 1:
                     yield self._following(op, scope, cut, even_cuts(axis, size, cuts.holders))
 
     def _following(self, op: Op, scope: Scope, var: Var, cuts: Cuts | None) -> Split | None:
-        """Returns the split of `op` that cuts its operand or result `var` so, if there is one."""
+        """Returns the split of `op` that gives its operand or result `var` these `cuts`, if any."""
         rule, atoms = self.survey.rule(op, scope), (*op.inputs, *op.outputs)
         arrays = list(zip(atoms, (*rule.operands, *rule.results), strict=True))
         named = next(own for atom, own in arrays if atom is var)
         if cuts is None or (factor := named[cuts.axis]) is None:
             return None
         if rule.is_reduced(factor):
-            # Only a sum's derivative is the same in parts. Each part makes a whole partial result.
+            # Only a sum keeps its derivative when split. Each part gives a full-size partial
+            # result.
             is_exact = rule.combiner == "add" or (rule.combiner and not scope.is_differentiated)
             if not is_exact or op.outputs[0].aval.size * len(cuts.holders) > var.aval.size:
                 return None
@@ -243,7 +253,10 @@ class Propagation:
                 self.demands.add(op.inputs[run.operand], asked if run.has_axis else ())
 
     def _moved(self, op: Op, move: Move) -> Cuts | None:
-        """Returns the cuts of a result whose entries stay where they are, or else where wanted."""
+        """Returns the cuts of a moved result.
+
+        Entries stay where they are, or else go where wanted.
+        """
         result = op.outputs[move.result]
         if move.result_axis is None or (
             op.stage and result in self.survey.scanned and is_selection(op)
@@ -267,7 +280,7 @@ class Propagation:
 
 
 def _is_stacking(op: Op, move: Move) -> bool:
-    """Returns whether `op` may join layers. A skip connection joins features, on a later axis."""
+    """Returns whether `op` may stack layers. A skip connection concatenates on a later axis."""
     is_join = op.primitive.name in ("concatenate", "stack") and op.outputs[0].aval.ndim > 1
     return is_join and (move.axis == 0 or move.length == len(move.runs))
 

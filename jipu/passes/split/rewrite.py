@@ -6,7 +6,7 @@ This comes before differentiation, or each slice's gradient would be padded to t
     h = scan(w[:4])     on stage 0   ->   w1 = stack1 * 2           on stage 1
     h = scan(w[4:])     on stage 1        h = scan(w0); h = scan(w1)
 
-An op that needs a cut axis whole gets the pieces joined, which is always right.
+An op that needs a cut axis whole gets the pieces concatenated, which is always right.
 """
 
 from __future__ import annotations
@@ -234,7 +234,7 @@ class _Block(Pieces):
                 self.names[result] = values[0]
 
     def _write(self, op: Op, write: Write) -> None:
-        """Updates the pieces that the window meets, and passes the others on."""
+        """Updates the pieces that the window overlaps, and leaves the others unchanged."""
         cuts, window = self._decided.cuts[op.outputs[0]], write.window
         values = self.in_pieces(op.inputs[0], cuts)
         for at, (start, stop, stage) in enumerate(cuts.pieces):

@@ -1,4 +1,4 @@
-"""Lists a region's ops and its loops' edges as one straight line, and gathers facts about them."""
+"""Lists a region's ops and loop boundaries in execution order, with facts for the propagation."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from jipu.ir.ranges import moves_of, writes_of
 from jipu.ir.static import evaluate, is_index
 from jipu.passes.split.indexed import narrowed
 
-# These do no arithmetic of the user's, so a mark on one does not bring a cut array together.
+# These only move data, so a mark on one of them does not gather a cut array onto its stage.
 _MOVEMENT = VIEWS | COPIES | UPDATES | {"convert_element_type", "select_n", "copy", "add_any"}
 
 
 class Scope(NamedTuple):
-    """Says where an op stands."""
+    """Says which loop, if any, contains an op."""
 
     is_top: bool = False  # outside every loop
     loop: Loop | None = None  # the micro-batch loop that holds it
@@ -36,7 +36,7 @@ class Scope(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """Says that `target` takes the value of `source`, on the other side of a loop's edge."""
+    """Says that `target` takes the value of `source` across a loop's boundary."""
 
     source: Atom
     target: Var
