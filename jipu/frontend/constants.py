@@ -1,6 +1,4 @@
-"""Copies the arrays that a step closes over, so that the user cannot change or donate them
-later.
-"""
+"""Copies the arrays that a step closes over, so that the user cannot change or donate them."""
 
 from __future__ import annotations
 

@@ -1,6 +1,4 @@
-"""Chooses the dtypes in which values are summed, and detects 64-bit values that JAX would
-narrow.
-"""
+"""Chooses the dtypes in which values are summed, and finds 64-bit values that JAX would narrow."""
 
 from __future__ import annotations
 

@@ -274,9 +274,7 @@ class _Walker:
         return outputs[len(outputs) - len(eqn.outvars) :]
 
     def _unrolls(self, scan: JaxprEqn, context: _Context, origin: Origin) -> bool:
-        """Returns whether to unroll a scan in a micro-batch, as when its iterations' stages
-        differ.
-        """
+        """Returns whether to unroll a scan in a micro-batch, as when iterations differ in stage."""
         if scan.params["length"] == 1:
             return True
         before = self.numbering.position

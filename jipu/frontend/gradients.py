@@ -73,9 +73,7 @@ class Reductions:
         return loss / self._count if self._is_divided else loss
 
     def finish(self, number: int, total: jax.Array) -> jax.Array:
-        """Returns a parameter's gradient from its accumulator, which holds a sum, mean or
-        maximum.
-        """
+        """Returns a parameter's gradient from its accumulated sum, mean or maximum."""
         if number in self.means:
             return total
         total = total.astype(sum_dtype(total.dtype)) if total.dtype == self.dtype else total

@@ -1,6 +1,4 @@
-"""Inlines a jaxpr's calls and checkpoints for analysis, and rebuilds a jaxpr with the
-checkpoints.
-"""
+"""Inlines a jaxpr's calls and checkpoints for analysis, and puts the checkpoints back after."""
 
 from __future__ import annotations
 

@@ -1,6 +1,4 @@
-"""Splits a `device_put` or barrier over a pytree into one op for each leaf, so that no leaf
-moves.
-"""
+"""Splits a `device_put` or barrier over a pytree into an op for each leaf, so none has to move."""
 
 from __future__ import annotations
 

@@ -80,9 +80,7 @@ class Numbering:
         return self._blocks.get(name)
 
     def leave_scan(self, block: Block, scopes: Scopes) -> None:
-        """Keeps the ops after a scan in its last stage, if its block is a place, which is
-        sticky.
-        """
+        """Keeps the ops after a scan in its last stage, if its block is a sticky place."""
         if scopes.innermost not in self._blocks:
             self.position = replace(self.position, sticky=block.following)
 

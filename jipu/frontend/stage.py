@@ -1,6 +1,4 @@
-"""Defines `jipu.stage`, `jipu.stages` and `jipu.remove_stages`, with which users mark their
-code.
-"""
+"""Defines `jipu.stage`, `jipu.stages` and `jipu.remove_stages`, which mark the user's code."""
 
 from __future__ import annotations
 

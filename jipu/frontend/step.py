@@ -106,9 +106,7 @@ def trace(
 
 
 def _grouped(in_tree: Any, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Returns each argument as its leaf or a list of leaves, without building the user's
-    classes.
-    """
+    """Returns each argument as a leaf or a list of leaves, without building the user's classes."""
     remaining = iter(leaves)
 
     def group(tree: Any) -> Any:
