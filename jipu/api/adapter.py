@@ -74,7 +74,7 @@ class Adapter(Staged, abc.ABC):
         return explore(trace, with_current_mesh(self.options), ipus, mesh_axes, vary)
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
-        """The report, with the measured timeline of a real call. Nothing is updated."""
+        """Returns the report, with the measured timeline of a real call. Nothing is updated."""
         measure = self._jitted((args, kwargs)).measure
         return self._with_arrays(measure, (args, kwargs), restore=False)
 
@@ -131,7 +131,7 @@ class Compiled(ManyPrograms):
         return self._executable.memory_analysis()
 
     def measure(self, *args: Any, **kwargs: Any) -> Report:
-        """The report, with the measured timeline of a real call. Nothing is updated."""
+        """Returns the report, with the measured timeline of a real call. Nothing is updated."""
         measure = self._executable.measure
         return self._adapter._with_arrays(measure, (args, kwargs), restore=False, static=False)
 
