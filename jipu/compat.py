@@ -135,7 +135,7 @@ def per_context(make: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def setting(name: str) -> Any:
-    """What sets the JAX option `name` for a `with` block in this thread; None if nothing does."""
+    """Returns the thread-local context manager for the JAX option `name`, or else None."""
     holder = vars(jax.config)["_value_holders"].get(name)
     return holder if callable(holder) else None
 

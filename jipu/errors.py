@@ -53,7 +53,7 @@ class OutOfMemoryError(Error):
 
 
 def refusal(problem: str, fix: str, source: str | None = None) -> Error:
-    """An `Error` that points at `source`, or else at the user's line that is running now."""
+    """Returns an `Error` that points at `source`, or else at the user's current line."""
     return Error(f"{problem}\n  at {source or running_line()}\n  {fix}")
 
 

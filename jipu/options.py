@@ -204,7 +204,7 @@ def may_recompute_more(options: Options, stage_id: int) -> bool:
 
 
 def is_given(value: Any) -> bool:
-    """Whether the user has set this schedule, `recompute` or `replicas`, even to its default."""
+    """Tells whether the user set this schedule, `recompute` or `replicas`, even to its default."""
     return not isinstance(value, _Default | _Implied)
 
 

@@ -34,7 +34,7 @@ def core_count() -> int:
 
 
 def memory_limit(device: Device) -> int | None:
-    """The bytes that JAX may take on `device`, if it says. A CPU does not."""
+    """Returns the bytes that JAX may take on `device`, or None if it has no limit, like a CPU."""
     return (device.memory_stats() or {}).get("bytes_limit") or None
 
 

@@ -59,7 +59,7 @@ def argument_shardings(
     leaves: Sequence[Any],
     mesh: Mesh | AbstractMesh | None,
 ) -> list[Any]:
-    """For each leaf, its entry in `in_shardings`, or else its own `NamedSharding`, or else None."""
+    """Returns each leaf's entry in `in_shardings`, else its own `NamedSharding`, else None."""
     if mesh is None:
         if in_shardings is not None:
             raise refusal(
