@@ -102,9 +102,7 @@ def _is_weight_gradient(product: Op, op: Op) -> bool:
 def _outer(
     precision: Any, dtype: Any, is_sharded: bool, sharding: Any, cotangent: Any, x: Any
 ) -> Any:
-    """Computes `x.T @ cotangent` on matrices, since with more axes XLA would transpose an
-    operand.
-    """
+    """Computes `x.T @ cotangent` on matrices. With more axes XLA would copy to transpose."""
     if not is_sharded:  # merging axes that a mesh splits could make XLA gather them
         x, cotangent = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, cotangent))
     precision = precision[::-1] if isinstance(precision, tuple) else precision

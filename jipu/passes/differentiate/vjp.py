@@ -119,9 +119,7 @@ def is_float(atom: Atom) -> bool:
 
 
 def _abstract(ops: Sequence[Op], outputs: Sequence[Var]) -> tuple[Region, list[Atom]]:
-    """Returns `ops` as a region with literals lifted to inputs, and the arguments for its
-    inputs.
-    """
+    """Returns `ops` as a region with literals lifted to inputs, and the value of each input."""
     bound: dict[Var, Atom] = {}
     made: set[Var] = set()
     lifted = []

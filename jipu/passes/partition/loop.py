@@ -1,7 +1,8 @@
 """Gives a stage to every op in a micro-batch loop, and sorts the ops into a chain of stages.
 
-An unmarked op goes to the latest stage among its operands, or else to its consumers. Data that
-flows back to an earlier stage is refused, except in the user's own backward pass.
+An unmarked op goes to the latest stage among its operands. If none has a stage, it goes to stage 0
+if it reads the batch before the first mark, and otherwise to its consumers. Data that flows back to
+an earlier stage is refused, except in the user's own backward pass.
 """
 
 from __future__ import annotations

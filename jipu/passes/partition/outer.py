@@ -44,8 +44,7 @@ class _Anchor(NamedTuple):
 def partition_outer(
     region: Region, wanted: Sequence[tuple[Var, Stage]] = ()
 ) -> tuple[Region, dict[Var, Stage]]:
-    """Returns `region` with a stage on every op, and the stage that holds each input and loop
-    result.
+    """Returns `region` with every op placed, and the stage of each input and loop result.
 
     `wanted` names stages where results should be made, if nothing else decides.
     """

@@ -43,9 +43,7 @@ class Demands:
             self.add(atom, (Demand(cuts.axis, stage, a, b) for a, b, stage in cuts.pieces))
 
     def is_of_layers(self, var: Var) -> bool:
-        """Returns whether `var` is read like a stack of layers, not sliced like features
-        and labels.
-        """
+        """Returns whether `var` is read as layers are, not sliced like features and labels."""
         return all(each.kind != "slice" for each in self.on(var))
 
     def sweep(self) -> None:
