@@ -4,7 +4,7 @@
 each removes an array as large as a weight or as the logits:
 
     scatter_add(zeros, i, u) + x   becomes   scatter_add(x, i, u)
-    total + a @ b                  is one matmul, which adds in place
+    accumulator + a @ b            is one matmul, which adds in place
     a @ w[i].astype(bfloat16)      is one matmul, which reads w
 """
 

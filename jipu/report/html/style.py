@@ -1,4 +1,4 @@
-"""Colours and CSS.
+"""Defines the colours and CSS of the HTML views.
 
 No theme is detected. Text takes the page's colour, surfaces are translucent and the hues are
 mid-tones, so a report suits whatever light or dark page it is put in.
