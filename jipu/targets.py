@@ -270,9 +270,9 @@ TPU_V5P = _variant(
     float64_flops=459e12 / 36,  # a guess: it is emulated in pairs of float32
     matrix_units=8,
     exchange_bandwidth=2.77e12,
-    link_bandwidth=100e9,  # one of the six that join a chip to its neighbours in a torus
+    link_bandwidth=100e9,  # one of the six links from a chip to its torus neighbours
     devices_per_host=4,
-    network_bandwidth=100e9,  # the same links join the hosts of a slice
+    network_bandwidth=100e9,  # the same links connect the hosts of a slice
     ring_links=2,  # both ways along one axis
 )
 # A typical core for each device. XLA's CPU compiler widens half precision.

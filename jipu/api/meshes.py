@@ -245,9 +245,9 @@ def result_specs(shardings: Sequence[Any], options: Options) -> Mapping[int, Spe
 
 @functools.lru_cache(maxsize=1024)
 def ipus_holding(sharding: Any, options: Options) -> tuple[int, ...]:
-    """Returns the IPUs of a sharding along the stage axis, or else only its first IPU.
+    """Returns the IPUs that `sharding` spans if it uses the stage axis, or else its first IPU.
 
-    The tuple is empty if the sharding names no IPU.
+    The tuple is empty if it names no IPU.
     """
     mesh, partition = getattr(sharding, "mesh", None), _partition_of(sharding)
     is_stack = bool(spec_of(partition, (STAGE_AXIS,)))

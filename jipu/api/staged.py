@@ -85,7 +85,7 @@ class Lowered(ManyPrograms):
 
 
 class Staged:
-    """Is the base class of functions that are compiled when they are called."""
+    """Gives a function that compiles on call the ability to bind as a method."""
 
     def trace(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses: a step has no one jaxpr."""

@@ -37,9 +37,10 @@ class Levels:
         frees_arguments: bool,
         compiled: Mapping[Run | Exchange, int] | None = None,
     ) -> None:
-        """`sizes` has each buffer's bytes on a device, and `extra` what a task adds as it runs.
+        """Prepares the replay. IPUs that share devices count as one.
 
-        `compiled` has XLA's temporaries for the exchanges. IPUs that share devices count as one.
+        `sizes` has each buffer's bytes on a device, and `extra` gives the bytes that a task adds as
+        it runs. `compiled` has XLA's temporaries for the exchanges.
         """
         self._compiled = compiled or {}
         self._lowered = lowered

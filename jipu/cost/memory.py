@@ -1,4 +1,4 @@
-"""The memory model: a pure function from a plan and its options to what each IPU holds.
+"""Predicts what each IPU holds in memory, as a pure function of a plan and its options.
 
 Each distinct program is analysed once, and the result is replayed over the lowered calls.
 `peaks` is the cheap answer, for searches; `MemoryModel.record` is the full one.

@@ -60,7 +60,7 @@ class Rates:
         return self.target.unit(self.wiring.shards)
 
     def seconds(self, amount: Work) -> float:
-        """Returns the time of work that is known only by its totals.
+        """Returns the time of work that is known only by its FLOP, byte and op counts.
 
         This is exact for an IPU, which computes and exchanges in turn, op by op. For XLA it assumes
         average fusion, which is enough for lowering: a loaded plan has no ops to look at.

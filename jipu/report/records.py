@@ -74,7 +74,7 @@ class ScheduleRecord:
     micro_batches: int  # of one replica
     actions: tuple[tuple[ActionRecord, ...], ...]  # by IPU
     modelled_seconds: float
-    bubble: float  # the idle share of the modelled time
+    bubble: float  # the idle fraction of the modelled time
     unit: str = "IPU"  # what a row is called
 
     def __str__(self) -> str:

@@ -1,1 +1,1 @@
-"""The executor: maps a `Plan` onto JAX devices, compiles its programs and dispatches them."""
+"""Maps a `Plan` onto JAX devices, compiles its programs and dispatches them."""

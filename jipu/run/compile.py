@@ -53,7 +53,7 @@ class Bar(tqdm):
 
 @dataclass(frozen=True)
 class Unit:
-    """One XLA compilation.
+    """Describes one XLA compilation.
 
     JAX gives donated inputs to outputs first come, first served. So the compiled function takes
     its inputs in `input_order` and returns its outputs in `output_order`, the `reuse` pairs first.
@@ -179,7 +179,7 @@ def _result(future: Future[Compiled], unit: Unit, options: CompilerOptions) -> C
 
 
 def _to_stablehlo(unit: Unit) -> jax.stages.Lowered:
-    # JAX hands a layout constraint on to the program's result unless a call lies between them.
+    # JAX passes a layout constraint on to the program's result unless there is a call between them.
     # The next program expects the default layout.
     function, own = unit.program.as_part, sharding_of(unit.location)
     if unit.task and unit.replicas > 1:
