@@ -1,7 +1,8 @@
 """Simplifies the ops that JAX's autodiff emits. Each rewrite saves a copy and changes no value.
 
-It drops roundings that do nothing and reshapes that cancel, and turns `(dy.T @ x).T` into `x.T @
-dy`.
+It drops roundings that do nothing and reshapes that cancel, and rewrites a weight's gradient:
+
+    (dy.T @ x).T    ->    x.T @ dy
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ from jipu.passes.split.survey import Edge, Scope, Survey, is_selection
 class Split(NamedTuple):
     """Says that an op runs once for each piece.
 
-    Piece bounds count `parts` equal parts of an axis.
+    The split axis is divided into `parts` equal units, and the pieces' bounds count those units.
     """
 
     rule: Rule
