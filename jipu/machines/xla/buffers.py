@@ -1,4 +1,4 @@
-"""Which values of a task XLA's GPU compiler gives a buffer to.
+"""Predicts which of a task's values get a buffer from XLA's GPU compiler.
 
 `kernels` finds the loops that XLA fuses. For memory, three more of its rewrites matter, because
 each removes an array as large as a weight or as the logits:
