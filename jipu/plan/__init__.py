@@ -1,1 +1,1 @@
-"""The `Plan`: the one description of a step that is run, analysed and saved."""
+"""Builds the `Plan`, the one description of a step that is run, analysed and saved."""

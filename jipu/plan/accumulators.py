@@ -1,4 +1,8 @@
-"""Gives a loop accumulators for its results, and makes the outer ops that finish them."""
+"""Gives a loop an accumulator for each result, and makes the outer ops that finish them.
+
+Drafts that compute one micro-batch's terms go in. Drafts that also add those terms to carried
+buffers come out, so that no term has to be kept until the loop ends.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +33,9 @@ _WRITES = UPDATES | {"optimization_barrier", "scan"}  # what `written_through` e
 
 @dataclass(frozen=True, eq=False)
 class Total:
-    """A buffer that a task updates in place for each micro-batch. Small sums share one.
+    """Describes an accumulator, a buffer that tasks update in place for each micro-batch.
 
-    One with no terms counts the micro-batches.
+    Small sums share one accumulator. An accumulator with no terms counts the micro-batches.
     """
 
     before: Var
@@ -39,9 +43,10 @@ class Total:
     terms: tuple[Term, ...]
     stage: Stage
     origin: Origin
-    # Where several tasks add to it, as to a tied weight's, its values between them.
+    # If several tasks add to it, as for a tied weight, these are its values between them.
     between: tuple[Var, ...] = ()
-    factor: int = 1  # a running mean that several actions add to is of all their terms
+    # How many actions add to a running mean. It averages all their terms, so it is scaled by this.
+    factor: int = 1
 
     @property
     def values(self) -> tuple[Var, ...]:
@@ -53,15 +58,15 @@ class Total:
 
     @property
     def is_state(self) -> bool:
-        """Whether it is the user's carried state. `before` is then the loop's binder for it."""
+        """Returns whether it is the user's carried state, whose binder is then `before`."""
         return any(term.result.replaces is not None for term in self.terms)
 
 
 class Accumulator:
-    """Makes drafts add each term to a total as soon as it is made. A sum has one on each IPU.
+    """Rewrites drafts so that they add each term to an accumulator as soon as it is computed.
 
-    `index` stands for the number of the micro-batch, out of `count` in each replica. A draft's
-    small sums share a total.
+    A sum has one accumulator on each IPU that adds to it, and a draft's small sums share one.
+    `index` stands for the number of the micro-batch, out of `count` in each replica.
     """
 
     def __init__(self, terms: Sequence[Term], index: Var, count: int, options: Options) -> None:
@@ -72,7 +77,8 @@ class Accumulator:
         self._packs = may_pack(options.mesh) and not options.offload_weights
         self._on_mesh = options.mesh is not None
         self._totals: dict[Any, Total] = {}
-        self._lanes: dict[Any, list[Any]] = defaultdict(list)  # the drafts' that add to each sum
+        # The lanes of the drafts that add to each sum.
+        self._lanes: dict[Any, list[Any]] = defaultdict(list)
 
     def __call__(self, drafts: Sequence[Draft]) -> tuple[list[Draft], list[Total]]:
         """Returns the new `drafts`, which are in one iteration's order, and their accumulators."""
@@ -128,7 +134,7 @@ class Accumulator:
         done = len(earlier.values) - 1 if earlier else 0
         begins_action = not done or lanes[done - 1] != draft.lane
         factor = len(set(lanes)) if result.is_mean else 1
-        if factor > 1:  # the schedule decides how those actions alternate, so they count together
+        if factor > 1:  # the schedule interleaves those actions, so they share one counter
             if begins_action:
                 counter = Total(
                     Var(self._index.aval), Var(self._index.aval), (), draft.stage, origin
@@ -203,9 +209,9 @@ class Accumulator:
 def finish(
     loop: Loop, totals: Mapping[Total, Var], homes: Mapping[Var, Stage], replicas: int
 ) -> list[Op]:
-    """Returns outer ops that make the loop's outputs from each accumulator's last value.
+    """Returns the outer ops that compute the loop's outputs from the final accumulators.
 
-    With replicas, those values have been summed over them, or else gathered.
+    With replicas, the accumulators have already been summed or gathered over them.
     """
     ops: list[Op] = []
     shares: dict[Result, list[Var]] = defaultdict(list)
@@ -278,7 +284,7 @@ _UPDATES = {"sum": _add, "max": _max, "stack": _stack, "last": _overwrite}
 
 
 def _merge_replicas(collect: str, gathered: Any) -> Any:
-    """Micro-batch `i` was the entry `i // replicas` of replica `i % replicas`."""
+    """Merges the replicas' results. Replica `i % replicas` ran micro-batch `i`."""
     if collect == "last":
         return gathered[-1]
     if collect == "max":

@@ -1,4 +1,8 @@
-"""The ops of each action of a loop, and what those actions cost, keep and send."""
+"""Groups a differentiated loop's ops into actions, and finds what each costs, keeps and sends.
+
+An action is the forward ("F"), backward ("B") or weight-gradient ("W") pass of one stage. The
+scheduler needs their costs, and the plan needs a draft of each task.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,10 @@ _TASK_KINDS = {"F": "forward", "B": "backward", "W": "weight_gradient"}
 
 
 def split_actions(passes: Passes, on_mesh: bool, splits_backward: bool) -> Actions:
-    """With `splits_backward`, "B" is only what other stages wait for, and "W" the rest."""
+    """Returns the ops of each action that has any.
+
+    With `splits_backward`, "B" holds only what other stages wait for, and "W" holds the rest.
+    """
     backward = [[op for block in stage.backward for op in block] for stage in passes.stages]
     awaited = {var for ops in backward for var in free_variables(ops)}
     actions: dict[Lane, Sequence[Sequence[Op]]] = {}
@@ -47,7 +54,7 @@ def split_actions(passes: Passes, on_mesh: bool, splits_backward: bool) -> Actio
 
 
 def flows(actions: Actions) -> dict[tuple[str, int, int], int]:
-    """The bytes that one stage sends another for each micro-batch: (kind, from, to)."""
+    """Returns the bytes that stages send for each micro-batch, keyed by (kind, from, to)."""
     producer = {
         var: at for (_, at), ops in _flat(actions).items() for op in ops for var in op.outputs
     }
@@ -74,14 +81,18 @@ def model_costs(actions: Actions, stages: Sequence[Stage], rates: Rates) -> Cost
 
 
 def awaiting(lane: Lane) -> Lane:
-    """The lane that waits for what is sent to `lane`: "W" follows only its own stage's "B"."""
+    """Returns the lane that waits for data sent to `lane`. A "W" waits only for its own "B"."""
     return ("B", lane[1]) if lane[0] == "W" else lane
 
 
 def waiting_values(
     lanes: Mapping[Lane, Sequence[Op]], last_stage: int, turns_at_once: bool = True
 ) -> dict[tuple[Var, int], tuple[Op, str, str]]:
-    """The values that wait in a stage: their makers, and the kinds of action that they span."""
+    """Finds the values that a stage keeps for a later action.
+
+    Maps (value, stage position) to the producer, the kind of action that holds the producer, and
+    the kind of action that the value is kept for.
+    """
     made_by = {v: (op, kind) for (kind, _), ops in lanes.items() for op in ops for v in op.outputs}
     waiting = {}
     for position in range(last_stage + 1):
@@ -113,7 +124,7 @@ def by_lane(drafts: Sequence[Draft]) -> dict[Lane, list[Op]]:
 def action_drafts(
     actions: Actions, stages: Sequence[Stage], turns_at_once: bool = True
 ) -> list[Draft]:
-    """A task for each action, cut wherever XLA must be kept from undoing the recomputation.
+    """Returns a draft for each action, split wherever XLA could undo a recomputation.
 
     Within one program XLA merges a recomputation with the forward pass, and is free to recompute
     every segment at once.

@@ -1,4 +1,8 @@
-"""Finds the parts that a gradient is the sum of, so that `adding` can accumulate each one."""
+"""Finds the addends of a gradient, so that `adding` can accumulate each one separately.
+
+It follows the gradient back through additions, scatters, pads and scans, since JAX would build each
+of those at the weight's full size.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ from jipu.plan.unroll import scan_body
 
 
 class Sum(NamedTuple):
-    """`after` is `decay * before + scale * sum(values)`. A weight that is None is 1."""
+    """Describes the update `after = decay * before + scale * sum(values)`. None stands for 1."""
 
     values: tuple[Atom, ...]
     before: Var
@@ -44,16 +48,20 @@ class Sum(NamedTuple):
 
 
 class View(NamedTuple):
-    """A value, transposed to `order`, goes into the total, reshaped to `shape`."""
+    """Says how a value lines up with its accumulator.
+
+    The value is transposed to `order`, and the accumulator is reshaped to `shape`.
+    """
 
     shape: tuple[int, ...]
     order: tuple[int, ...] = ()
 
 
 class Addend(NamedTuple):
-    # "dense"; "window" at `where`; "scatter"; or the "carry" or "stack" that is a scan's result
+    # One of "dense", "window" (at the offset `where`) and "scatter", or "carry" or "stack" for a
+    # scan's result.
     kind: str
-    position: int  # of the op after which it is added, or which does the adding
+    position: int  # the index of the op after which it is added, or which does the adding
     value: Atom
     view: View
     where: tuple[int, ...] = ()
@@ -120,9 +128,10 @@ class Finder:
         self._positions = {var: i for i, op in enumerate(ops) for var in op.outputs}
         self._reads = _reads(ops, roots)
         self._skipped = skipped
-        # A window or a reshape of a sum that a mesh splits could make XLA gather it.
+        # If a mesh shards the accumulator, slicing or reshaping it could make XLA gather it.
         self._is_sharded = bool(inner_axes(jax.sharding.get_abstract_mesh()))
-        self._scans: set[Op] = set()  # that add to the sum in hand; each does so only once
+        # The scans that add to the current sum. Each may do so only once.
+        self._scans: set[Op] = set()
 
     def addends(self, each: Sum) -> list[Addend]:
         self._scans = set()

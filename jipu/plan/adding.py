@@ -1,7 +1,9 @@
-"""Adds a gradient to its sum where its parts are made, so that it never exists whole.
+"""Adds each part of a gradient straight to its accumulator, so the gradient is never built.
 
 JAX scatters an embedding's gradient into zeros, pads that of a slice, and has a scan stack or add
 up those of its iterations. Each is a second array as large as the weight.
+
+    acc += zeros.at[ids].add(rows)   ->   acc = acc.at[ids].add(rows)
 """
 
 from __future__ import annotations
@@ -31,7 +33,10 @@ def add_up(
     on_mesh: bool,
     skipped: Collection[Var] = (),
 ) -> list[Op]:
-    """Adds the updates of `sums` to `ops`. `wanted` values stay, and `skipped` ones are zero."""
+    """Returns `ops` with the updates of `sums` inserted, and with dead ops removed.
+
+    The `wanted` values are still computed. The `skipped` variables are taken to be zero.
+    """
     finder = Finder(ops, [*wanted, *(value for each in sums for value in each.values)], skipped)
     due: dict[int, list[tuple[int, Addend]]] = defaultdict(list)
     for number, each in enumerate(sums):

@@ -1,4 +1,8 @@
-"""The passes in order: from a traced step to its `Plan`."""
+"""Turns a traced step into its `Plan`.
+
+It partitions the step, differentiates and schedules each micro-batch loop, and groups the loops'
+ops and the outer code into tasks on numbered buffers.
+"""
 
 from __future__ import annotations
 
@@ -54,11 +58,12 @@ def build_plan(
     sum_dtype: str | None = None,
     has_room: Callable[[int], bool] = lambda _: False,
 ) -> Plan:
-    """`result_ipus` says where results should be made, by position, if nothing else decides.
+    """Returns the plan of `step`.
 
-    Plans of one step may share a `vjp`. `scheduler` makes the schedule "auto". A `sum_dtype`
-    changes the numbers, so it is only for finding out what `accumulate_dtype` would save.
-    Unless the options decide, an IPU gets working copies if it `has_room`.
+    `result_ipus` says where results should be computed, by position, if nothing else decides. Plans
+    of one step may share a `vjp`. `scheduler` builds the schedule when that is "auto". A
+    `sum_dtype` changes the numbers, so it is only for finding out what `accumulate_dtype` would
+    save. Unless the options decide, an IPU gets working copies if `has_room` is true for it.
     """
     with tracing_on(options.mesh):
         partitioned = partition(step, options, result_ipus or {})
@@ -111,7 +116,10 @@ def build_plan(
 
 
 def _given_specs(step: Step, successors: Mapping[int, int]) -> dict[Var, Spec]:
-    """An argument's next value is split as it is, unless `out_shardings` says otherwise."""
+    """Returns the specs of the step's arguments and results, where they are known.
+
+    An argument's next value is sharded like the argument, unless `out_shardings` says otherwise.
+    """
     kept = {at: step.in_specs[i] for at, i in successors.items() if i in step.in_specs}
     results = ((step.region.outputs[at], spec) for at, spec in (kept | {**step.out_specs}).items())
     specs = {var: spec for var, spec in results if isinstance(var, Var)}
@@ -175,14 +183,14 @@ class _Builder:
                     self._write_scan(scan)
 
     def _follow(self, ops: list[Op]) -> list[Op]:
-        """Notes how the results of outer ops are split, and where they rest."""
+        """Records how the results of outer ops are sharded, and which stay in host memory."""
         self._sharder.outer(ops)
         if self._hosting:
             self._hosting.outer(ops)
         return ops
 
     def _drafted(self, loop: Loop) -> list[Op | DraftedLoop]:
-        """The loop, with the outer ops that go before and after it."""
+        """Returns the drafted loop, with the outer ops that go before and after it."""
         options, sharder, homes = self._options, self._sharder, self._homes
         cutting: list[Op] = []
         joining: list[Op] = []

@@ -1,4 +1,4 @@
-"""Makes working copies: a stage's weights in the form that its layers read, made once a step.
+"""Makes working copies, which hold a stage's weights in the form that its layers read.
 
     for each micro-batch:                     w0 = all_gather(ws[0].astype(bfloat16))
         h = x @ ws[0].astype(bfloat16)   ->   for each micro-batch:
@@ -33,14 +33,14 @@ from jipu.plan.restack import restack
 from jipu.plan.sharding import Sharder
 from jipu.plan.unroll import REARRANGING, Unroller
 
-# A layer with fewer bytes of weights is copied in less time than its own buffers take to dispatch.
+# A layer with fewer bytes of weights is quicker to copy than separate buffers are to dispatch.
 _WORTH_UNROLLING = 16 * SMALL
-# A longer scan is no stack of layers, and planning takes time for each iteration that is unrolled.
+# A longer scan is unlikely to be over layers, and each unrolled iteration adds planning time.
 _MOST_LAYERS = 256
 
 
 class Copied(NamedTuple):
-    """A loop whose `stages` read working copies, and the outer ops on either side of it."""
+    """Holds a loop whose `stages` read working copies, and the outer ops before and after it."""
 
     before: list[Op]
     loop: Loop
@@ -99,7 +99,7 @@ class Copier:
     def _is_worth_unrolling(
         self, loop: Loop, batch_axes: frozenset[str], scan: Op, stacks: Mapping[Var, Var]
     ) -> bool:
-        """`stacks` has the scan's stacked weights, each with the outer value that it comes from."""
+        """Decides whether to unroll `scan`. `stacks` maps its stacked weights to outer values."""
         # A forward pass that carries state, such as a cache, updates it in place in its scan.
         if scan.params["length"] > _MOST_LAYERS or (loop.carries and loop.objective is None):
             return False
@@ -114,7 +114,7 @@ class Copier:
         batch_axes: frozenset[str],
         before: list[Op],
     ) -> dict[Var, Var]:
-        """Returns the working copy for each value that gets one. Their ops go onto `before`."""
+        """Returns the working copy of each value that gets one, and appends the ops to `before`."""
         ops, outer, readers = self._invariant(stage, weights)
         self.sharder.outer(ops)
         costly: set[Var] = set()
@@ -145,8 +145,8 @@ class Copier:
     ) -> tuple[list[Op], dict[Var, Var], dict[Var, list[Op]]]:
         """Finds the ops that only rearrange a weight, and merges those that are equal.
 
-        Returns those as outer ops, the outer value for each variable that they or `weights` cover,
-        and the other ops that read each such value.
+        Returns three things: those ops as outer ops, the outer value that stands for each weight
+        and each of their results, and the remaining ops that read each outer value.
         """
         outer, readers = dict(weights), defaultdict(list)
         known: dict[Hashable, Op] = {}
@@ -183,7 +183,10 @@ class Copier:
         return is_fixed and total_bytes(op.outputs) <= size_bytes(source.aval)
 
     def _is_costly(self, op: Op) -> bool:
-        """A small slice is worth a buffer too: with its own offset, a layer shares no program."""
+        """Returns whether hoisting `op` out of the loop is worth a buffer.
+
+        Even a small dynamic slice is, since a layer with an offset of its own shares no program.
+        """
         name = op.primitive.name
         is_large = bool(self.options.working_copies) or size_bytes(op.inputs[0].aval) > SMALL
         if name in ("sharding_constraint", "reshard"):
@@ -219,7 +222,7 @@ def _gathered(
 
 
 def _gather(spec: Spec, wanted: Spec, value: Atom) -> Any:
-    """The first constraint keeps XLA from gathering before a cast, in the wider type."""
+    """Reshards `value`. The first constraint stops XLA from gathering it before a cast."""
     for each in spec, wanted:
         value = jax.lax.with_sharding_constraint(value, partition_spec(each))
     return value

@@ -1,4 +1,7 @@
-"""Drafts are tasks whose ops may still change. This is how they become tasks."""
+"""Turns drafts, which are tasks whose ops may still change, into tasks.
+
+Each task gets its inputs and outputs, and a program that it shares with equal tasks.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ class Draft:
 
 
 def interfaces(drafts: Sequence[Draft], keep: Collection[Var]) -> list[Region]:
-    """Each draft as a region, whose results are what others read and what is in `keep`."""
+    """Returns each draft as a region, which outputs what other drafts read or `keep` holds."""
     inputs = [free_variables(draft.ops) for draft in drafts]
     wanted = set(keep).union(*inputs)
     return [
@@ -52,7 +55,7 @@ class Programs:
     def task(
         self, draft: Draft, region: Region, per_replica: bool, carried: Mapping[Var, Var]
     ) -> Task:
-        """What is `carried` from an input to a result is always updated in place."""
+        """Returns the task for `draft`. Each result in `carried` overwrites its input."""
         kept = tuple(
             (position, region.inputs.index(carried[var]))
             for position, var in enumerate(region.outputs)
@@ -72,7 +75,7 @@ class Programs:
 
 
 def recomputation(ops: Sequence[Op]) -> str:
-    """What `ops` compute again; see `Task.recomputes`."""
+    """Returns which kind of work `ops` recompute; see `Task.recomputes`."""
     again = [op for op in ops if op.phase == "recompute"]
     if total_bytes(var for op in again for var in op.outputs) < _WORTH_FREEING:
         return ""
@@ -80,7 +83,7 @@ def recomputation(ops: Sequence[Op]) -> str:
 
 
 def _reuse(region: Region, taken: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """Gives each output the memory of an input of its type: the one that died last before it."""
+    """Pairs each output with the input of the same type that died most recently before it."""
     dies_at: dict[Var, int] = {}
     bases = {var: var for var in region.inputs}
     for position, op in enumerate(region.ops):
@@ -89,7 +92,8 @@ def _reuse(region: Region, taken: Sequence[tuple[int, int]]) -> tuple[tuple[int,
         if read and op.primitive.name in VIEWS:
             bases[op.outputs[0]] = read[0]
     paired, pairs = dict(taken), []
-    # An input that is passed on, as carried state is, stays in its memory though it is read later.
+    # An input that is passed through, like carried state, keeps its memory even if it is read
+    # later.
     inputs = {var: number for number, var in enumerate(region.inputs)}
     for op in filter(is_identity, region.ops):
         if isinstance(op.inputs[0], Var) and op.outputs[0] in region.outputs:

@@ -1,4 +1,7 @@
-"""Finds the arguments that loops can be fed from host memory, a micro-batch at a time."""
+"""Finds the arguments that loops can read from host memory, one micro-batch at a time.
+
+Such an argument is "fed": the device never has to hold the full batch.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +29,10 @@ from jipu.plan.pack import before_first_use
 
 
 def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict[Var, int]]:
-    """The partitioned `region`, and the binders that are fed, each with its argument's axis.
+    """Returns the partitioned `region` with feeds, and the batch axis of each fed binder.
 
-    An argument is fed if nothing needs it whole. What is done to each of its rows ahead of a loop,
-    such as a cast, moves into the loop.
+    An argument is fed if nothing needs all of it at once. Row-wise ops on it ahead of a loop, such
+    as a cast, move into the loop.
     """
     made_by = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
     allowed = {var for var in arguments if _is_plain(var)}
@@ -51,7 +54,7 @@ def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict
 
 
 def sliced_arguments(region: Region, arguments: Collection[Var]) -> set[Var]:
-    """The arguments that are only cut into micro-batches, as they are."""
+    """Returns the arguments whose only use is to be split, unchanged, into micro-batches."""
     cut, whole = set[Var](), set(variables(region.outputs))
     for node in region.ops:
         for position, atom in enumerate(node.inputs):
@@ -61,14 +64,14 @@ def sliced_arguments(region: Region, arguments: Collection[Var]) -> set[Var]:
 
 
 def _is_plain(var: Var) -> bool:
-    """Whether NumPy can hold it, with its type."""
+    """Returns whether `var` is not empty and a NumPy array can hold it without losing its type."""
     aval = var.aval
     is_extended = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
     return aval.size > 0 and not (is_extended or aval.weak_type or aval.dtype == jax.dtypes.float0)
 
 
 def _fed(loop: Loop, made_by: Mapping[Var, Op], allowed: set[Var], axes: dict[Var, int]) -> Loop:
-    """`loop`, reading the `allowed` arguments where it can. Its fed binders are added to `axes`."""
+    """Returns `loop` fed from the `allowed` arguments, and adds its fed binders to `axes`."""
     operands = dict(zip(loop.binders, loop.inputs, strict=True))
     sliced, ops = set(loop.sliced), list(loop.ops)
     leaving = {*variables(loop.roots), *loop.parameters}
@@ -106,7 +109,10 @@ def _fed(loop: Loop, made_by: Mapping[Var, Op], allowed: set[Var], axes: dict[Va
 
 
 def _before_cutting(batch: Var, binder: Var, made_by: Mapping[Var, Op]) -> tuple[Var, int]:
-    """The array that a loop's operand is, and the axis that is cut, if `in_axes` names another."""
+    """Returns the array behind a loop's operand, and its batch axis.
+
+    It looks through the reshape and transpose that `in_axes` adds for an axis other than 0.
+    """
     moving = made_by.get(batch)
     if moving is None or moving.primitive.name != "transpose":
         return batch, 0

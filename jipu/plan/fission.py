@@ -22,16 +22,19 @@ from jipu.plan.unroll import scan_body
 
 
 class _Half(NamedTuple):
-    """One of the two scans. Its body takes constants, carries and entries, in that order."""
+    """Describes one of the two scans. Its body takes constants, carries and entries, in order."""
 
     body: Region
     constants: int
     carried: int
-    results: tuple[int, ...]  # the original's outputs that its first outputs are
+    results: tuple[int, ...]  # which outputs of the original scan its first outputs are
 
 
 def split_scan(op: Op, urgent: Collection[Var], on_mesh: bool) -> list[Op]:
-    """Returns ops in place of `op`. Of a scan, the first part makes only the `urgent` results."""
+    """Splits a backward scan so that its first half computes only the `urgent` results.
+
+    Any other op, or a scan that is not worth splitting, is returned as it is.
+    """
     early = frozenset(i for i, var in enumerate(op.outputs) if var in urgent)
     is_scan = op.primitive is primitives.scan_p and op.phase == "backward" and not op.effects
     if not (is_scan and early and (halves := _halves(op.operation, early))):
@@ -51,7 +54,7 @@ def split_scan(op: Op, urgent: Collection[Var], on_mesh: bool) -> list[Op]:
 
 @functools.lru_cache(maxsize=64)
 def _halves(scan: Operation, early: frozenset[int]) -> tuple[_Half, _Half] | None:
-    """Returns a scan for the `early` outputs and one for the rest, if that holds a matmul."""
+    """Returns a scan for the `early` outputs and one for the rest; None if that has no matmul."""
     body, (constants, carried) = scan_body(scan), compat.scan_layout(scan.eqn.params)
     carries = body.inputs[constants:][:carried]
     outputs = [body.outputs[i] for i in sorted(early)]

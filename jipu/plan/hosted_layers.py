@@ -1,4 +1,8 @@
-"""Takes the layers of a stack that lies in host memory apart, so that each is fetched alone."""
+"""Splits a stack of weights in host memory into its layers, so that each is fetched alone.
+
+h = scan(layer, h, ws)   ->   w0, w1 = ws[0], ws[1]       # on the host, before the loop
+                              h = layer(layer(h, w0), w1)
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,11 @@ from jipu.ir.slicing import Slice, one_part, slice_ops, slices_taken
 def split_hosted_layers(
     loop: Loop, hosted: Collection[Var], homes: dict[Var, Stage]
 ) -> tuple[list[Op], Loop, list[Op]]:
-    """The loop with a binder for each layer of the `hosted` ones, and outer ops for either side."""
+    """Gives the loop a binder for each layer of the `hosted` stacks.
+
+    Returns the outer ops that slice the stacks, the new loop, and the outer ops that concatenate
+    the layers' gradients.
+    """
     made_by = producers(loop.ops)
     with loop.context():
         ops = [new for op in loop.ops for new in _unrolled(op, made_by, hosted) or [op]]
@@ -68,7 +76,7 @@ def split_hosted_layers(
 
 
 def _unrolled(scan: Op, made_by: Mapping[Var, Op], hosted: Collection[Var]) -> list[Op]:
-    """The trips of a scan over `hosted` layers. For any other op, nothing."""
+    """Returns the unrolled ops of a scan over `hosted` layers, or [] for any other op."""
     if scan.primitive is not primitives.scan_p or scan.effects or scan.params["length"] < 2:
         return []
     constants, carried = compat.scan_layout(scan.params)
@@ -111,7 +119,7 @@ def _unrolled(scan: Op, made_by: Mapping[Var, Op], hosted: Collection[Var]) -> l
 
 
 def _inlined(body: Any, args: Sequence[Atom], ops: list[Op], fields: Any) -> tuple[Atom, ...]:
-    """Appends the ops of `body`, with its checkpoints opened as they are outside a scan."""
+    """Appends the ops of `body` to `ops`, inlining its checkpoints as is done outside a scan."""
     names = dict(zip(body.inputs, args, strict=True))
     for op in body.ops:
         is_checkpoint = op.primitive is primitives.remat_p and not op.params["differentiated"]
@@ -130,7 +138,7 @@ def _inlined(body: Any, args: Sequence[Atom], ops: list[Op], fields: Any) -> tup
 
 
 def _tilings(ops: Sequence[Op], stacks: set[Var]) -> dict[Var, dict[Slice, Var]]:
-    """The `stacks` that are read only in slices that tile an axis, with a variable for each."""
+    """Finds the `stacks` that are read only in slices that tile an axis, and names each slice."""
     found: dict[Var, set[Slice]] = defaultdict(set)
     whole = set()
     for op in ops:

@@ -23,13 +23,13 @@ from jipu.plan.types import Carry, Exchange, Instruction, Iterate
 from jipu.plan.writer import Writer
 from jipu.schedule.actions import Lane
 
-# Replicas add their totals up in about this many parts, since XLA may copy all that is in one.
+# Replicas sum their accumulators in about this many buckets, since XLA may copy a full bucket.
 _BUCKETS = 16
 _SMALLEST_BUCKET = 1 << 20  # a smaller one is not worth a call
 
 
 def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
-    """Scatters the batch, runs the schedule from zeroed totals, and combines the replicas."""
+    """Scatters the batch, initializes the accumulators, runs the loop and combines the replicas."""
     for whole, part in loop.scattered.items():
         source = writer.result(whole)
         writer.labels[part] = Label("input")
@@ -79,7 +79,7 @@ def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
 def _write_actions(
     writer: Writer, loop: DraftedLoop, per_replica: bool
 ) -> dict[Lane, tuple[Instruction, ...]]:
-    """Each action's tasks, and after them the transfers of what they make for other IPUs."""
+    """Returns each action's instructions: its tasks, then transfers of results to other IPUs."""
     stages = loop.pipeline.stages
     carried = {new: old for total in loop.totals for old, new in itertools.pairwise(total.values)}
     regions = dict(zip(loop.drafts, interfaces(loop.drafts, carried), strict=True))
@@ -138,7 +138,7 @@ def _combine_replicas(writer: Writer, loop: DraftedLoop, totals: Sequence[Total]
 
 
 def _buckets(totals: Sequence[Total], least: int) -> list[list[Total]]:
-    """With no `least` size, a bucket holds no more than the largest total."""
+    """Groups accumulators into buckets. If `least` is 0, none exceeds the largest accumulator."""
     sizes = [size_bytes(total.after.aval) for total in totals]
     most = max(least, sum(sizes) // _BUCKETS) if least else max(sizes, default=0)
     buckets: list[list[Total]] = []
@@ -153,7 +153,7 @@ def _buckets(totals: Sequence[Total], least: int) -> list[list[Total]]:
 
 
 def _starts(totals: Sequence[Total]) -> tuple[Op, ...]:
-    """Ops that make each total's first value, except for state, which the user gives."""
+    """Returns the ops that initialize each accumulator, except state, which the user gives."""
     ops: list[Op] = []
     for total in totals:
         if total.collect == "max":

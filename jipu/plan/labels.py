@@ -1,4 +1,7 @@
-"""What each variable is to the user, and where it rests while no task works on it."""
+"""Labels each variable with its role and name, and with how it is stored between tasks.
+
+The writer places buffers by these labels, and the report names buffers by them.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,11 @@ from jipu.plan.offload import can_wait_on_host
 
 @dataclass(frozen=True)
 class Label:
-    """See `Buffer` and `Placement`."""
+    """Holds a variable's role, name and storage. `Buffer` and `Placement` explain the fields."""
 
     role: str = "activation"
     name: str = ""
-    over_replicas: bool = False  # whether each holds only a part
+    over_replicas: bool = False  # whether it is sharded over the replicas
     memory: str = "device"
 
 
@@ -35,9 +38,9 @@ def argument_labels(
     binders: Collection[Var],
     options: Options,
 ) -> dict[Var, Label]:
-    """A label for each argument, and the same for the result that is its next value.
+    """Returns a label for each argument, which the result that is its next value also gets.
 
-    `binders` are those that are fed.
+    `binders` are the loop binders that are fed from host memory.
     """
     loops = (node for node in step.region.ops if isinstance(node, Loop))
     fed = {x for n in loops for b, x in zip(n.binders, n.inputs, strict=True) if b in binders}
@@ -64,7 +67,7 @@ def argument_labels(
 
 
 def follow_splits(ops: Sequence[Op], labels: dict[Var, Label], keep: Collection[Var]) -> None:
-    """Between an update's tasks, what is made from a replica's part of an array stays a part."""
+    """Keeps an update's temporaries sharded over replicas if their elementwise operands are."""
     for op in ops:
         if op.primitive.name in ELEMENTWISE or op.primitive.name == "name":
             (var,), read = op.outputs, variables(op.inputs)
@@ -74,11 +77,11 @@ def follow_splits(ops: Sequence[Op], labels: dict[Var, Label], keep: Collection[
 
 
 class Hosting:
-    """With `offload_weights`, what is made from weights and gradients rests in host memory too."""
+    """Keeps values derived from weights and gradients in host memory, for `offload_weights`."""
 
     def __init__(self, labels: dict[Var, Label], constants: Collection[Var]) -> None:
         self._labels = labels
-        self._neutral = set(constants)  # arrays that come from no batch
+        self._neutral = set(constants)  # arrays that do not depend on the batch
 
     def holds(self, var: Var) -> bool:
         return var in self._labels and self._labels[var].memory == "host" and var.aval.size > 1

@@ -1,4 +1,8 @@
-"""Lays a micro-batch loop out: its schedule, its tasks, and the outer ops on either side."""
+"""Turns a differentiated micro-batch loop into a `DraftedLoop`.
+
+It chooses the schedule, groups the ops into drafts of tasks, adds the accumulators, and makes the
+outer ops that go before and after the loop.
+"""
 
 from __future__ import annotations
 
@@ -32,22 +36,22 @@ from jipu.schedule.tables import schedule_for
 
 @dataclass(frozen=True, eq=False)
 class DraftedLoop:
-    """A loop, ready to be written into a plan."""
+    """Holds a loop that is ready to be written into a plan."""
 
     pipeline: Pipeline
-    micro_batches: int  # of all replicas
+    micro_batches: int  # over all replicas
     drafts: tuple[Draft, ...]
-    totals: Mapping[Total, Var]  # each with the outer variable for its last value
+    totals: Mapping[Total, Var]  # each accumulator, and the outer variable for its last value
     scattered: Mapping[Var, Var]  # outer variables, and each replica's part of them
     before: tuple[Op, ...]
     after: tuple[Op, ...]
     operands: Mapping[Var, Atom]  # what each of the loop's binders stands for
-    fed: Mapping[Var, int]  # the binders that come from host memory, and their operands' cut axes
-    offloaded: frozenset[Var]  # the values that wait there, if they wait for a later pass
+    fed: Mapping[Var, int]  # the binders that are fed from host memory, and their batch axes
+    offloaded: frozenset[Var]  # the values that go to host memory if a later pass needs them
 
     @functools.cached_property
     def inputs(self) -> tuple[Atom, ...]:
-        """Returns the outer values that it reads. A weight that has a working copy is not one."""
+        """Returns the outer values that it reads, without weights that working copies replace."""
         read = {*free_variables(op for draft in self.drafts for op in draft.ops), *self.fed}
         read.update(total.before for total in self.totals)
         pairs = ((b, x) for b, x in self.operands.items() if isinstance(x, Var))
@@ -123,7 +127,11 @@ def draft_loop(
 def _share_out(
     loop: Loop, replicas: int, fed: Collection[Var]
 ) -> tuple[dict[Var, Atom], dict[Var, Var], list[Op]]:
-    """What each binder stands for; and with replicas, the ops that deal the batch out to them."""
+    """Splits the batch over the replicas, if there are several.
+
+    Returns each binder's operand, each replica's part of the scattered values, and the outer ops
+    that prepare those values.
+    """
     operands = dict(zip(loop.binders, loop.inputs, strict=True))
     scattered, ops = {}, []
     for binder in loop.binders if replicas > 1 else ():
@@ -140,7 +148,7 @@ def _share_out(
 
 
 def _read_state_once(passes: Passes, loop: Loop, replicas: int) -> Passes:
-    """The passes, reading a copy of the incoming state that its writer's forward pass makes.
+    """Makes the passes read a copy of the incoming state, taken by the stage that updates it.
 
     By the time of a backward pass or a later stage, other micro-batches have replaced the state.
     """
@@ -173,7 +181,7 @@ def _read_state_once(passes: Passes, loop: Loop, replicas: int) -> Passes:
 def _bind(
     passes: StagePasses, loop: Loop, operands: Mapping[Var, Atom], index: Var, count: int
 ) -> StagePasses:
-    """The stage, reading the loop's operands. It cuts its micro-batch out of the batch itself."""
+    """Returns the stage reading the loop's operands, and slicing its own micro-batch from them."""
     names = dict(operands)
     cutting = {}
     backward = [op for block in passes.backward for op in block]

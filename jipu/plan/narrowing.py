@@ -3,7 +3,8 @@
     IPU 0: part = stack[4:6]                        IPU 0: part = stack[4:6].astype(bfloat16)
     IPU 1: w = part[0].astype(bfloat16)       ->    IPU 1: w = part[0]
 
-So the layers of an uneven cut travel in the type of their working copies.
+When layers are divided unevenly among stages, those that change IPU are therefore sent in the
+narrower type of their working copies.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def cast_before_sending(
 ) -> list[Op]:
     """Returns outer `ops` with such casts moved up. The values in `keep` are read later."""
     wanted = _only_cast(ops, keep)
-    # The results of a group's op each lie on one of its IPUs, which only their reader names.
+    # An op on a group of IPUs is skipped, since only a reader says which IPU holds its result.
     sources = {var: op.stage for op in ops for var in op.outputs if op.stage and not op.stage.group}
     narrow: dict[Var, Var] = {}
     done = []

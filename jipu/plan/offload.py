@@ -1,4 +1,8 @@
-"""Phased execution: tasks that need one weight each, and stashes that wait in host memory."""
+"""Prepares a loop for offloading, so that the device holds few weights and stashes at once.
+
+It splits drafts into tasks that need one weight matrix each, and finds the task after which each
+stash can go to host memory.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,9 @@ from jipu.plan.drafts import Draft
 
 
 def take_over_offloads(passes: Passes) -> tuple[Passes, set[Var]]:
-    """The stashes that a `jax.checkpoint` policy offloads, and `passes` without JAX's own copies.
+    """Returns `passes` without JAX's own offloading, and the stashes that it would offload.
 
-    Those would go to the host and back within each program.
+    A `jax.checkpoint` policy's copies would go to the host and back within each program.
     """
     made = (var for stage in passes.stages for op in stage.forward for var in op.outputs)
     if not (hosted := {var for var in made if var.aval.memory_space == jax.memory.Space.Host}):
@@ -48,7 +52,7 @@ def take_over_offloads(passes: Passes) -> tuple[Passes, set[Var]]:
 def in_phases(
     drafts: Sequence[Draft], weights: Collection[Var], gradients: Collection[Var]
 ) -> list[Draft]:
-    """`drafts`, with the forward pass apart from the backward one, and cut `by_weights`."""
+    """Separates the forward and backward passes of `drafts`, and splits each with `by_weights`."""
     done = []
     for draft in drafts:
         kinds = {draft.kind: draft.ops}
@@ -65,9 +69,9 @@ def in_phases(
 def by_weights(
     ops: Sequence[Op], weights: Collection[Var], gradients: Collection[Var] = ()
 ) -> list[list[Op]]:
-    """`ops` in parts that each read one matrix of `weights`, and make one of `gradients`.
+    """Splits `ops` into parts that each read one weight matrix and compute one gradient matrix.
 
-    Vectors go along with them.
+    Vectors, such as biases, do not start a new part.
     """
     parts: list[list[Op]] = [[]]
     held: set[Var] = set()
@@ -89,7 +93,7 @@ def _is_matrix(var: Var) -> bool:
 
 
 def _weights_late(ops: Sequence[Op], weights: Collection[Var]) -> list[Op]:
-    """`ops`, making what comes from weights alone, such as a cast, just before it is read."""
+    """Delays each op that depends only on weights, such as a cast, until its result is needed."""
     fixed, lazy = set(weights), dict[Op, None]()
     for op in ops:
         if op.outputs and not op.effects and fixed.issuperset(variables(op.inputs)):
@@ -107,7 +111,7 @@ def can_wait_on_host(var: Var) -> bool:
 def offloaded_after(
     regions: Mapping[Draft, Region], offloaded: Collection[Var]
 ) -> dict[Draft, list[Var]]:
-    """For each draft, the `offloaded` values that only a later pass of its stage reads next."""
+    """Returns the values to offload after each draft: those that only a later pass reads next."""
     latest: dict[tuple[Var, int], tuple[int, Draft]] = {}
     parked = defaultdict(list)
     for number, (draft, region) in enumerate(regions.items() if offloaded else ()):

@@ -16,13 +16,13 @@ from jipu.ir.stacks import is_stacking, unstack_p
 from jipu.plan.drafts import Draft
 from jipu.plan.unroll import REARRANGING
 
-# A smaller exchange saves too little memory for the calls that its own turn takes.
+# A smaller exchange saves too little memory to be worth separate calls.
 _WORTH_A_TURN = 1 << 20
 _MOVING = REARRANGING | {"concatenate", "stack"}
 
 
 def outer_drafts(ops: Sequence[Op], outlining: bool, on_host: Callable[[Op], bool]) -> list[Draft]:
-    """The ops that are done `on_host`, and views of stacks, have drafts of their own kinds."""
+    """Groups `ops` into drafts. Ops that run `on_host`, and views of stacks, are kept apart."""
 
     def kind(op: Op) -> str:
         return "stacking" if is_stacking(op) else "parting" if on_host(op) else "outer"
@@ -40,9 +40,9 @@ def outer_drafts(ops: Sequence[Op], outlining: bool, on_host: Callable[[Op], boo
 
 
 def _exchanges_apart(ops: Sequence[Op]) -> list[Sequence[Op]]:
-    """Returns `ops` in parts: first one for each large stack whose layers change IPU.
+    """Splits `ops` into a part for each large stack whose layers change IPU, and then the rest.
 
-    While it travels a stack exists twice, so the stacks take turns.
+    A stack exists twice while it is being sent, so the stacks are sent one at a time.
     """
     if not any(map(is_stacking, ops)):
         return [ops]
@@ -73,7 +73,7 @@ def _exchanges_apart(ops: Sequence[Op]) -> list[Sequence[Op]]:
 
 
 def leaves_of(ops: Sequence[Op]) -> list[list[Op]]:
-    """An update's parts in order: each is for one leaf, or for scalars that many use."""
+    """Splits an update into ordered parts, each for one leaf or for scalars that leaves share."""
     if any(compat.is_ordered(effect) for op in ops for effect in op.effects):
         return [list(ops)]
     shared = _shared_scalars(ops)
@@ -82,7 +82,10 @@ def leaves_of(ops: Sequence[Op]) -> list[list[Op]]:
 
 
 def rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
-    """Groups of ops from one side. A group needs other sides' results only from earlier rounds."""
+    """Groups ops by `side` and into rounds, and returns the groups in order.
+
+    A group needs the results of other sides only from earlier rounds.
+    """
     sides = [side(op) for op in ops]
     numbers: list[int] = []
     producer: dict[Var, int] = {}
@@ -93,7 +96,8 @@ def rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
         )
         producer.update(dict.fromkeys(op.outputs, position))
 
-    # What no other side waits for is done as late as can be, where XLA fuses it with its readers.
+    # An op that no other side waits for runs as late as possible, so XLA can fuse it with its
+    # users.
     last_round: dict[Any, int] = defaultdict(int)
     for own, number in zip(sides, numbers, strict=True):
         last_round[own] = max(last_round[own], number)
@@ -114,8 +118,8 @@ def rounds(ops: Sequence[Op], side: Callable[[Op], Any]) -> list[list[Op]]:
 def _leaf_by_leaf(ops: list[Op]) -> list[Op]:
     """Reorders an optimizer's update so that it repeats, and holds one leaf's values at a time.
 
-    Optax does one thing to every leaf, then the next thing. Here each leaf's ops come together,
-    and the leaves of each layer.
+    Optax applies each transformation to every leaf before the next. This brings together the ops of
+    each leaf, and then the leaves of each layer.
     """
     if any(op.effects for op in ops):
         return ops
@@ -127,7 +131,7 @@ def _leaf_by_leaf(ops: list[Op]) -> list[Op]:
 
 
 def _shared_scalars(ops: Sequence[Op]) -> set[Op]:
-    """The ops on scalars, except those that serve one leaf alone, as LAMB's trust ratio does."""
+    """Returns the scalar ops, except those that serve only one leaf, like LAMB's trust ratio."""
     arrays = [op for op in ops if not _is_scalar(op)]
     leaves: dict[Var, set[int]] = {}
     for number, leaf in enumerate(components(arrays, by_operands=True)):
@@ -146,7 +150,7 @@ def _is_scalar(op: Op) -> bool:
 
 
 def components(ops: Sequence[Op], by_operands: bool = False) -> list[list[Op]]:
-    """The groups of `ops` that pass no results to one another; `by_operands`, nor share arrays."""
+    """Returns the connected components of `ops`. With `by_operands`, shared arrays connect too."""
     parent = list(range(len(ops)))
 
     def root(position: int) -> int:
@@ -168,7 +172,7 @@ def components(ops: Sequence[Op], by_operands: bool = False) -> list[list[Op]]:
 
 
 def _bundle(leaves: list[list[Op]]) -> list[Op] | None:
-    """Deals equal components out into equal bundles; None if too little repeats."""
+    """Orders the leaves' ops as a series of equal bundles, or returns None if too few repeat."""
     alike: dict[Hashable, list[list[Op]]] = defaultdict(list)
     for ops in leaves:
         alike[Region(tuple(free_variables(ops)), tuple(ops), ()).key].append(ops)

@@ -1,8 +1,8 @@
-"""Cuts a task at its repeats, so that a repeated layer is traced once and can be compiled once.
+"""Splits a task at its repeats, so that a repeated layer is traced and compiled only once.
 
-The cuts only propose. Tasks share a program when their ops and wiring are equal, and by then
-custom derivative rules have been traced into ordinary ops, so nothing unlike can be merged.
-Lowering joins the parts again where they are not worth a call each.
+A bad split cannot give a wrong result. Tasks share a program only if their ops and wiring are
+equal, and by then custom derivative rules have been traced into ordinary ops. Lowering fuses the
+parts again where they are not worth a call each.
 """
 
 from __future__ import annotations
@@ -22,20 +22,21 @@ from jipu.ir.repeats import Repeat, equation_count, find_repeats
 from jipu.ir.signature import literal_key
 from jipu.plan.drafts import Draft
 
-# Layers of fewer equations than this are put together: each part adds buffers to a call.
+# Layers with fewer equations than this are grouped, since each part adds buffers to a call.
 _SMALLEST_PART = 48
-# One that touches this many bytes stays apart, so that XLA can hold one layer's values at a time.
+# A layer that touches this many bytes is not grouped, so XLA holds one layer's values at a time.
 _LARGE_LAYER = 16 << 20
 # Sharing fewer equations than this saves less than one more program costs to compile.
 _WORTH_SHARING = 32
 
 
 def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
-    """Cuts `drafts` into parts. Literals that differ between like parts go into `constants`."""
+    """Splits `drafts` at their repeats. Literals that differ among them go into `constants`."""
     # Stacked layers are already traced once.
     repeats = [[] if draft.stage.group else find_repeats(draft.ops, smallest=2) for draft in drafts]
-    # A stage's passes over the same layers are cut alike, or their stashes would be packed in
-    # several ways, each with a program of its own. The first layer may have no backward twin.
+    # A stage's passes over the same layers are split in the same way. Otherwise their stashes would
+    # be packed in several ways, each needing its own program. The first layer may have no backward
+    # pass, so counts may differ by one.
     longest: dict[tuple[Stage, int], int] = defaultdict(int)
     for draft, found in zip(drafts, repeats, strict=True):
         for repeat in found:
@@ -56,7 +57,10 @@ def outline(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
 
 
 def with_shared_literals(drafts: Sequence[Draft], constants: dict[Var, Any]) -> list[Draft]:
-    """Lets an action's drafts that are already a layer each share a program, as its parts do."""
+    """Moves the literals that differ between an action's equal drafts into `constants`.
+
+    Drafts that already hold one layer each can then share a program.
+    """
     alike = defaultdict(list)
     for draft in drafts:
         if draft.lane is not None and sum(map(equation_count, draft.ops)) >= _WORTH_SHARING:
@@ -75,7 +79,7 @@ def _layer(draft: Draft, repeat: Repeat) -> Sequence[Op]:
 
 
 def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]:
-    """Returns the repeat in equal runs, or none if it is best left whole."""
+    """Returns the repeat as equal runs of ops, or [] if it is better left unsplit."""
     layer = _layer(draft, repeat)
     is_large = work(layer).bytes >= _LARGE_LAYER
     layers = 1 if is_large else 1 << (math.ceil(_SMALLEST_PART / longest_pass) - 1).bit_length()
@@ -89,7 +93,7 @@ def _runs(draft: Draft, repeat: Repeat, longest_pass: int) -> list[Sequence[Op]]
 
 
 def _is_in_a_chain(layer: Sequence[Op], ops: Sequence[Op]) -> bool:
-    """Returns whether `layer` is part of an elementwise chain, which XLA fuses if it is uncut."""
+    """Returns whether `layer` is part of an elementwise chain, which XLA fuses if left unsplit."""
     if not all(op.primitive.name in ELEMENTWISE | VIEWS for op in layer):
         return False
     own = set(layer)

@@ -1,4 +1,7 @@
-"""Packs small values that travel together into one buffer: dispatch costs by the buffer."""
+"""Packs small values that pass between the same tasks into one buffer.
+
+Dispatch takes time for each buffer, however small it is.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def is_small(aval: Any) -> bool:
 
 
 def may_pack(mesh: Mesh | AbstractMesh | None) -> bool:
-    """Values that are split within a stage would have to be gathered for it."""
+    """Returns whether packing is allowed. It would gather values sharded within a stage."""
     return not inner_axes(mesh)
 
 
@@ -68,7 +71,7 @@ def join(*values: Any) -> Any:
 
 
 def unpack(vector: Var, outputs: Sequence[Var], **fields: Any) -> list[list[Op]]:
-    """For each of `outputs`, the ops that take it out of a vector made by `join`."""
+    """Returns, for each of `outputs`, the ops that take it out of a vector built by `join`."""
     taken, start = [], 0
     for output in outputs:
         ops, (value,) = emit(
@@ -80,7 +83,7 @@ def unpack(vector: Var, outputs: Sequence[Var], **fields: Any) -> list[list[Op]]
 
 
 def before_first_use(ops: Sequence[Op], made_by: dict[Var, list[Op]]) -> list[Op]:
-    """Inserts each variable's `makers` into `ops`, just before it is first read."""
+    """Inserts the ops that `made_by` lists for each variable just before its first use in `ops`."""
     waiting = dict(made_by)
     merged: list[Op] = []
     for op in ops:

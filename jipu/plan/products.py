@@ -32,7 +32,7 @@ def widen_products(passes: Passes, specs: dict[Var, Spec]) -> Passes:
     )
 
     def narrow(value: Atom) -> list[Var] | None:
-        """Returns the values to widen for `value`; None if one that must be cannot be."""
+        """Returns the values to widen for `value`, or None if a required one cannot be widened."""
         op = producers.get(value) if isinstance(value, Var) and reads[value] == 1 else None
         found: list[list[Var] | None] = [None]
         if op and _is_local_product(op, specs):
@@ -72,7 +72,10 @@ def _passes_on(op: Op) -> bool:
 
 
 def _is_local_product(op: Op, specs: Mapping[Var, Spec]) -> bool:
-    """A matmul that sums over several devices would send twice the bytes in float32."""
+    """Returns whether `op` is a bfloat16 matmul that needs no reduction across devices.
+
+    Such a reduction would send twice the bytes in float32.
+    """
     if op.primitive is not primitives.dot_general_p:
         return False
     if any(atom.aval.dtype != jnp.bfloat16 for atom in op.inputs):
@@ -80,7 +83,7 @@ def _is_local_product(op: Op, specs: Mapping[Var, Spec]) -> bool:
     if not isinstance(op.params["precision"], tuple | None):  # an algorithm names its own types
         return False
     summed = zip(op.inputs, op.params["dimension_numbers"][0], strict=True)
-    # If only one operand is split along the sum, XLA gathers it.
+    # If only one operand is sharded along the contraction, XLA gathers it.
     return not all(
         isinstance(x, Var) and any(padded(specs.get(x, ()), x.aval.ndim)[i] for i in axes)
         for x, axes in summed

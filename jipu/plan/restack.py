@@ -86,7 +86,7 @@ class _Restacker:
         return not self._movable.isdisjoint(variables(values))
 
     def replace(self, result: Result, values: Sequence[Var], spec: Spec) -> None:
-        """Makes the output of `result` after the loop. `spec` says how its weight is sharded."""
+        """Computes the output of `result` after the loop. `spec` is the sharding of its weight."""
         origin = self._producers[values[0]].origin
         fields: dict[str, Any] = {"origin": origin, "stage": self._homes[result.output]}
         adding, (value,) = emit(_add_all, [self._sum(result, x, spec) for x in values], **fields)
@@ -115,7 +115,7 @@ _UNCHANGED = ("name", "sharding_constraint", "reshard", "convert_element_type")
 
 
 def _summands(op: Op) -> Sequence[Atom]:
-    """Returns the operands in which `op` is linear; none unless it is linear in all together."""
+    """Returns the operands in which `op` is jointly linear, or () if it is not linear."""
     name = op.primitive.name
     if name == "pad":
         filler = op.inputs[1]
@@ -134,7 +134,7 @@ def _operand_spec(op: Op, spec: Spec) -> Spec:
 
 
 def _apply(operation: Operation, *sums: jax.Array) -> jax.Array:
-    """Applies a linear op to sums, which may have a wider type than its own operands."""
+    """Applies a linear op to accumulators, which may have a wider type than its own operands."""
     primitive, params = operation.eqn.primitive, dict(operation.eqn.params)
     if primitive.name in _UNCHANGED:
         return sums[0]

@@ -1,4 +1,8 @@
-"""Gives the values of a step their specs on the axes that shard one micro-batch."""
+"""Propagates shardings within a stage through a step's outer code, scans and loops.
+
+Each value gets a spec on the mesh axes that shard one micro-batch. A gradient that needs a
+reduction across devices is accumulated as partial sums, and reduced once after the loop.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ from jipu.plan.loop import DraftedLoop
 
 
 class Sharder:
-    """Follows a region's nodes in order, and adds to `specs` what each makes."""
+    """Visits a region's nodes in order, and records the spec of each result in `specs`."""
 
     def __init__(self, specs: dict[Var, Spec], homes: dict[Var, Stage], sizes: Sizes) -> None:
         self.specs = specs
@@ -48,7 +52,7 @@ class Sharder:
     def inside(self, scan: Scan, replicas: int) -> Sharder:
         """Returns the sharder for the body of `scan`.
 
-        A micro-batch that holds token loops is split by rows: as the batch is, and over replicas.
+        A micro-batch that holds token loops has its rows sharded like the batch, and over replicas.
         """
         if not scan.in_flight:
             return self
@@ -63,10 +67,10 @@ class Sharder:
         return Sharder(self.specs, self._homes, sizes)
 
     def scan(self, scan: Scan, made: Collection[Var]) -> None:
-        """What a loop carries stays as it came in.
+        """Gives each carry of `scan` the spec of its initial value.
 
-        But an unsplit first value that ops have `made`, such as an empty cache, is split as the
-        body leaves it.
+        The exception is an unsharded initial value in `made`, which the step computes itself, such
+        as an empty cache. It takes the spec that the body gives the carry.
         """
         body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
         if (
@@ -99,7 +103,7 @@ class Sharder:
     def loop(
         self, loop: Loop, passes: Passes, fed: Collection[Var], copying: Collection[Stage]
     ) -> tuple[list[Op], Loop, Passes, list[Op]]:
-        """The loop and its passes, with outer ops to run before and after it.
+        """Shards a loop, and returns the ops before it, the loop, its passes and the ops after it.
 
         The `copying` stages have gathered their weights, and leave their gradients unreduced.
         """
@@ -130,7 +134,7 @@ class Sharder:
         return before, loop, passes, after
 
     def drafted(self, loop: DraftedLoop) -> None:
-        """Pins the totals and each replica's part of the batch, then follows the loop's ops."""
+        """Sets the specs of the accumulators and the scattered batch, and propagates them."""
         for whole, part in loop.scattered.items():
             binder = next(binder for binder, atom in loop.operands.items() if atom is part)
             self.specs[part] = trimmed([(), *self.spec(binder)])
@@ -146,9 +150,9 @@ class Sharder:
         return self.specs.get(atom, ()) if isinstance(atom, Var) else ()
 
     def batch_axes(self, loop: Loop) -> frozenset[str]:
-        """Returns the mesh axes that split the rows of a micro-batch.
+        """Returns the mesh axes that shard the rows of a micro-batch.
 
-        If the batch arrives unsplit, the first constraint on a value made from it says which.
+        If the batch arrives unsharded, the first constraint on a value derived from it decides.
         """
         pairs = [(b, x) for b, x in zip(loop.binders, loop.inputs, strict=True) if b in loop.sliced]
         rows = [self.spec(x)[: 1 + (b.aval.ndim < x.aval.ndim)] for b, x in pairs]
@@ -163,7 +167,7 @@ class Sharder:
         return frozenset(name for spec in rows for names in spec for name in names)
 
     def _cut(self, loop: Loop, binder: Var, batch: Atom) -> tuple[list[Op], Atom]:
-        """Splits every micro-batch as the batch was split, once for all of them."""
+        """Reshapes the batch, once before the loop, into micro-batches that are sharded like it."""
         spec, shape = padded(self.spec(batch), batch.aval.ndim), binder.aval.shape
         guesses = [spec] if len(spec) == len(shape) else [spec[1:], spec[:1][: len(shape)]]
         self.specs[binder] = merged(shape, self._sizes, *guesses)

@@ -11,7 +11,7 @@ from jipu.options import REPLICA_AXIS, STAGE_AXIS
 
 
 class SpecChooser:
-    """Knows the axis along which each stack is sharded over its IPUs."""
+    """Chooses specs, given the axis along which each stack is sharded over its IPUs."""
 
     def __init__(self, region: Region, replicas: int, sizes: Sizes) -> None:
         self._sizes = {**sizes, REPLICA_AXIS: replicas} if replicas > 1 else sizes
@@ -23,9 +23,10 @@ class SpecChooser:
                 self._axes[stack] = op.params["axis"]
 
     def spec(self, atom: Atom, ipus: tuple[int, ...], over_replicas: bool, inner: Spec) -> Spec:
-        """`inner` is how it is split within a stage. It may also name the axis that stages split.
+        """Returns the spec of `atom` over `ipus`.
 
-        With `over_replicas`, these split it as well, on the first axis that still divides.
+        `inner` is its sharding within a stage, and may also name the axis that stages shard. With
+        `over_replicas`, the replicas shard it as well, on the first axis that still divides.
         """
         shape = atom.aval.shape
         spec = list(padded(spec_of(inner, self._sizes), len(shape)))

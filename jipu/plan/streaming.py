@@ -1,6 +1,7 @@
-"""Cuts outer code that reads host memory, such as an update, so that this streams through.
+"""Splits outer code that uses host memory, such as an optimizer update, into small tasks.
 
-A task takes a few leaves. A leaf that is much of the whole goes through in pieces.
+The device then holds only a fraction of the offloaded arrays at once. Each task handles a few
+leaves, and a leaf that is a large part of the data is handled in pieces.
 """
 
 from __future__ import annotations
@@ -28,14 +29,17 @@ from jipu.plan.offload import by_weights
 from jipu.plan.outer import leaves_of, rounds
 from jipu.plan.writer import Writer
 
-# A task reads about one part in so many of what its IPU keeps in host memory.
+# A task reads about 1 / _PARTS of what its IPU keeps in host memory.
 _PARTS = 16
-# A leaf below this stays whole: the host copies pieces, and makes several calls for each.
+# A smaller leaf is not split, since the host copies each piece and makes several calls for it.
 _WORTH_CUTTING = 1 << 18
 
 
 class Streamer:
-    """`keep` is what is read after `drafts`. Without `cuts_leaves`, each leaf stays whole."""
+    """Splits a draft that uses host memory into drafts that each need a little of it.
+
+    `keep` holds the values that are read after `drafts`. Without `cuts_leaves`, no leaf is split.
+    """
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Streamer:
         return [var for var in values if self._writer.is_hosted(var)]
 
     def _traffic(self, ops: Sequence[Op]) -> int:
-        """The bytes that `ops` fetch or, if those are more, store."""
+        """Returns the bytes that `ops` fetch or the bytes that they store, whichever is more."""
         fetched, stored = free_variables(ops), self._results(ops)
         return max(total_bytes(self._hosted(values)) for values in (fetched, stored))
 
@@ -100,12 +104,12 @@ class Streamer:
         return done
 
     def _pieces(self, chain: Draft, shape: tuple[int, ...], count: int) -> list[Draft]:
-        """The `chain` for each piece of its arrays; nothing if it is best left whole."""
+        """Returns drafts that run `chain` piece by piece, or [] if it is better left unsplit."""
         writer, results = self._writer, self._results(chain.ops)
         operands = [var for var in free_variables(chain.ops) if var.aval.shape == shape]
         arrays = [var for var in (*operands, *results) if var.aval.shape == shape]
         scalars = {var for op in chain.ops for var in op.outputs if not var.aval.shape}
-        # Each device cuts its own shard, so the axis comes after those that are split.
+        # Each device slices its own shard, so the axis must come after the sharded ones.
         specs = {writer.working_place(var, chain.stage.ipus).spec for var in arrays}
         first = max(map(len, specs), default=0)
         axis = max(range(first, len(shape)), key=lambda i: min(shape[i], count), default=None)
@@ -122,9 +126,9 @@ class Streamer:
 
 
 def side_by_side(groups: Sequence[Sequence[Draft]]) -> list[Draft]:
-    """The drafts of `groups`, taking turns among IPUs that do not wait for one another.
+    """Interleaves the drafts of `groups` across IPUs that do not depend on one another.
 
-    The host waits for each fetch, so it would otherwise keep only one of them at work.
+    The host waits for each fetch, so it would otherwise keep only one IPU busy.
     """
     batches: list[list[Sequence[Draft]]] = [[]]
     made: set[Var] = set()
@@ -141,7 +145,7 @@ def side_by_side(groups: Sequence[Sequence[Draft]]) -> list[Draft]:
 
 
 def _is_local(op: Op, shape: tuple[int, ...]) -> bool:
-    """Whether `op` can be done on one piece of arrays of this shape after another."""
+    """Returns whether `op` can run piece by piece on arrays of this shape."""
     name, shapes = op.primitive.name, {atom.aval.shape for atom in op.inputs}
     if primitive_rule(op.operation.eqn).combiner:
         return len(op.inputs) == 1 and shapes == {shape} and not op.outputs[0].aval.shape
@@ -153,7 +157,10 @@ def _is_local(op: Op, shape: tuple[int, ...]) -> bool:
 
 
 class _Cutter:
-    """The host cuts and joins its own arrays. Those on the device are read and written in place."""
+    """Rewrites a chain of ops to run on one piece of its arrays at a time.
+
+    The host slices and concatenates its own arrays. Device arrays are read and written in place.
+    """
 
     def __init__(
         self,
@@ -168,8 +175,9 @@ class _Cutter:
         self._axis, self._operands, self._results = axis, operands, results
         self._fields: dict[str, Any] = {"origin": chain.ops[0].origin, "stage": chain.stage}
         self._stored: dict[Var, list[Var]] = {v: [] for v in results if writer.is_hosted(v)}
-        self._latest: dict[Var, Atom] = {}  # the other results, as far as they are made
-        # Each such array is written over an operand, whose later pieces are then read from it.
+        self._latest: dict[Var, Atom] = {}  # the other results, as computed so far
+        # A result on the device overwrites an operand, whose later pieces are then read from that
+        # result. This maps the operand to the result.
         self._heirs: dict[Var, Var] = {}
         for var in (var for var in results if var.aval.shape and var not in self._stored):
             alike = [v for v in operands if v.aval == var.aval and not writer.is_hosted(v)]
@@ -178,7 +186,7 @@ class _Cutter:
                 self._heirs[donor], self._latest[var] = var, donor
 
     def piece(self, start: int, stop: int) -> list[Draft]:
-        # The first is a program of its own, since it may be unable to use up its operands.
+        # The first piece has its own program, since it may be unable to donate its operands.
         at: Atom = Literal(np.int32(0), ShapedArray((), np.int32))
         if start:
             self._constants[at := Var(at.aval)] = np.int32(start)

@@ -1,6 +1,6 @@
-"""A `Plan` is numbered buffers, and instructions that each write theirs once.
+"""Defines the `Plan`: numbered buffers, and instructions that write each buffer once.
 
-It knows no devices, and a loop's body stands in it once, however often it runs.
+A plan names no physical devices, and holds a loop's body once, however often the loop runs.
 """
 
 from __future__ import annotations
@@ -25,30 +25,30 @@ from jipu.schedule.simulate import Costs, Timeline, simulate
 
 @dataclass(frozen=True)
 class Placement:
-    """Where an array lies."""
+    """Says where an array is stored and how it is sharded."""
 
-    ipus: tuple[int, ...]  # the devices of these, in all replicas
+    ipus: tuple[int, ...]  # the array is on these IPUs' devices, in all replicas
     spec: Spec = ()
-    # The mesh axes along which each member has a value of its own, stacked on a new axis 0.
+    # The mesh axes along which each device holds a different value. These are stacked on axis 0.
     varies: tuple[str, ...] = ()
-    memory: str = "device"  # or "host", from where only a transfer reads
+    memory: str = "device"  # or "host", which only a transfer can read
 
     @property
     def stage_axis(self) -> int | None:
-        """The array's axis that its IPUs split."""
+        """Returns the axis of the array that is sharded over its IPUs, if there is one."""
         return next((axis for axis, names in enumerate(self.spec) if STAGE_AXIS in names), None)
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array in its place."""
+    """Describes an array by its type, placement and role."""
 
     aval: ShapedArray
     placement: Placement
     # "weight", "state" (the optimizer's), "input", "constant", "sum" (collected over
     # micro-batches), "stash" (waits for a backward pass) or "activation"
     role: str
-    name: str = ""  # the argument that it is, or is the next value or the gradient of
+    name: str = ""  # the argument that it holds, or whose next value or gradient it holds
     origin: Origin | None = None  # the op that makes it
 
     @property
@@ -58,7 +58,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Code for XLA. Tasks that do the same work share one."""
+    """Holds code for XLA to compile. Tasks that do the same work share one program."""
 
     name: str
     function: Callable[..., Any]  # flat and traceable
@@ -69,7 +69,7 @@ class Program:
 
     @functools.cached_property
     def as_part(self) -> Callable[..., Any]:
-        """The function, for a larger one to call. JAX then traces and lowers it only once."""
+        """Returns the function under `jax.jit`, so that callers trace and lower it only once."""
 
         def part(*args: Any) -> Any:
             return self.function(*args)
@@ -79,16 +79,16 @@ class Program:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A program in its place."""
+    """Binds a program to the stage that runs it."""
 
     program: Program
     stage: Stage
     kind: str  # "forward", "backward", "forward_backward", "weight_gradient" or "outer"
     per_replica: bool  # run by each replica on its own data, rather than once for all
-    # What it computes again to save much memory: "", "elementwise" or "contractions".
+    # What it recomputes, if that saves much memory: "", "elementwise" or "contractions".
     recomputes: str = ""
     region: Region | None = None  # its own ops, with their sources; a loaded plan has none
-    parts: tuple[Task, ...] = ()  # the tasks that lowering has joined into this one
+    parts: tuple[Task, ...] = ()  # the tasks that lowering has fused into this one
 
 
 class Run(NamedTuple):
@@ -101,16 +101,16 @@ class Run(NamedTuple):
 class Transfer(NamedTuple):
     """Copies a buffer to another placement: all of it, unless `how` says otherwise.
 
-    From a batch in host memory, "feed" takes each replica's micro-batch of the current trip. Within
-    host memory, "cut" takes a piece, and "join" lays several side by side.
+    From a batch in host memory, "feed" takes each replica's micro-batch for the current iteration.
+    Within host memory, "cut" takes a slice, and "join" concatenates several buffers.
     """
 
-    inputs: tuple[int, ...]  # just one, but for "join"
+    inputs: tuple[int, ...]  # just one, except for "join"
     outputs: tuple[int, ...]
     how: str = "transfer"
     axis: int = 0
-    start: int = 0  # of a cut
-    rows: int = 0  # of a micro-batch that is fed
+    start: int = 0  # where a "cut" begins
+    rows: int = 0  # the size of a micro-batch, for "feed"
 
 
 class Exchange(NamedTuple):
@@ -127,51 +127,51 @@ class Exchange(NamedTuple):
 
     @property
     def is_view(self) -> bool:
-        """Whether its outputs are the very memory of its inputs."""
+        """Returns whether its outputs alias the memory of its inputs."""
         return self.how in ("stack", "unstack")
 
 
 class Wait(NamedTuple):
-    """The host dispatches nothing more until these buffers are ready. It paces format 1's loops."""
+    """Blocks the host until these buffers are ready. Files of format 1 pace their loops with it."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...] = ()
 
 
 class Carry(NamedTuple):
-    """Four buffers of one type and placement, by which a value goes from trip to trip."""
+    """Names the four buffers, of one type and placement, that carry a value through a loop."""
 
     initial: int  # made before the loop
-    before: int  # what a trip reads
-    after: int  # what it makes for the next
-    final: int  # the last trip's
+    before: int  # what an iteration reads
+    after: int  # what it writes for the next iteration
+    final: int  # the value after the last iteration
 
 
 @dataclass(frozen=True, eq=False)
 class Iterate:
-    """A loop: over micro-batches, or over the steps of a `lax.scan`.
+    """Loops over micro-batches, or over the steps of a `lax.scan`.
 
-    Each trip has its own copy of the buffers that `actions` make.
+    Each iteration has its own copy of the buffers that `actions` write.
     """
 
     iterations: int
-    actions: Mapping[Lane, tuple[Instruction, ...]]  # in an order in which one trip can run
+    actions: Mapping[Lane, tuple[Instruction, ...]]  # in a valid order for one iteration
     carries: tuple[Carry, ...]
-    pipeline: Pipeline | None = None  # how trips overlap; without one, they run in turn
-    bundle: int = 1  # how many micro-batches lowering has put into each trip
-    # Whether it goes on for as long as its first carry is true. `trips` is then only a guess.
+    pipeline: Pipeline | None = None  # how iterations overlap; without one, they run in turn
+    bundle: int = 1  # how many micro-batches lowering has put into each iteration
+    # Whether it runs for as long as its first carry is true. `iterations` is then only a guess.
     is_while: bool = False
-    # For micro-batches that each hold loops of their own: how many of them take turns at once.
+    # If each micro-batch holds loops of its own, this many micro-batches are interleaved.
     in_flight: int = 0
-    # Sums that one task hands to a later one to add to, each with its carry's `before`. Any
-    # trip's task may add next, so the trips need only one such buffer among them.
+    # Accumulators that one task passes to a later one, each with its carry's `before`. A task of
+    # any iteration may add next, so all iterations share one such buffer.
     relays: tuple[tuple[int, int], ...] = ()
     # The carries that lowering lets interleaved micro-batches update in any order.
     shared: tuple[Carry, ...] = ()
 
     @functools.cached_property
     def invariants(self) -> tuple[int, ...]:
-        """The buffers from outside that every trip reads."""
+        """Returns the buffers from outside the loop that every iteration reads."""
         body = [each for action in self.actions.values() for each in action]
         own = {*(c.before for c in self.carries), *(slot for i in body for slot in i.outputs)}
         read = (*(slot for each in body for slot in each.inputs), *(c.after for c in self.carries))
@@ -191,7 +191,7 @@ Instruction: TypeAlias = Run | Transfer | Exchange | Wait | Iterate
 
 @dataclass(frozen=True, eq=False)
 class Stash:
-    """A value of each micro-batch that waits for a backward pass."""
+    """Describes a value that each micro-batch keeps for a backward pass."""
 
     stage: Stage
     aval: ShapedArray
@@ -201,7 +201,7 @@ class Stash:
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """How a micro-batch loop is laid out."""
+    """Holds the stages, schedule and costs of a micro-batch loop."""
 
     stages: tuple[Stage, ...]  # the chain, which the schedule numbers by position
     schedule: Schedule
@@ -222,7 +222,7 @@ class Pipeline:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """One step. Its first buffers are its arguments."""
+    """Describes one step. Its first buffers are its arguments."""
 
     ipus: int  # in one replica
     replicas: int
@@ -237,12 +237,12 @@ class Plan:
 
     @property
     def inner_axes(self) -> dict[str, int]:
-        """The mesh axes that shard one micro-batch, with their sizes."""
+        """Returns the mesh axes that shard one micro-batch, with their sizes."""
         return dict(self.grid.inner) if self.grid else {}
 
     @property
     def device_count(self) -> int:
-        """How many devices it takes for none to be shared."""
+        """Returns how many devices it needs if no device is to be shared."""
         return self.ipus * self.replicas * (self.grid.inner_size if self.grid else 1)
 
     @property
@@ -250,13 +250,13 @@ class Plan:
         return self.buffers[: self.argument_count]
 
     def ipus_of(self, instruction: Run | Exchange) -> tuple[int, ...]:
-        """Whose devices run it."""
+        """Returns the IPUs that run `instruction`."""
         if isinstance(instruction, Run):
             return instruction.task.stage.ipus
         return self.buffers[instruction.outputs[0]].placement.ipus
 
     def mesh_of(self, run: Run) -> AbstractMesh | None:
-        """The mesh that its program needs around it, if it may name that mesh's axes."""
+        """Returns the mesh to run the program under, or None if stages are not sharded inside."""
         if not self.inner_axes:
             return None
         own = {STAGE_AXIS: len(run.task.stage.ipus), REPLICA_AXIS: self.replicas}
@@ -266,20 +266,20 @@ class Plan:
         return nested(self.instructions)
 
     def all_loops(self) -> list[Pipeline]:
-        """The micro-batch loops."""
+        """Returns the micro-batch loops."""
         return [i.pipeline for i in self.walk() if isinstance(i, Iterate) and i.pipeline]
 
     @property
     def copying_stages(self) -> list[Stage]:
-        """The stages that keep working copies of their weights, in order."""
+        """Returns the stages that keep working copies of their weights, in order."""
         return sorted({stage for loop in self.all_loops() for stage in loop.working_copies})
 
     def main_loop(self) -> Pipeline | None:
-        """The loop that takes longest in the model."""
+        """Returns the loop with the longest modelled time."""
         return max(self.all_loops(), key=lambda loop: loop.timeline.duration, default=None)
 
     def transfers(self) -> Iterator[tuple[Buffer, Buffer]]:
-        """The source and target of each transfer of a whole buffer between IPUs."""
+        """Yields the source and target of each transfer of a whole buffer between IPUs."""
         for each in self.walk():
             if isinstance(each, Transfer) and each.how == "transfer":
                 source, target = self.buffers[each.inputs[0]], self.buffers[each.outputs[0]]
@@ -288,17 +288,17 @@ class Plan:
 
     @functools.cached_property
     def fed(self) -> frozenset[int]:
-        """The arguments that loops are fed from. Nothing else reads them."""
+        """Returns the arguments that feed loops from host memory. Nothing else reads them."""
         feeds = (each for each in self.walk() if isinstance(each, Transfer) and each.how == "feed")
         return frozenset(each.inputs[0] for each in feeds)
 
     def tasks(self) -> list[Task]:
-        """The distinct tasks, in order of first use."""
+        """Returns the distinct tasks, in order of first use."""
         return list(dict.fromkeys(each.task for each in self.walk() if isinstance(each, Run)))
 
 
 def nested(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
-    """Every instruction, and after each loop its contents."""
+    """Yields every instruction, with each loop followed by its contents."""
     for instruction in instructions:
         yield instruction
         if isinstance(instruction, Iterate):
@@ -307,7 +307,7 @@ def nested(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
 
 
 def action_readers(actions: Mapping[Lane, Sequence[Instruction]]) -> dict[int, set[Lane]]:
-    """For each buffer, the actions that read it."""
+    """Returns the actions that read each buffer."""
     readers: dict[int, set[Lane]] = {}
     for lane, action in actions.items():
         for slot in (slot for instruction in action for slot in instruction.inputs):

@@ -42,10 +42,10 @@ from jipu.passes.rewrite.extended import is_extended
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class InLayer(Origin):
-    """The origin of an op of an unrolled scan, which the search for a NaN names the layer by."""
+    """Records the layer that an unrolled op came from, so that the search for a NaN can name it."""
 
     scan: Op
-    layer: int  # among those of this stage
+    layer: int  # counted within this stage
 
 
 @functools.lru_cache(maxsize=64)
@@ -159,7 +159,7 @@ class Unroller:
         return value
 
 
-# Each result of these holds elements of their first operand and nothing else, perhaps rounded.
+# Each result of these ops holds only elements of the first operand, perhaps rounded.
 REARRANGING = frozenset(
     {"convert_element_type", "copy", "name", "stop_gradient", "sharding_constraint", "reshard"}
     | {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim"}

@@ -1,4 +1,8 @@
-"""Writes instructions, and keeps track of which buffer holds each variable in each place."""
+"""Turns drafts into a plan's instructions and numbered buffers.
+
+The `Writer` tracks which buffer holds each variable in each placement. It adds a transfer or an
+exchange wherever a task needs a value in another placement.
+"""
 
 from __future__ import annotations
 
@@ -45,9 +49,9 @@ class Writer:
         self.constants: dict[int, Any] = {}
         self.labels = dict(labels)
         self.slots: dict[Var, int] = {}
-        self.stashed: set[tuple[Var, int]] = set()  # each with the IPU that it waits on
-        # In a loop: the host's buffers from which an IPU fetches these, and in one action, the
-        # stashes that it has fetched.
+        self.stashed: set[tuple[Var, int]] = set()  # each stash, with the IPU that keeps it
+        # In a loop, `offloaded` maps a variable and an IPU to the host buffer to fetch it from.
+        # `_fetched` has the device copy of each stash that the current action has fetched.
         self.offloaded: dict[tuple[Var, int], int] = {}
         self._fetched: dict[int, int] = {}
         self._programs = programs
@@ -65,16 +69,16 @@ class Writer:
         return self.labels.get(atom, Label()) if isinstance(atom, Var) else Label()
 
     def label_like(self, part: Var, whole: Var, ipus: Ipus) -> None:
-        """`part` is cut from `whole` along an axis that is not split, and lies as that does."""
+        """Gives `part`, a slice along an unsharded axis, the label and the spec of `whole`."""
         self.labels[part] = self.label(whole)
         self._fixed_specs[part] = self.working_place(whole, ipus).spec
 
     def is_hosted(self, atom: Atom) -> bool:
-        """Whether it rests in host memory, and so is fetched for each task. No scalar is."""
+        """Returns whether `atom` is kept in host memory and fetched for each task. No scalar is."""
         return atom.aval.size > 1 and self.label(atom).memory == "host"
 
     def is_for_host(self, op: Op) -> bool:
-        """Whether `op` cuts or joins the host's arrays, along an axis that no devices split."""
+        """Returns whether `op` slices or concatenates host arrays along an unsharded axis."""
         atoms = (*op.inputs, *op.outputs)
         if op.primitive.name not in ("slice", "concatenate") or op.stage is None or op.stage.group:
             return False
@@ -85,7 +89,7 @@ class Writer:
         return not others and not padded(spec, atoms[0].aval.ndim)[axes[0]]
 
     def has_split_state(self, weight: Atom) -> bool:
-        """Whether the replicas share out the update of `weight`."""
+        """Returns whether the update of `weight` is sharded over the replicas."""
         return weight.aval.shape in self._split_shapes
 
     def stored_place(self, atom: Atom, ipus: Ipus) -> Placement:
@@ -99,7 +103,7 @@ class Writer:
         return Placement(ipus, spec, (REPLICA_AXIS,) * per_replica)
 
     def declare(self, var: Var, placement: Placement, origin: Origin | None = None) -> int:
-        """A new buffer for `var`, which the caller's instruction fills."""
+        """Returns a new buffer for `var`, which the caller's instruction must fill."""
         label = Label("stash") if (var, placement.ipus[0]) in self.stashed else self.label(var)
         self.slots[var] = self._allocate(
             Buffer(var.aval, placement, label.role, label.name, origin)
@@ -107,7 +111,7 @@ class Writer:
         return self.slots[var]
 
     def locate(self, atom: Atom, ipus: Ipus) -> int:
-        """The buffer from which a task on `ipus` reads `atom`."""
+        """Returns the buffer from which a task on `ipus` reads `atom`, sending it if needed."""
         own, wanted = self._placement(atom), self.working_place(atom, ipus)
         if isinstance(atom, Var) and (atom, *wanted.ipus) in self.offloaded:
             return self._fetch(self.offloaded[atom, wanted.ipus[0]])
@@ -118,7 +122,7 @@ class Writer:
         return self.move(atom, wanted)
 
     def bring_near(self, var: Var, ipu: int) -> None:
-        """Ahead of a loop, sends what all its trips read. What rests in host memory stays there."""
+        """Sends a loop invariant to `ipu` before the loop. A host array stays in host memory."""
         own = self._placement(var)
         if own.memory == "device" or var.aval.size <= 1 or len(own.ipus) > 1:
             self.locate(var, ipu)
@@ -132,7 +136,7 @@ class Writer:
             self.offloaded[var, ipu] = self._transfer(var, slot, replace(place, memory="host"))
 
     def store(self, values: Sequence[Var]) -> None:
-        """Those that rest in host memory leave the device."""
+        """Moves those of `values` that belong in host memory off the device."""
         for var in (var for var in values if self.label(var).memory != "device"):
             slot = self.result(var)
             if self.is_hosted(var):
@@ -144,13 +148,13 @@ class Writer:
         self.instructions.append(Transfer(*ends, "feed", axis, rows=rows // micro_batches))
 
     def result(self, atom: Atom) -> int:
-        """The buffer in which `atom` leaves the step."""
+        """Returns the buffer that holds `atom` as a result of the step."""
         is_hosted = atom.aval.memory_space == jax.memory.Space.Host
         memory = "host" if is_hosted else self.label(atom).memory
         return self.move(atom, replace(self._placement(atom), memory=memory))
 
     def move(self, atom: Atom, placement: Placement) -> int:
-        """The buffer with `atom` in `placement`, sent there if need be."""
+        """Returns the buffer that holds `atom` in `placement`, sending it there if needed."""
         if isinstance(atom, Literal):
             return self._constant(id(atom), atom.val, atom, placement)
         if atom not in self.slots:
@@ -168,7 +172,7 @@ class Writer:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[list[Instruction]]:
-        """Collects what is written inside, as a part of a loop."""
+        """Collects the instructions written in this context, for the body of a loop."""
         outer, self.instructions = self.instructions, []
         yield self.instructions
         self.instructions = outer
@@ -176,7 +180,7 @@ class Writer:
 
     @contextlib.contextmanager
     def iteration(self) -> Iterator[None]:
-        """A copy that is made inside is gone afterwards."""
+        """Forgets on exit the copies made in this context, which last for one iteration."""
         copies = dict(self._copies)
         yield
         self._copies = copies
@@ -194,7 +198,8 @@ class Writer:
                 for op in (op for draft, _ in stretch for op in draft.ops):
                     self._part(op, ipu)
                 continue
-            # A transfer between two tasks would keep them from being joined.
+            # Send the operands first, since a transfer between two tasks would prevent their
+            # fusion.
             for var in (var for _, region in stretch for var in region.inputs):
                 if var in self.slots and self._placement(var).memory == "device":
                     self.locate(var, ipu)
@@ -204,7 +209,7 @@ class Writer:
     def run(
         self, draft: Draft, region: Region, per_replica: bool, carried: Mapping[Var, Var] = {}
     ) -> None:
-        """`carried` maps a result to the input that it replaces on the next trip."""
+        """Writes one task. `carried` maps a result to the input that it replaces next time."""
         ipu = draft.stage.ipus
         origins = {var: op.origin for op in region.ops for var in op.outputs}
         inputs = tuple([self.locate(var, ipu) for var in region.inputs])
@@ -217,7 +222,7 @@ class Writer:
         self.store(region.outputs)
 
     def _fetch(self, slot: int) -> int:
-        """A copy on the device, for one task; a stash's is for a whole action."""
+        """Returns a device copy of a host buffer, for one task or, of a stash, for one action."""
         if (copy := self._fetched.get(slot)) is None:
             source = self.buffers[slot]
             copy = self._allocate(
@@ -238,7 +243,10 @@ class Writer:
             self.instructions.append(Transfer(*ends, "cut", part.axis, part.start))
 
     def _stacking(self, ops: Sequence[Op], ipus: tuple[int, ...]) -> None:
-        """Views of stacks, with one exchange for all that do not rest split by their layers."""
+        """Writes the unstack and stack ops, which are views.
+
+        The stacks that are not stored sharded by layer are resharded together, in one exchange.
+        """
         dealt = [op for op in ops if op.primitive is unstack_p]
         layered = [_by_layers(op, self._shard_spec(op.outputs[0])) for op in dealt]
         stacks = [
@@ -268,17 +276,21 @@ class Writer:
             place = Placement(ipus, _by_layers(op, spec), memory=memory)
             stacks.append(self.declare(op.outputs[0], place, op.origin))
             self.instructions.append(Exchange("stack", parts, (stacks[-1],)))
-            if memory == "host":  # if it has to be exchanged, then on the device and by itself
+            if memory == "host":  # any resharding then happens on the device, one stack at a time
                 stacks[-1] = self.move(op.outputs[0], self.stored_place(op.outputs[0], ipus))
         specs = [self.working_place(var, ipus).spec for var in outputs]
         self.slots.update(zip(outputs, self._reshard(stacks, specs), strict=True))
 
     def _shard_spec(self, shard: Atom) -> Spec:
-        """How one IPU's part of a stack is split within its stage and over the replicas."""
+        """Returns how one IPU's part of a stack is sharded within its stage and over replicas."""
         return self.working_place(shard, 0).spec
 
     def _send(self, var: Var, slot: int, ipus: tuple[int, ...]) -> int:
-        """To or from several IPUs, a value goes from one IPU to another, split only within it."""
+        """Sends the buffer `slot` to `ipus`, and returns the copy.
+
+        A transfer links only two IPUs. A value on several is therefore first resharded so that each
+        IPU holds all of it, and is sent one IPU at a time.
+        """
         own = self.buffers[slot].placement
         if len(own.ipus) == len(ipus) == 1:
             return self._transfer(var, slot, replace(own, ipus=ipus))
@@ -308,7 +320,7 @@ class Writer:
         return [self._copies[key] for key in wanted]
 
     def _copy(self, slot: int, placement: Placement) -> int:
-        """A new buffer for the value of `slot`, which the caller's instruction fills."""
+        """Returns a new buffer for the value of `slot`, which the caller's instruction fills."""
         self._copies[slot, placement] = self._allocate(
             replace(self.buffers[slot], placement=placement)
         )
