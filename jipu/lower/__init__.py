@@ -1,1 +1,1 @@
-"""From a `Plan` to calls for the devices that there are, which the executor and the report read."""
+"""Lowers a `Plan` to calls on the available devices, for the executor and the report to read."""

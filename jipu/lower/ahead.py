@@ -1,4 +1,8 @@
-"""Work that is done before a sequential loop, so that no iteration copies a weight or a cache."""
+"""Rewrites a plan so that it does not copy weights or caches needlessly.
+
+`send_once` hoists invariant transfers out of sequential loops, and `take_over_stacks` lets the
+stages update the shards of a cache in place.
+"""
 
 from __future__ import annotations
 
@@ -53,10 +57,10 @@ def send_once(plan: Plan) -> Plan:
 
 
 def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
-    """Lets the stages donate the shards of a donated or carried cache that is only cut.
+    """Lets the stages donate the shards of a donated or carried cache that is only unstacked.
 
-    The caller's array would outlive its shards, and JAX 0.10 crashes if that is then used. So it
-    first goes through a program that does nothing but take over its memory.
+    The caller's array would outlive its shards, and JAX 0.10 crashes if it is then used. So the
+    array is first donated to an identity program, whose result is unstacked instead.
     """
     loops = [each for each in plan.walk() if isinstance(each, Iterate)]
     reads = Counter([*plan.results, *(slot for each in plan.walk() for slot in each.inputs)])

@@ -1,4 +1,8 @@
-"""Gives each call several micro-batches, where one is too little work to be worth a call."""
+"""Gives each call several micro-batches, where one is too little work to be worth a call.
+
+Such a group is a bundle. Each task becomes a scan over its bundle, and the loop gets fewer
+iterations.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,17 @@ from jipu.lower.devices import DeviceMap
 from jipu.machines.rates import Rates
 from jipu.plan.types import Buffer, Carry, Iterate, Pipeline, Run, Transfer
 
-# Bundles keep more micro-batches in flight than a report says, so they may add only this much.
+# Bundles keep more micro-batches in flight than a report says, so they may add only these bytes.
 _NEGLIGIBLE_BYTES = 8 << 20
 # Fewer bundles than this for each stage would hardly overlap.
 _BUNDLES_A_STAGE = 2
 
 
 def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates) -> Iterate:
-    """`loop`, or one of fewer trips that does the same. It restacks the `composer`'s buffers."""
+    """Returns `loop` with several micro-batches in each iteration, if that is faster.
+
+    Each iteration's own buffers in `composer` then gain a leading axis.
+    """
     carries = [*loop.carries, *(Carry(old, old, new, old) for new, old in loop.relays)]
     buffers, carried = composer.buffers, {slot for carry in carries for slot in carry}
     body = [each for action in loop.actions.values() for each in action]
@@ -50,7 +57,10 @@ def bundled(loop: Iterate, composer: Composer, devices: DeviceMap, rates: Rates)
 
 
 def _can_bundle(loop: Iterate, pipeline: Pipeline) -> bool:
-    """Each action must be one call, of known cost: a callback may take any time."""
+    """Returns whether micro-batches overlap and each action is one call without a callback.
+
+    A callback may take any time, so its cost is unknown.
+    """
     actions = ([each for each in a if isinstance(each, Run)] for a in loop.actions.values())
     return pipeline.schedule.overlaps and all(
         len(runs) == 1 and not runs[0].task.program.calls_back for runs in actions
@@ -58,7 +68,7 @@ def _can_bundle(loop: Iterate, pipeline: Pipeline) -> bool:
 
 
 def _depth(pipeline: Pipeline) -> int:
-    """About how many micro-batches are in flight."""
+    """Estimates how many micro-batches are in flight."""
     schedule = pipeline.schedule
     if not schedule.chain.training:
         return schedule.chain.micro_batches
@@ -66,7 +76,7 @@ def _depth(pipeline: Pipeline) -> int:
 
 
 def _best_size(loop: Iterate, most: int, devices: DeviceMap, rates: Rates) -> int:
-    """Larger bundles spare calls, and take longer to fill the pipeline."""
+    """Returns the fastest bundle size. Larger ones save calls but fill the pipeline later."""
     busy: Counter[Hashable] = Counter()
     for run in (i for action in loop.actions.values() for i in action if isinstance(i, Run)):
         if amount := run.task.program.work:

@@ -1,4 +1,4 @@
-"""The result of lowering: calls on numbered slots, each with what it may donate and what it frees.
+"""Defines the result of lowering: calls on numbered slots, with what each donates and frees.
 
 The executor makes these calls, and the memory and time models replay them.
 """
@@ -41,7 +41,7 @@ class Drain(NamedTuple):
 
 
 class Call(NamedTuple):
-    """An instruction, and what becomes of its buffers."""
+    """Holds an instruction, and says what happens to its buffers."""
 
     instruction: Run | Transfer | Exchange | Wait | Handover | Enqueue | Drain | HostLoop
     donatable: frozenset[int] = frozenset()  # positions of the inputs whose memory it may reuse
@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Calls of one iteration, which the host makes with no other iteration's between them.
+    """Holds calls of one iteration that the host makes without switching to another iteration.
 
     All iterations use the same slots, so an iteration's buffers are set aside between its blocks.
     """
@@ -60,19 +60,19 @@ class Block:
     restores: tuple[int, ...] = ()  # the buffers that it needs from its iteration's earlier blocks
     saves: tuple[int, ...] = ()  # those that it sets aside for the later ones
     # The rest is for interleaved decoding, in which each micro-batch holds a loop of its own.
-    ends_round: bool = False  # whether the next micro-batch goes on after this block
+    ends_round: bool = False  # whether the host switches micro-batch after this block
     is_ordered: bool = False  # whether the micro-batches must run it in their order
     loop: HostLoop | None = None  # its one call, if that loop is interleaved with the others'
 
 
-# Gives a loop's iterations, lazily, so that it can read the loop's condition before each. It is
-# also told which micro-batch holds the loop, if that is interleaved with others.
+# Yields a loop's iterations lazily, so that it can read the loop's condition before each. Its
+# second argument is the micro-batch that holds the loop, if micro-batches are interleaved.
 Iterations: TypeAlias = Callable[["HostLoop", int | None], Iterable[int]]
 
 
 @dataclass(frozen=True, eq=False)
 class HostLoop:
-    """A lowered `Iterate`: its blocks, and the order in which the iterations run them."""
+    """Holds a lowered `Iterate`: its blocks, and the order in which the iterations run them."""
 
     inputs: tuple[int, ...]
     count: int  # of iterations; only a guess if there is a `condition`
@@ -96,7 +96,7 @@ class HostLoop:
         return ((iteration, block) for iteration in iterations(self, None) for block in self.blocks)
 
     def _interleaved(self, iterations: Iterations) -> Iterator[tuple[int, Block]]:
-        """Gives each micro-batch in flight a round in turn. When one ends, the next starts."""
+        """Runs one round of each micro-batch in flight, in turn. When one ends, another starts."""
         runs: Counter[Block] = Counter()
 
         def blocks(micro_batch: int, loop: HostLoop) -> Iterator[Block | None]:
@@ -127,7 +127,7 @@ class HostLoop:
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """A plan as calls for given devices."""
+    """Holds a plan as calls for a given set of devices."""
 
     plan: Plan  # with its tasks fused
     devices: DeviceMap
@@ -167,7 +167,7 @@ def distinct_calls(calls: Iterable[Call]) -> Iterator[Call]:
 def dispatched(
     calls: Iterable[Call], micro_batch: int | None, most_steps: int | None
 ) -> Iterator[tuple[Call, int | None]]:
-    """See `Lowered.dispatched`."""
+    """Yields `calls` in the host's order, as `Lowered.dispatched` describes."""
     for call in calls:
         if isinstance(loop := call.instruction, HostLoop):
             for iteration, block in loop.walk(lambda each, _: range(each.count)[:most_steps]):

@@ -1,4 +1,8 @@
-"""Makes one task out of several, out of several trips, or out of a whole loop."""
+"""Builds one task out of several tasks, several iterations, or a whole loop.
+
+`join` and `bundle` decide what to fuse. This module writes the fused function, and works out which
+inputs its results can overwrite.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class _Sequence:
-    """Programs in turn. Values are numbered: first the arguments, then each part's results."""
+    """Calls programs in turn. The arguments are numbered first, then each part's results."""
 
     parts: tuple[_Part, ...]
     outputs: tuple[int, ...]
@@ -42,12 +46,12 @@ class _Sequence:
 
 @dataclass(frozen=True)
 class _Repetition:
-    """`body` again and again. Results that are not carried are stacked."""
+    """Runs `body` in a scan, and stacks the results that are not carried."""
 
     body: Callable[..., Any]
     iterations: int
     carried: tuple[tuple[int, int, ShapedArray], ...]  # a result, the input it replaces, its type
-    stacked: tuple[int, ...] = ()  # the inputs that have an entry for each trip
+    stacked: tuple[int, ...] = ()  # the inputs that have an entry for each iteration
 
     def __call__(self, *args: Any) -> list[Any]:
         def iteration(state: dict[int, Any], entries: dict[int, Any]) -> Any:
@@ -65,7 +69,7 @@ class _Repetition:
 
 @dataclass(frozen=True)
 class _While:
-    """`body`, whose results are all carried, for as long as the first of them is true."""
+    """Repeats `body`, whose results are all carried, while the first of them is true."""
 
     body: Callable[..., Any]
     avals: tuple[ShapedArray, ...]  # of the results, which replace the last inputs
@@ -81,7 +85,7 @@ class _While:
 
 
 class Composer:
-    """Fuses tasks. Those that it makes of the same programs, wired alike, share a program."""
+    """Fuses tasks. Fused tasks with the same programs and wiring share one program."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.buffers = list(buffers)
@@ -98,10 +102,10 @@ class Composer:
         return Run(self._task(runs, function, reuse, 1, region), inputs, outputs)
 
     def loop(self, loop: Iterate, is_shared: bool) -> Run:
-        """One run that takes the trips in turn.
+        """Fuses a whole loop into one run, which executes the iterations in turn.
 
-        If IPUs share the device, one micro-batch's activations take the place of all their stashes,
-        so XLA is left to merge elementwise recomputation with the forward pass.
+        If IPUs share the device, it holds one micro-batch's activations instead of all their
+        stashes. XLA is then allowed to merge elementwise recomputation with the forward pass.
         """
         runs = [run for action in loop.actions.values() for run in action if isinstance(run, Run)]
         befores = tuple(carry.before for carry in loop.carries)
@@ -119,7 +123,7 @@ class Composer:
         )
 
     def bundle(self, run: Run, size: int, own: Collection[int], carries: Sequence[Carry]) -> Run:
-        """`run` for `size` trips, with a new axis 0 on the buffers that are each trip's `own`."""
+        """Returns `run` for `size` iterations, with a new axis 0 on each one's `own` buffers."""
         befores = {carry.after: carry.before for carry in carries}
         carried = tuple(
             (position, run.inputs.index(befores[slot]), self.buffers[slot].aval)
@@ -177,7 +181,10 @@ class Composer:
     def _reuse(
         self, runs: Sequence[Run], inputs: Sequence[int], outputs: Sequence[int]
     ) -> tuple[tuple[int, int], ...]:
-        """Follows each output's memory back to an input; a weight's next value takes the last's."""
+        """Pairs each output with the input whose memory it inherits through the fused runs.
+
+        The next value of a weight or of its state is paired with the current value first.
+        """
         last_read = {slot: time for time, run in enumerate(runs) for slot in run.inputs}
         last_read |= dict.fromkeys(outputs, len(runs))
         donors: dict[int, int] = {}

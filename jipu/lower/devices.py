@@ -1,4 +1,7 @@
-"""Which devices stand in for each virtual IPU."""
+"""Maps a plan's virtual IPUs and replicas onto the available devices.
+
+A plan names no devices, so the same plan can run on fewer devices than it has IPUs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from jipu.plan.types import Placement, Plan
 
 
 class Location(NamedTuple):
-    """A `Placement` on real devices. Arrays in equal ones need no transfer."""
+    """Describes a `Placement` on real devices. Equal locations need no transfer between them."""
 
     devices: tuple[Any, ...]
     mesh: tuple[tuple[str, int], ...]  # its axes and their sizes; jipu's own only if above 1
@@ -24,7 +27,10 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceMap:
-    """The devices of each IPU's replicas. With too few, replicas fold and then IPUs share."""
+    """Assigns devices to the replicas of each IPU.
+
+    If there are too few devices, replicas share them first, and then IPUs do.
+    """
 
     ipus: int
     replicas: int
@@ -34,28 +40,28 @@ class DeviceMap:
 
     @staticmethod
     def ample(plan: Plan) -> DeviceMap:
-        """Numbers for so many devices that none is shared: what a report describes."""
+        """Returns a map onto enough numbered devices that none is shared, as a report assumes."""
         numbers, inner = range(plan.device_count), tuple(plan.inner_axes.items())
         return DeviceMap(plan.ipus, plan.replicas, numbers, inner=inner)
 
     @functools.cached_property
     def shards(self) -> int:
-        """How many devices work on one micro-batch in one stage."""
+        """Returns how many devices work on one micro-batch in one stage."""
         return math.prod(size for _, size in self.inner)
 
     @functools.cached_property
     def width(self) -> int:
-        """How many of an IPU's replicas run side by side."""
+        """Returns how many of an IPU's replicas run side by side."""
         room = max(1, len(self.devices) // (self.ipus * self.shards))
         return max(n for n in range(1, room + 1) if self.replicas % n == 0)
 
     @property
     def groups(self) -> int:
-        """How many sets of devices there are that work side by side."""
+        """Returns how many groups of devices there are. Each serves one or more IPUs."""
         return min(self.ipus, len(self.devices) // (self.width * self.shards))
 
     def groups_of(self, ipus: Sequence[int]) -> tuple[int, ...]:
-        """The set of devices of each IPU. If any share one, all go to the first's."""
+        """Returns each IPU's group of devices, or only the first IPU's if any two share one."""
         groups = tuple(ipu % self.groups for ipu in ipus)
         return groups if len(set(groups)) == len(groups) else groups[:1]
 

@@ -1,4 +1,8 @@
-"""Decides which inputs each program's results take over."""
+"""Decides which input buffers each program's results reuse.
+
+Liveness says what a single call may donate. A program is compiled once for many calls, so it needs
+one answer that suits them all.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ _CHUNK, _MOST_CHUNKS = 1 << 20, 16
 
 
 def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> dict[Task, Interface]:
-    """A program is compiled once for its devices, so it uses up only what all its calls can."""
+    """Returns each task's interface. A program donates only what all its calls can donate."""
     runs: dict[Task, tuple[Run, Hashable]] = {}
     donatable: dict[Hashable, frozenset[int]] = {}
     for call in distinct_calls(calls):
@@ -43,17 +47,19 @@ def task_interfaces(plan: Plan, devices: DeviceMap, calls: Sequence[Call]) -> di
 
 
 def chunks_of(size: int, operands: int) -> int:
-    """In how many chunks replicas add up an array in place, with so many `operands` in the call.
+    """Returns in how many chunks the replicas sum an array of `size` bytes in place.
 
-    XLA holds a copy of what it sums, and of two chunks if it takes them in turn.
+    XLA holds a copy of what it sums, or of only two chunks if it sums them in turn. An array is
+    chunked only if it is the call's one operand.
     """
     return min(_MOST_CHUNKS, size // _CHUNK) if operands == 1 and size >= 4 * _CHUNK else 1
 
 
 def in_place(exchange: Exchange, lowered: Lowered) -> list[int]:
-    """The positions at which an exchange's result takes the memory of its operand.
+    """Returns the positions at which an exchange's result reuses the memory of its operand.
 
-    A plan makes a total, or the replicas' shares of a batch, for that exchange alone.
+    This is safe because a plan builds an accumulator, or a batch to scatter, for that exchange
+    alone.
     """
     devices, buffers = lowered.devices, lowered.plan.buffers
     if exchange.how not in ("sum", "scatter") or not 1 < devices.width == devices.replicas:

@@ -14,12 +14,12 @@ from jipu.lower.calls import Drain, Enqueue, is_program
 from jipu.lower.devices import DeviceMap
 from jipu.plan.types import Iterate, Plan, Transfer, Wait
 
-# Where less than this comes from or goes to the host, it may run ahead freely.
+# If fewer bytes than this move to or from host memory, the host may run ahead freely.
 _WORTH_WAITING = 1 << 20
 
 
 def direction(instruction: Any, plan: Plan) -> str:
-    """ "fetch" from host memory, "store" to it, or else ""."""
+    """Returns "fetch" for a transfer from host memory, "store" for one to it, and else ""."""
     if not isinstance(instruction, Transfer):
         return ""
     ends = (plan.buffers[slots[0]].placement.memory for slots in instruction[:2])
@@ -27,7 +27,10 @@ def direction(instruction: Any, plan: Plan) -> str:
 
 
 def in_phases(instructions: Sequence[Any], plan: Plan, devices: DeviceMap) -> list[list[Any]]:
-    """`instructions` in parts that each fetch, run and store, once the last but one has ended."""
+    """Splits `instructions` into phases that each fetch, run and store.
+
+    A phase starts only when the last phase but one has finished.
+    """
     moved = (plan.buffers[each.outputs[0]] for each in instructions if direction(each, plan))
     if sum(size_bytes(buffer.aval) for buffer in moved) < _WORTH_WAITING:
         return [list(instructions)]
@@ -41,7 +44,7 @@ def in_phases(instructions: Sequence[Any], plan: Plan, devices: DeviceMap) -> li
         parts[-1].append(each)
         has_run |= is_program(each)
         has_stored |= has_run and way == "store"
-        if is_loop:  # so that nothing is fetched beside what the loop holds
+        if is_loop:  # nothing may be fetched while the loop still holds its memory
             parts += [[Wait(each.outputs)], []]
     return [_waiting(part, plan, devices) for part in parts if part]
 

@@ -1,4 +1,9 @@
-"""Joins tasks that follow one another on a device, unless the machine says that calls are free."""
+"""Fuses consecutive tasks on a device into fewer calls.
+
+A plan has a task for each layer, and each call costs the host time. Tasks stay separate where the
+machine model says that this time is negligible (the calls are "free"), since equal tasks are then
+compiled only once.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +22,17 @@ from jipu.machines.machine import Machine
 from jipu.plan.types import Instruction, Iterate, Plan, Run, Task, action_readers
 
 _LOOP_CALLS_FOR_ONE = 8
-# A program is slow to compile if it holds this many like layers and this many ops.
+# A program is slow to compile if it holds this many equal layers and this many ops.
 _DEEP_LAYERS, _DEEP_OPS = 8, 1024
-# Its parts get calls of this many ops, which outlast the call however small they are.
+# It is then split into calls of this many ops, which outlast their dispatch however small.
 _OPS_FOR_A_CALL = 256
 
 
 def join_tasks(plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> Plan:
-    """With `joins_loops`, one call may also take several of a loop's trips, or all of them."""
+    """Returns `plan` with its tasks fused.
+
+    With `joins_loops`, one call may also run several of a loop's iterations, or all of them.
+    """
     joiner = _Joiner(plan, devices, machine, joins_loops)
     instructions = joiner.block(plan.instructions, plan.results)
     return replace(plan, instructions=instructions, buffers=tuple(joiner.composer.buffers))
@@ -37,7 +45,7 @@ class _Joiner:
         self._joins_loops = joins_loops
         self.composer = Composer(plan.buffers)
         self._unrolls = any(loop.unrolls_scans for loop in plan.all_loops())
-        # Beside long loops, the rest of a step can afford more calls than its work pays for.
+        # If a step has long loops, its outer code can afford more calls than its own work would.
         loops = [each for each in plan.walk() if isinstance(each, Iterate) and each.pipeline]
         free = sum(loop.iterations * self._free_calls(_runs(loop)) for loop in loops)
         self._beside_loops = free / devices.groups / _LOOP_CALLS_FOR_ONE
@@ -75,12 +83,15 @@ class _Joiner:
         return handing_back(bundled(loop, self.composer, self._devices, self._machine.rates))
 
     def _is_one_call(self, loop: Iterate) -> bool:
-        """IPUs that share a device cannot overlap, so they gain nothing from separate calls."""
+        """Returns whether the whole loop should become one call.
+
+        IPUs that share a device cannot overlap, so they gain nothing from separate calls.
+        """
         places = {self._place(each) for action in loop.actions.values() for each in action}
         if len(places) != 1 or None in places:
             return False
         runs = _runs(loop)
-        # A scan that was unrolled for working copies must not take longer to compile for that.
+        # Unrolling a scan for working copies must not make the step slower to compile.
         if self._unrolls and _calls_for_depth(runs):
             return False
         is_shared = _spans_ipus(runs)
@@ -90,7 +101,7 @@ class _Joiner:
         return is_shared or self._free_calls(runs) < len(loop.actions)
 
     def _place(self, instruction: Instruction) -> Hashable:
-        """Equal for instructions that one program can hold; None for one that must stand alone."""
+        """Returns a key that is equal for instructions that can be fused, or else None."""
         if not isinstance(instruction, Run) or instruction.task.program.work is None:
             return None
         return self._devices.groups_of(instruction.task.stage.ipus), instruction.task.per_replica
@@ -118,10 +129,10 @@ class _Joiner:
 
 
 def _calls_for_depth(runs: Sequence[Run]) -> float:
-    """Returns how many calls `runs` get so that they compile quickly; 0 if they do as one."""
+    """Returns how many calls `runs` need to compile quickly, or 0 if one call will do."""
     ops = sum(run.task.program.work.ops for run in runs if run.task.program.work)
     layers = max(Counter(run.task.program for run in runs).values())
-    # One more goes on either side of the layers.
+    # The 2 is for the tasks before and after the layers.
     return 2 + ops / _OPS_FOR_A_CALL if layers >= _DEEP_LAYERS and ops >= _DEEP_OPS else 0
 
 
@@ -154,5 +165,5 @@ def _spans_ipus(runs: Iterable[Run]) -> bool:
 
 
 def ipus_of(task: Task) -> set[int]:
-    """The IPUs whose work `task` does."""
+    """Returns the IPUs whose work `task` does."""
     return {ipu for part in task.parts or (task,) for ipu in part.stage.ipus}

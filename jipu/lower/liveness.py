@@ -1,4 +1,8 @@
-"""Liveness analysis: turns instructions into calls that know what to donate and what to free."""
+"""Turns instructions into calls that know which buffers to donate and which to free.
+
+Liveness is computed here, after the other passes, since only then is it known which transfers are
+real. A buffer is donated at its last use, if the step owns it.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ def write_calls(
 def shard_bases(plan: Plan) -> dict[int, int]:
     """Maps each shard that is a view of an array with other uses to that array.
 
-    The shards of one that was made only to be split simply take its memory over.
+    An array that was computed only to be unstacked is left out, since its shards own its memory.
     """
     instructions = list(plan.walk())
     reads = Counter([*plan.results, *(slot for each in instructions for slot in each.inputs)])
@@ -60,7 +64,7 @@ class _Liveness:
     def __init__(
         self, borrowed: set[int], bases: dict[int, int], pacer: Pacer, machine: Machine
     ) -> None:
-        """`bases` has the array that each shard is a view of, and which lives as long."""
+        """Takes `bases`, which maps each shard to the array that it views and keeps alive."""
         self._borrowed = borrowed.union(bases)
         self._bases = bases
         self._pacer = pacer
@@ -69,9 +73,9 @@ class _Liveness:
     def calls(
         self, instructions: Sequence[Any], needed: set[int], in_flight: int = 0
     ) -> tuple[Call, ...]:
-        """Writes the calls. `needed` goes from the slots live after them to those live before.
+        """Returns the calls, and updates `needed` from the slots live after them to those before.
 
-        They may belong to one of `in_flight` micro-batches that are interleaved.
+        The calls may belong to one of `in_flight` interleaved micro-batches.
         """
         written: list[Any] = []
         for each in instructions:
@@ -113,7 +117,7 @@ class _Liveness:
         else:
             parts = split_blocks(loop, self._pacer)
         if loop.pipeline and (leftovers := _leftovers(loop, shared)):
-            parts[None] = [Handover(leftovers)]  # only to let go of them
+            parts[None] = [Handover(leftovers)]  # this only frees them
 
         needed = set(shared)
         blocks = []
@@ -142,7 +146,7 @@ class _Liveness:
 
 
 def _leftovers(loop: Iterate, shared: Collection[int]) -> tuple[int, ...]:
-    """Returns the buffers whose last reader the schedule decides, since it may hold back a "W"."""
+    """Returns the buffers whose last reader depends on the schedule, which may delay a "W"."""
     rank = {lane: number for number, lane in enumerate(loop.actions)}
     return tuple(
         slot

@@ -1,7 +1,7 @@
 """Decides when the host makes each of a loop's calls, and where it waits.
 
-A value is sent at the modelled time at which it is made. Between processes a transfer may hold up
-both ends, so sent sooner or later it would keep one of them from its other transfers.
+A value is sent at the modelled time at which it is computed. A transfer between processes may block
+both ends, so sending it earlier or later would delay one end's other transfers.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from jipu.plan.types import Iterate, Plan, Run, Transfer
 from jipu.schedule.actions import Lane
 from jipu.schedule.simulate import Costs, simulate
 
-# A block is a lane's tasks from some share of its time on, or at 1, the transfers to other IPUs
-# that follow them. None ends an iteration.
+# A block is named by its lane and the fraction of the action's time at which it starts. The
+# fraction 1 names the transfers to other IPUs after the tasks. None names an iteration's end.
 BlockName: TypeAlias = tuple[Lane, float] | None
 
-# The host keeps this many actions queued on a device: enough that it never idles, and few enough
-# that the buffers of queued work stay a constant.
+# The host keeps this many actions queued on a device. That is enough to keep the device busy, and
+# bounds the memory that queued work holds.
 _ACTIONS_AHEAD = 3
-# It is at most this many iterations ahead of each micro-batch that holds a loop.
+# The host is at most this many iterations ahead of each micro-batch that holds a loop.
 _ITERATIONS_AHEAD = 2
-# Where a micro-batch leaves less than this between tasks, the host may run ahead freely.
+# If a micro-batch passes fewer bytes than this between tasks, the host may run ahead freely.
 _WORTH_PACING = 1 << 20
 
 
@@ -73,7 +73,7 @@ class Pacer:
         return self._devices.groups_of(run.task.stage.ipus)
 
     def finish(self) -> list[Drain]:
-        """Leaves no such queue behind for the next step to add to."""
+        """Returns waits that empty the program queues, so that the next step starts afresh."""
         groups = range(self._devices.groups) if self._longest else ()
         return [Drain(("programs", group), 0) for group in groups]
 
@@ -100,7 +100,7 @@ class Pacer:
 
 
 def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
-    """Returns each block's instructions, with the waits added and the carries handed on."""
+    """Returns each block's instructions, with waits and the handover of carries added."""
     waits = pacer.paced(loop)
     producers = {
         s: lane for lane, action in loop.actions.items() for i in action for s in i.outputs
@@ -111,7 +111,8 @@ def split_blocks(loop: Iterate, pacer: Pacer) -> dict[BlockName, list[Any]]:
         while loop.pipeline and end and pacer.is_send(action[end - 1]):
             end -= 1
         before, after = waits.get(lane, ([], []))
-        # The host waits between an action's phases, so other IPUs' must come between them too.
+        # The host waits between an action's phases, so each phase is a block of its own. Other
+        # IPUs' work can then be dispatched between them.
         phases = pacer.phases(action[:end]) if loop.pipeline else [pacer.guarded(action)]
         phases[0][:0] = before
         phases[-1] += after
@@ -162,7 +163,7 @@ def block_order(
         for share, block in shares[kind, stage]:
             time = span[1] if share == 1 else min(span[1], span[0] + share * (span[1] - span[0]))
             events.append((time, block, iteration * loop.bundle))
-    events.sort(key=lambda event: event[0])  # ties keep the order of what depends on what
+    events.sort(key=lambda event: event[0])  # the sort is stable, so ties stay in dependency order
     order = [(block, iteration) for _, block, iteration in events]
     if None not in numbers:
         return order

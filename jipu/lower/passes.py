@@ -1,4 +1,8 @@
-"""The passes of lowering, in order."""
+"""Runs the passes that turn a `Plan` into the calls of a `Lowered`.
+
+They hoist invariant transfers, remove those that shared devices make needless, fuse tasks, order
+the calls, and decide what each call donates and frees.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ def lower(
     *,
     joins_loops: bool = True,
 ) -> Lowered:
-    """The calls that run `plan`. They may use up the `donated` arguments."""
+    """Returns the calls that run `plan`. They may overwrite the `donated` arguments."""
     plan = without_idle_transfers(fold_stacks(send_once(plan), devices), devices)
     plan = take_over_stacks(join_tasks(plan, devices, machine, joins_loops), donated)
     plan, calls = write_calls(plan, devices, machine, donated)
@@ -32,7 +36,7 @@ def lower(
 
 
 def without_idle_transfers(plan: Plan, devices: DeviceMap) -> Plan:
-    """Where two placements are the same memory, a transfer's two buffers are one."""
+    """Removes each transfer whose two ends are the same memory, and merges its buffers."""
     same: dict[int, int] = {}
 
     def is_idle(*slots: int) -> bool:

@@ -1,4 +1,8 @@
-"""Gives a sum that several actions add to, such as a tied weight's, one buffer for all trips."""
+"""Gives an accumulator that several actions add to one buffer for all iterations.
+
+In a plan, one task relays a tied weight's accumulator to the next within an iteration. Iterations
+overlap, so here each of those tasks reads and replaces the loop's carry instead.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from jipu.plan.types import Iterate
 
 
 def reading_carries(loop: Iterate) -> Iterate:
-    """`loop`, with each task reading the carry in place of what another relays."""
+    """Returns `loop` with each task reading the carry instead of a relayed value."""
     if not (names := dict(loop.relays)):
         return loop
 
@@ -21,7 +25,7 @@ def reading_carries(loop: Iterate) -> Iterate:
 
 
 def handing_back(loop: Iterate) -> Iterate:
-    """`loop`, with each task putting what it would relay back into the carry."""
+    """Returns `loop` with each task writing its relayed value back into the carry."""
     names, actions = dict(loop.relays), {}
     for lane, action in loop.actions.items():
         done: list[Any] = []

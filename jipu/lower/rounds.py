@@ -1,7 +1,8 @@
-"""Interleaved decoding: where a micro-batch that holds a loop lets the next one go on.
+"""Splits interleaved decoding into rounds, after each of which the host switches micro-batch.
 
-A round is a stretch of calls that comes back to no device. A device works in the order in which it
-is called, so a micro-batch that came back at once would keep the others out of the pipeline.
+A round is a run of calls that returns to no device that it has left. A device runs calls in the
+order in which they are dispatched, so a micro-batch that returned to it at once would keep the
+others out of the pipeline.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from jipu.plan.types import Carry, Iterate, Run
 
 
 class Boundary(NamedTuple):
-    """Stands among instructions until they are split into blocks."""
+    """Marks a place in a list of instructions at which it will be split into blocks."""
 
     # "pause"; or "lock" and "unlock", around calls that the micro-batches must make in order
     kind: str
@@ -45,7 +46,7 @@ def with_pauses(
             done.append(each)
     if not is_repeated:
         return done
-    # The test of a `while_loop` makes the host wait, so the others are given their work first.
+    # Reading a `while_loop`'s condition blocks the host, so the other micro-batches go first.
     first = next((i for i, each in enumerate(done) if isinstance(each, Run | Boundary)), None)
     if first is not None and done[first] is PAUSE:
         return [*done[:first], *done[first + 1 :], PAUSE]
@@ -55,7 +56,7 @@ def with_pauses(
 def with_locks(
     instructions: Sequence[Any], carries: Sequence[Carry], is_ordered: bool = True
 ) -> list[Any]:
-    """Hands each carry on as soon as it is produced; if `is_ordered`, in the micro-batches' order.
+    """Hands each carry over as soon as it is computed, in micro-batch order if `is_ordered`.
 
     A task that reads a carry ahead of the one that updates it sees an earlier micro-batch's value.
     Plans rely on that only to read rows of the carry that no other micro-batch writes.
@@ -80,7 +81,7 @@ def with_locks(
 
 
 def _whole_span(instructions: Sequence[Any], carry: Carry) -> tuple[int, int]:
-    """Returns the range of all that use a shared carry, up to the token loop that updates it."""
+    """Returns the range of a shared carry's uses, up to the token loop that updates it."""
     own, uses = {carry.before, carry.after}, []
     for at, each in enumerate(instructions):
         if own.intersection((*each.inputs, *each.outputs)):

@@ -1,4 +1,4 @@
-"""Lets interleaved micro-batches update one cache, each its own rows, inside their token loops.
+"""Lets interleaved micro-batches each update their own rows of one cache in their token loops.
 
 A plan hands such a cache from one micro-batch to the next, which would make them run in turn. Here
 the token loops read and replace the outer loop's buffer directly.
@@ -33,7 +33,7 @@ def with_shared_carries(loop: Iterate) -> Iterate:
 
 
 def _is_update(earlier: Sequence[Instruction], before: int, initial: int) -> bool:
-    """Returns whether the token loop begins with the carry, or with what tasks make of it.
+    """Returns whether the token loop starts from the carry, or from a value computed from it.
 
     Otherwise the carry only keeps the last micro-batch's result.
     """

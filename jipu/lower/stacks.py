@@ -1,4 +1,8 @@
-"""Where the IPUs of a stack share devices, it lies whole on the first one's, and is really cut."""
+"""Replaces the views of a stack with real copies where the stack's IPUs share devices.
+
+With a device for each IPU, "unstack" and "stack" move no data. Otherwise the full stack is on the
+first IPU's devices, so it has to be split or concatenated, and its pieces transferred.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +66,7 @@ def fold_stacks(plan: Plan, devices: DeviceMap) -> Plan:
 
 
 def _on_host(is_cut: bool, whole: int, parts: Any, axis: int, length: int) -> list[Instruction]:
-    """The host can put each piece where it belongs."""
+    """Returns the transfers that slice or concatenate a stack in host memory."""
     if is_cut:
         return [Transfer((whole,), (x,), "cut", axis, i * length) for i, x in enumerate(parts)]
     return [Transfer(tuple(parts), (whole,), "join", axis)]

@@ -1,1 +1,1 @@
-"""The planner: chooses cuts, recomputation and the schedule, by the models of time and memory."""
+"""Chooses cuts, recomputation and the schedule, using the models of time and memory."""

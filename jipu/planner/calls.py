@@ -1,4 +1,7 @@
-"""Finds further calls of a model in one loss, such as a teacher's, so that all share its cuts."""
+"""Finds further calls of a model in one loss, such as a teacher's, so that all share its cuts.
+
+Otherwise the calls would look like one deeper model, and each would get different stages.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def split_calls(
     for root in restarts:
         if root not in rest:
             continue
-        # It begins after the last op that continues the first call.
+        # The later call begins after the last op that continues the first call.
         start, continued = rest.index(root), dependents(rest, roots[0].outputs)
         while continued.isdisjoint(rest[start - 1].outputs):
             start -= 1
@@ -49,9 +52,10 @@ def split_calls(
 def twins(
     first: Sequence[Op], later: Sequence[Op], weights: Callable[[Op], Sequence[Var]]
 ) -> dict[Op, Op]:
-    """Maps the heavy ops of a `later` call to those of the `first` call that correspond to them.
+    """Maps the heavy ops of a `later` call to the corresponding ops of the `first` call.
 
-    That is the one that reads the same weights, or else the one as far along from the same line.
+    Ops correspond if they read the same weights. If too few do, ops from the same source line are
+    paired by their relative position.
     """
     found = _paired(first, later, weights)
     return found if 4 * len(found) > len(later) else _paired(first, later, lambda op: [_site(op)])
@@ -60,7 +64,7 @@ def twins(
 def _paired(
     first: Sequence[Op], later: Sequence[Op], keys: Callable[[Op], Collection[Hashable]]
 ) -> dict[Op, Op]:
-    """Pairs each later op with the one that is as far along among those that share its key."""
+    """Pairs each later op with the op at the same relative position among those with its key."""
     alike: dict[Hashable, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
     for side, ops in enumerate((first, later)):
         for op in ops:
@@ -68,7 +72,7 @@ def _paired(
                 alike[key][side].append(op)
     return {
         op: theirs[i * len(theirs) // len(own)]
-        # A key that few ops share says the most, so it comes last.
+        # A key that few ops share is the most specific, so it comes last and wins.
         for theirs, own in sorted(alike.values(), key=lambda pair: -len(pair[0]))
         for i, op in enumerate(own if theirs else ())
     }
@@ -93,7 +97,7 @@ def _site(op: Op) -> Hashable:
 
 
 def _depths(ops: Sequence[Op], heavy: Collection[Op]) -> dict[Op, int]:
-    """Returns for each op the most heavy ops on a path that ends with it."""
+    """Returns, for each op, the largest number of heavy ops on any path that ends with it."""
     reached: dict[Var, int] = {}
     depths = {}
     for op in ops:

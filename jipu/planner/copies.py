@@ -22,7 +22,10 @@ _OF_A_TARGET, _OF_A_DEVICE, _OF_THE_HOST = 0.95, 0.9, 0.5
 
 
 def may_copy(options: Options) -> bool:
-    """Returns whether the choice is open. On an IPU, memory is too scarce and too fast."""
+    """Returns whether the planner may add working copies.
+
+    It never does on an IPU target, whose memory is too scarce for them and too fast to need them.
+    """
     is_ipu = options.target is not None and options.target.kind == "ipu"
     return options.working_copies is None and not is_ipu and not options.offload_weights
 
@@ -30,9 +33,9 @@ def may_copy(options: Options) -> bool:
 def with_copies_that_fit(
     build: Callable[[Callable[[int], bool]], Plan], options: Options, donated: Collection[int]
 ) -> tuple[Plan, MemoryModel | None]:
-    """Returns the plan with the most working copies that fit, and its model if one was needed.
+    """Returns the plan with the most working copies that fit, and its memory model if needed.
 
-    `build` asks whether an IPU has room.
+    `build` makes a plan, given a function that says whether an IPU has room.
     """
     full: set[int] = set()
     while True:
@@ -51,13 +54,13 @@ def with_copies_that_fit(
 
 
 def _limits(plan: Plan, options: Options, memory: MemoryModel) -> Iterator[tuple[float, float]]:
-    """Yields an IPU's bytes on the target and here, each with the share that copies may fill."""
+    """Yields an IPU's bytes on the target and on this machine, each with the usable fraction."""
     if target := machines.modelled(options).bytes_per_tile:
         yield target, _OF_A_TARGET
     if (size := probes.memory_limit(jax.local_devices()[0])) is not None:
         here = size / math.ceil(plan.device_count / jax.device_count()), _OF_A_DEVICE
     elif options.target is None and hasattr(os, "sysconf"):
-        # Processes on hosts that differ a little must all come to the same plan.
+        # Round, so that processes on hosts with slightly different memory reach the same plan.
         size = 1 << round(math.log2(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
         here = size * jax.process_count() / plan.device_count, _OF_THE_HOST
     else:

@@ -1,4 +1,9 @@
-"""`auto_partition`: estimates propose layouts, and real plans decide between them."""
+"""Searches for the cuts between stages that `auto_partition` asks for.
+
+An unmarked or partly marked step goes in, and a marked step with its plan comes out. Cheap
+estimates propose layouts. The most promising are planned in full, and each plan corrects the memory
+estimates for the next.
+"""
 
 from __future__ import annotations
 
@@ -32,27 +37,27 @@ from jipu.planner.token_loops import Stretch, with_stretches
 from jipu.planner.trials import Bench, Trial, best_schedule, plan_size
 from jipu.schedule.tables import stages_asked_for
 
-# A cut inside a repeated layer costs compile time and code, so it has to gain this factor.
+# A cut inside a repeated layer costs compile time and code, so it must give this speed-up.
 SPLIT_LAYER_PENALTY = 1.2
-# Twice as many stages cost as much, so under "auto" a V has to gain this one.
+# A V schedule doubles the stages to compile, so "auto" picks it only for this speed-up.
 WORTH_A_V = 1.03
-# Once a plan fits, more are made only while their ops and actions stay within this in all.
-# It is a count and not a time, so that the choice does not depend on the machine.
+# Once a plan fits, the search goes on only while all its plans' ops and actions stay below this. It
+# is a count and not a time, so that the choice does not depend on the machine.
 _EFFORT = 16_000
 
 
 class _Care(NamedTuple):
-    """How hard a search tries."""
+    """Sets how hard a search tries."""
 
     most_plans: int
-    plans_to_fit: int  # whatever their size
-    # By how much the estimates may be too high: that of time, and in turn those of memory.
+    plans_to_fit: int  # how many plans to try for one that fits, however large they are
+    # The factors by which the estimates may be too high. Those for memory are tried in turn.
     time_doubt: float
     memory_doubts: tuple[Doubt, ...]
 
 
 _FOR_TILES = _Care(40, 8, 1.08, (Doubt(), Doubt(1.15), Doubt(1.5), Doubt(1.5, seen=1.05)))
-# A device with one memory has no code or padding in it, so the estimates are closer.
+# A GPU or TPU is modelled as one pool of memory without code or padding, so estimates are closer.
 _FOR_ONE_MEMORY = _Care(3, 4, 0.995, (Doubt(), Doubt(1.15)))
 
 
@@ -64,7 +69,7 @@ class Partition:
 
 
 class Partitioner:
-    """Cuts one step, for any number of IPUs. What one search learns of memory, the next knows."""
+    """Cuts one step for any number of IPUs. Later searches reuse what was learnt about memory."""
 
     def __init__(self, step: Step, options: Options, bench: Bench) -> None:
         if options.strict_stages:
@@ -100,13 +105,13 @@ class Partitioner:
         self.copies = 1 + (0 if options.offload_optimizer_state else self.state / parts)
 
     def under(self, options: Options) -> Partitioner:
-        """Returns one for other `options`. On a mesh of other sizes, it can only `guess`."""
+        """Returns a partitioner for other `options`. If mesh sizes differ, it can only `guess`."""
         other = copy.copy(self)
         other._take(options)
         return other
 
     def guess(self, ipus: int) -> Proposal:
-        """Returns a balanced layout and the estimate of its whole step, which costs no plan."""
+        """Returns a balanced layout and an estimate of its whole step, without building a plan."""
         options = self._options
         if options.schedule == "auto":
             options = replace(options, schedule="zero_bubble")
@@ -116,7 +121,7 @@ class Partitioner:
         return best._replace(seconds=estimator.whole_step(best.layout, best.seconds))
 
     def partition(self, ipus: int) -> Partition:
-        """The fastest that fits, or else the one that comes closest."""
+        """Returns the fastest partition that fits, or else the one that comes closest."""
         slots = self._slots(ipus, self._options.schedule)
         if self._options.schedule != "auto":
             return self._search(slots, self._options)
@@ -136,7 +141,7 @@ class Partitioner:
         return folded if folded.trial.fits and (gains or not best.trial.fits) else best
 
     def _as_a_v(self, ipus: int, rival: Partition) -> Partition | None:
-        """Two stages on each IPU, if the model allows it and the estimates give it a chance."""
+        """Returns a partition with two stages on each IPU, if that is allowed and may win."""
         if ipus == 1 or self.main.loop.objective is None or 2 * ipus > self.main.count:
             return None
         if any(op.stage for op in self.main.ops) or isinstance(self._options.recompute, Mapping):
@@ -151,7 +156,7 @@ class Partitioner:
         return replace(cut, trial=trial)
 
     def may_fit(self, ipus: int) -> bool:
-        """Whether the estimates leave any hope, which costs no plan."""
+        """Returns whether the estimates say that any layout might fit. It builds no plan."""
         slots, options = self._slots(ipus, self._options.schedule), self._options
         leanest = "sequential" if options.schedule == "auto" else options.schedule
         estimator = self._estimator(slots, replace(options, schedule=leanest))
@@ -171,7 +176,7 @@ class Partitioner:
         return slots
 
     def _is_cramped(self, found: Partition, slots: Slots) -> bool:
-        """Whether memory has ruled out a layout that would be faster."""
+        """Returns whether memory has ruled out a layout that would be faster."""
         estimator = self._estimator(
             slots, replace(self._options, schedule=found.trial.options.schedule)
         )
@@ -257,13 +262,16 @@ def segment_stages(stages: Sequence[Stage], layout: Layout) -> list[Stage]:
 
 
 def _weight(loop: Loop, rates: Rates) -> tuple[bool, float]:
-    """Training decides the cuts, since it needs the most memory; then the longest loop does."""
+    """Ranks loops to choose the one that decides the cuts.
+
+    A training loop wins, since it needs the most memory. After that, the longest loop does.
+    """
     repeats = loop.repeats if isinstance(loop, Stretch) else 1
     return loop.objective is not None, repeats * loop.micro_batches * rates.ops_seconds(loop.ops)
 
 
 def _state_for_each_weight(step: Step) -> float:
-    """The bytes of optimizer state, for each byte of weights."""
+    """Returns the bytes of optimizer state for each byte of weights."""
     roles, _ = argument_roles(step)
     weights, state = (total_bytes(v for v in roles if roles[v] == r) for r in ("weight", "state"))
     return state / max(1, weights)

@@ -1,4 +1,8 @@
-"""The time and memory of many layouts at once, from the segments' profile and the plans made."""
+"""Estimates the time and memory of many layouts at once, without building their plans.
+
+The estimates come from the segments' `Profile`. Memory is then corrected by the plans that have
+been built. It is given as a "share": the fraction of the memory limit that an IPU needs.
+"""
 
 from __future__ import annotations
 
@@ -23,28 +27,28 @@ from jipu.schedule.tables import schedule_for
 
 
 class Layout(NamedTuple):
-    """What the planner decides."""
+    """Holds the planner's choice of cuts and recomputation."""
 
     cuts: tuple[int, ...]  # where each stage begins, and the last one ends
-    recomputes: tuple[bool, ...]  # for each stage, whether its default gives way to "stage"
+    recomputes: tuple[bool, ...]  # for each stage, whether it is switched to recompute="stage"
 
 
 class Doubt(NamedTuple):
-    """What to divide memory by, so that a stage that may just fit is given a try."""
+    """Holds divisors for memory estimates, so that a stage that may just fit is still tried."""
 
     guessed: float = 1.0
     seen: float = 1.0  # even in a real plan, a stage's peak depends a little on its neighbours
 
 
 class Sighting(NamedTuple):
-    """A stage as it was in a real plan."""
+    """Records how much memory a stage needed in a real plan."""
 
     setting: tuple[int, int]  # the number of stages, and its position among them
     start: int
     stop: int
     recomputes: bool
-    share: float  # of a tile, at its IPU's peak
-    error: float  # what the estimate lacked
+    share: float  # the fraction of a tile's memory that its IPU needs at its peak
+    error: float  # the plan's share minus the estimate
     restacks: bool
 
 
@@ -60,14 +64,17 @@ def _schedule(
 
 @dataclass
 class Estimator:
-    """Its methods take a stage's position, and arrays of the cuts at which it starts and stops."""
+    """Estimates the time and memory of stages.
+
+    Most methods take a stage's position `s`, and arrays of the cuts at which it starts and stops.
+    """
 
     profile: Profile
     stages: Sequence[Stage]
     micro_batches: int  # of one replica
     training: bool
     options: Options  # with any schedule but "auto"
-    copies: float  # of each weight's bytes that are held: itself and its optimizer state
+    copies: float  # bytes held for each byte of weights: the weight and its optimizer state
     sightings: list[Sighting]
     source: str  # the line of the loop
     has_copies: bool = False  # whether the stages keep working copies
@@ -79,21 +86,24 @@ class Estimator:
         chain, ids = Chain(ipus, self.micro_batches, self.training), [s.id for s in self.stages]
         wanted = self.options.schedule
         self.schedule, held, late = _schedule(wanted, chain, tuple(ids), self.source)
-        # A stage's IPU is taken to hold as much for each of its other stages.
+        # Assume that an IPU holds as much for each of its other stages as for this one.
         self._sharing = [ipus.count(ipu) for ipu in ipus]
         self._depths = [held[ipu] for ipu in ipus]
-        self._late = [late[ipu] for ipu in ipus]  # weight gradients that are put off
+        self._late = [late[ipu] for ipu in ipus]  # delayed weight gradients
         self._turns_at_once = self.schedule.turns_at_once
         self._rates = modelled_rates(self.options)
 
     def restacking(self) -> Estimator:
-        """For layouts that cut a stack unevenly: it rests in equal parts, and each stage copies."""
+        """Returns an estimator for layouts that cut a stack unevenly.
+
+        Between steps such a stack is sharded in equal parts, so each stage copies its layers.
+        """
         other = copy.copy(self)
         other.restacks = True
         return other
 
     def learn(self, layout: Layout, shares: Sequence[float]) -> None:
-        """Takes note of the share of a tile that each IPU needs in the plan for `layout`."""
+        """Records the share of memory that each IPU needs in the plan for `layout`."""
         for s, stage in enumerate(self.stages):
             span, share = (*layout.cuts[s : s + 2], layout.recomputes[s]), shares[stage.ipu]
             error = share - float(self._raw_share(s, *span))  # type: ignore[arg-type]
@@ -103,7 +113,7 @@ class Estimator:
     def memory(
         self, s: int, start: np.ndarray, stop: np.ndarray, doubt: Doubt
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The share of a tile, and whether the stage recomputes more."""
+        """Returns the stage's share of memory, and whether it has to recompute more for that."""
         share = self._share(s, start, stop, False, doubt)
         if not (self.training and may_recompute_more(self.options, self.stages[s].id)):
             return share, np.zeros(share.shape, bool)
@@ -114,7 +124,7 @@ class Estimator:
     def least_seconds(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
     ) -> np.ndarray:
-        """About how long the step takes if this stage never waits once it has begun."""
+        """Estimates the step's time if this stage never waits once it has begun."""
         p = self.profile
         durations, delays = self._costs(s, start, stop, recomputes)
         own, waits = sum(durations.values()), sum(delays.values())
@@ -122,7 +132,7 @@ class Estimator:
         return before + self.micro_batches * own + waits + self._copying(p.weights[start, stop])
 
     def seconds(self, cuts: np.ndarray, recomputes: np.ndarray) -> np.ndarray:
-        """The modelled step for each row of `cuts`: `simulate`, for all of them in one sweep."""
+        """Returns the modelled time for each row of `cuts`, simulating all of them at once."""
         spans = [(cuts[:, s], cuts[:, s + 1]) for s in range(len(self.stages))]
         costs = [self._costs(s, *span, recomputes[:, s]) for s, span in enumerate(spans)]
         durations, delays = (
@@ -137,7 +147,7 @@ class Estimator:
         return functools.reduce(np.maximum, ends.values()) + self._copying(copied)
 
     def _restacked(self, spans: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        """Returns the bytes of the layers that run on another IPU than holds their part."""
+        """Returns the bytes of the layers that are stored on one IPU but run on another."""
         before = self.profile.stacked[0]
         part, moved = before[-1] / len(self.schedule.rows), before[-1]
         for stage, (start, stop) in zip(self.stages, spans, strict=True):
@@ -171,7 +181,7 @@ class Estimator:
     def _costs(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Durations and delays, by kind of action."""
+        """Returns a stage's durations and delays, by kind of action."""
         p, span = self.profile, (start, stop)
         # A pass without working copies gathers its weights and casts them, every time.
         bandwidth, is_direct = self._rates.target.exchange_bandwidth, not self.has_copies
@@ -194,7 +204,7 @@ class Estimator:
         return self._with_messages(s, start, stop, durations)
 
     def _weight_gradients(self, span: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        """Returns the time of a "W" pass. Working copies take layers out of a scan, to split it."""
+        """Returns the time of a "W" pass. Working copies unroll a scan, which lets it be split."""
         p = self.profile
         is_unrolled = self.has_copies and p.stacked[0, -1] > 0
         return np.maximum(p.weight_gradients[span], is_unrolled * p.backward[span] / 2)
@@ -202,7 +212,7 @@ class Estimator:
     def _with_messages(
         self, s: int, start: np.ndarray, stop: np.ndarray, durations: dict[str, np.ndarray]
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Adds what stage `s` trades with its neighbours, whose passes are named "other"."""
+        """Adds the transfers between stage `s` and its neighbours, whose passes are "other"."""
         p = self.profile
         before, own, after = (
             self.stages[min(max(n, 0), len(self.stages) - 1)].ipu for n in (s - 1, s, s + 1)
@@ -235,8 +245,8 @@ class Estimator:
             held += p.between_checkpoints[span]
         elif self.training:
             held += self._depths[s] * (p.kept[span] + p.recomputed[span] * (mode == "none"))
-        # Cotangents, and what is made again, wait for the weight gradients that are put off. Those
-        # are half of a backward pass where all of it is split.
+        # Cotangents and recomputed values are kept for the delayed weight gradients. Those are half
+        # of a backward pass if all of it is split.
         split = (2 * self._weight_gradients(span) / (p.backward[span] + 1e-30)).clip(0, 1)
         late = max(0, self._late[s] - (mode != "stage"))
         held += late * split * (p.kept[span] + p.recomputed[span] * (mode != "none"))
@@ -245,7 +255,7 @@ class Estimator:
     def _share(
         self, s: int, start: np.ndarray, stop: np.ndarray, recomputes: bool, doubt: Doubt
     ) -> np.ndarray:
-        """The estimate, put right by the sighting that it most resembles."""
+        """Returns the memory estimate, corrected by the most similar stage of a real plan."""
         raw = self._raw_share(s, start, stop, recomputes)
         error, nearest = np.zeros(raw.shape), np.full(raw.shape, np.inf)
         known, at_least = np.full(raw.shape, np.nan), np.zeros(raw.shape)

@@ -1,4 +1,4 @@
-"""Layouts that cut a scan over layers into equal parts, so that its stacks need no copies."""
+"""Finds layouts that cut a scan over layers into equal parts, so its stacks need no copies."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jipu.planner.segments import Segments
 
 class EvenCuts:
     def __init__(self, segments: Segments) -> None:
-        self._iterations = []  # for each scan and each cut, the trips before it
+        self._iterations = []  # for each scan and each cut, the iterations before the cut
         for layers in map(set, segments.layers.values()):
             own = ([op for op in segments[k] if op in layers] for k in range(segments.count))
             self._iterations.append(
@@ -20,7 +20,7 @@ class EvenCuts:
             )
 
     def restacks(self, slots: Slots, cuts: Sequence[int]) -> bool:
-        """Whether any scan is in unequal parts, or has two on one IPU."""
+        """Returns whether a scan over several IPUs has unequal parts, or two parts on one IPU."""
         for iterations in self._iterations:
             parts = zip(slots.stages, np.diff(iterations[list(cuts)]).tolist(), strict=True)
             ipus, lengths = zip(*((s.ipu, length) for s, length in parts if length), strict=True)
@@ -29,7 +29,7 @@ class EvenCuts:
         return False
 
     def starts(self, slots: Slots) -> Iterator[list[list[int]]]:
-        """For each run of stages that could share the longest scan equally, where all may begin."""
+        """Yields the stages' allowed starts for each way to divide the longest scan equally."""
         if not self._iterations:
             return
         iterations, count = (

@@ -54,7 +54,7 @@ def cut_records(segments: Segments, partition: Partition) -> tuple[CutRecord, ..
 
 
 def scan_records(segments: Segments, partition: Partition) -> tuple[ScanRecord, ...]:
-    """The scans that are cut."""
+    """Returns a record for each scan that is cut between stages."""
     stages = op_stages(segments, segment_stages(partition.stages, partition.layout))
     return tuple(
         scan_record(scan, layers, stages)
@@ -64,10 +64,10 @@ def scan_records(segments: Segments, partition: Partition) -> tuple[ScanRecord, 
 
 
 def place_for(segments: Segments, partition: Partition) -> dict[str, int]:
-    """The `Options.place` that makes the same cuts, if each is where a scope begins."""
+    """Returns the `Options.place` for the same cuts, or {} unless each begins a scope."""
     if any(op.stage for op in segments.ops):  # a place is sticky, and would override the marks
         return {}
-    if any(stage.id != stage.ipu for stage in partition.stages):  # it names only IPUs
+    if any(stage.id != stage.ipu for stage in partition.stages):  # a place names only IPUs
         return {}
     scopes = [f"/{op.origin.scope}/" for op in segments.ops]
     place = {}
@@ -83,7 +83,10 @@ def place_for(segments: Segments, partition: Partition) -> dict[str, int]:
 
 
 def _begins(entries: Sequence[int], segment: range) -> bool:
-    """Whether a scope begins with `segment`. Each call of the model enters it there again."""
+    """Returns whether a scope is entered at the start of `segment`, and nowhere outside it.
+
+    Each call of the model enters the scope again within that segment.
+    """
     return bool(entries) and entries[0] == segment.start and entries[-1] in segment
 
 
@@ -93,7 +96,7 @@ def _entries(scopes: Sequence[str], path: str) -> list[int]:
 
 
 def _line(ops: Sequence[Op], position: int) -> tuple[str, int]:
-    """The user's outermost call that begins at an op, and which of its runs that is."""
+    """Returns the line of the outermost user call that begins at an op, and its visit number."""
 
     def stack_at(at: int) -> list[Any]:
         sites = compat.call_sites(ops[at].origin.traceback) if at >= 0 else []

@@ -1,4 +1,9 @@
-"""Lets the planner cut inside a scan over layers: it sees one short scan for each layer."""
+"""Lets the planner cut inside a scan over layers, by showing it one short scan for each layer.
+
+    scan(layer, h, ws)   ->   scan(layer, scan(layer, h, ws[:1]), ws[1:])
+
+That form serves only the estimates. The real scan is then cut where the stage changes.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +22,16 @@ from jipu.ir.ops import Loop, Op, Stage, dependents, variables
 from jipu.passes.split.rewrite import loop_in_pieces
 from jipu.report.choices import ScanRecord
 
-# A longer scan is cut only between runs of trips, so that planning stays quick.
+# A longer scan is cut only between groups of iterations, so that planning stays quick.
 _MOST_PARTS = 128
 _ASSUMED = "assumed for an estimate"
 
-# For each scan, those that stand for its layers, in the order that they run.
+# Maps each scan to the short scans that stand for its layers, in the order that they run.
 Layers = Mapping[Op, Sequence[Op]]
 
 
 def layer_by_layer(loop: Loop) -> tuple[Loop, Layers]:
-    """For estimates: `loop`, with each unmarked scan over stacked weights in its layers."""
+    """Returns `loop` with each unmarked scan over layers split up, and the scans' layers."""
     batch = dependents(loop.ops, loop.sliced)
     parts = {
         # The profile tells ops apart by their origins.
@@ -54,7 +59,7 @@ def layer_by_layer(loop: Loop) -> tuple[Loop, Layers]:
 
 
 def in_stages(scan: Op, layers: Sequence[Op], stages: Mapping[Op, Stage]) -> list[Op]:
-    """`scan`, cut where the stage of its `layers` changes."""
+    """Returns the ops of `scan`, cut wherever the stage of its `layers` changes."""
     runs = itertools.groupby(layers, stages.__getitem__)
     return cut_scan(scan, [(sum(op.params["length"] for op in run), stage) for stage, run in runs])
 

@@ -1,6 +1,6 @@
-"""The search behind `explore`.
+"""Searches the ways to use a set of devices, for `explore`.
 
-A layout is judged in up to three ways, each dearer than the last: by a closed form, by the
+A layout is judged in up to three ways, each costlier than the last: by a closed form, by the
 planner's estimate, and by the report of a full plan. Only the promising ones go on to the next.
 """
 
@@ -23,26 +23,27 @@ from jipu.planner.cuts import WORTH_A_V, Partitioner
 from jipu.planner.planner import Decision
 from jipu.run.compile import Bar
 
-# A layout is not planned if its estimate is this many times the limit, or the fastest that fits.
+# A layout is not planned if its estimate exceeds the memory limit, or the time of the fastest
+# layout that fits, by these factors.
 _TOO_LARGE, _TOO_SLOW = 1.15, 2.0
-# One whose estimate is within this factor of the winner's may yet beat it.
+# A layout whose estimate is within this factor of the winner's may still beat it.
 _CLOSE = 1.05
-# Plans are made while their sizes stay within this in all, or twice this for layouts that may win.
-# It is a count and not a time, so that the answer does not depend on the machine.
+# The budget for the sizes of all plans together. It is doubled for layouts that may win. It is a
+# count and not a time, so that the answer does not depend on the machine.
 _EFFORT = 20_000
-# Likewise, the most actions that estimates simulate once one fits, or four times this for those
-# that may win.
+# The budget for the actions that estimates simulate, which applies once a layout fits. It is four
+# times as large for layouts that may win.
 _ESTIMATING = 40_000
-_FEW = 3  # with fewer layouts that fit, the search goes on as for a winner
+_FEW = 3  # while fewer layouts than this fit, the budget for plans is doubled
 _SIZE_OF_A_STAGE = 150  # what each stage of a plan costs, however few its ops
 _SECONDS_BEFORE_BAR = 1
 _FOLDED = ("interleaved", *V_SCHEDULES)  # these put two stages on each IPU
-# The idle time of each schedule at best, as a share of 1F1B's.
+# The least idle time of each schedule, as a fraction of 1F1B's.
 _BUBBLES = {"1f1b": 1, "gpipe": 1, "interleaved": 1 / 2, "zero_bubble": 1 / 3}
 
 
 class Shape(NamedTuple):
-    """A way to use the devices: `options` with a depth and replicas or a mesh, and keywords."""
+    """Describes one way to use the devices: a depth, replicas or a mesh, and keyword arguments."""
 
     options: Options
     arguments: Mapping[str, Any]
@@ -50,12 +51,12 @@ class Shape(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """A layout, and what the estimates say of it."""
+    """Holds a layout with its estimated time and memory."""
 
     options: Options
     arguments: Mapping[str, Any]
     seconds: float
-    share: float  # of the memory limit, on the fullest IPU
+    share: float  # the fraction of the memory limit that the fullest IPU needs
 
     @property
     def shape(self) -> Hashable:
@@ -70,12 +71,12 @@ class Outcome(NamedTuple):
 
 
 class Search:
-    """`planned` has the layouts that were planned in full, and `left` the other estimates."""
+    """Runs the search. Fully planned layouts end up in `planned`, and other estimates in `left`."""
 
     def __init__(
         self, shapes: Sequence[Shape], plan: Callable[[Guess], tuple[Decision, list[int]]]
     ) -> None:
-        """`plan` also returns the size of each plan that it has tried."""
+        """Takes `plan`, which plans a layout and also returns the size of each plan it tried."""
         self._decide, self._effort = plan, 0
         self.planned: list[Outcome] = []
         bar = Bar(
@@ -103,19 +104,19 @@ class Search:
         self._effort += sum(size + fixed for size in sizes)
 
     def _next(self) -> Guess | None:
-        """Picks whatever may be fastest; and after those, what differs most from those so far."""
+        """Picks the next layout to plan: first any that may be fastest, then the most novel."""
         hopeful = [guess for guess in self.left if guess.share <= _TOO_LARGE]
         fitting = [each.guess for each in self.planned if each.fits]
-        if not self.planned and not hopeful:  # to show how close it comes
+        if not self.planned and not hopeful:  # nothing seems to fit, so show the closest
             return min(self.left, key=lambda guess: guess.share, default=None)
         if not fitting and self._effort < 2 * _EFFORT:
             return min(hopeful, key=_promise, default=None)
-        if not fitting:  # a last try, with the likeliest
+        if not fitting:  # a last try, with the layout that needs least memory
             tried = min((each.guess.share for each in self.planned), default=math.inf)
             safer = (guess for guess in hopeful if guess.share < tried)
             return min(safer, key=lambda guess: guess.share, default=None)
         winner = min((each for each in self.planned if each.fits), key=lambda each: each.seconds)
-        # The estimates are scaled as the most pessimistic one had to be.
+        # Convert the winner's time to an estimate, by the largest ratio of the two seen so far.
         ratios = (each.guess.seconds / each.seconds for each in self.planned if each.seconds)
         best = max(winner.guess.seconds, winner.seconds * max(ratios, default=1.0))
         hopeful = [guess for guess in hopeful if guess.seconds <= _TOO_SLOW * best]
@@ -159,7 +160,7 @@ def _guesses(shapes: Sequence[Shape], bar: Bar) -> list[Guess]:
 
 
 def _bounded(shape: Shape) -> Iterator[tuple[bool, float, int, Shape]]:
-    """Yields for each layout whether it is surely too large, its closed form, and its actions."""
+    """Yields (clearly too large, closed-form time, cost to estimate, shape) for each layout."""
     partitioner, depth = shape.partitioner.under(shape.options), shape.options.auto_partition or 1
     count = max(1, partitioner.main.loop.micro_batches // shape.options.replicas)
     for options in _layouts(shape.options, partitioner):
@@ -171,7 +172,7 @@ def _bounded(shape: Shape) -> Iterator[tuple[bool, float, int, Shape]]:
 def _closed_form(
     partitioner: Partitioner, options: Options, depth: int, count: int
 ) -> tuple[float, float]:
-    """Returns the time and the share of the memory limit, if the model divided evenly."""
+    """Returns the time and the fraction of the memory limit, if the model divided evenly."""
     p, rates, mode = partitioner.profile, modelled_rates(options), options.recompute
 
     def part(table: np.ndarray) -> float:
@@ -193,20 +194,20 @@ def _closed_form(
     if rates.crosses_hosts(0, 1) and depth > 1:
         sent = rates.transfer_seconds(float(np.median(p.cotangents)), 0, 1)
         each += min(4, depth) * sent * (2 if options.schedule in _FOLDED else 1)
-    if options.schedule in _FOLDED:  # most layers of a stack then run away from where they rest
+    if options.schedule in _FOLDED:  # most layers then run on another IPU than the one storing them
         once += rates.transfer_seconds(2 * (depth - 1) * part(p.stacked), 0, depth - 1)
     idle = count if options.schedule == "sequential" else _BUBBLES.get(options.schedule, 1 / 4)  # type: ignore[arg-type]
     return each * (count + idle * (depth - 1)) + once, (held + stashed) / room
 
 
 def _is_slower_kin(guess: Guess, planned: Guess) -> bool:
-    """Returns whether it differs from `planned` only in saving memory, which gains no time."""
+    """Returns whether `guess` differs from `planned` only in saving memory, and is no faster."""
     is_alike = guess.shape == planned.shape and guess.options.schedule == planned.options.schedule
     return is_alike and guess.seconds >= planned.seconds
 
 
 def _promise(guess: Guess) -> tuple[bool, float]:
-    """Ranks what to plan first. Twice as many stages take longer to plan, so they must gain."""
+    """Ranks what to plan first. Two stages on each IPU plan slowly, so they are penalized."""
     is_folded = guess.options.schedule in _FOLDED
     return guess.share > 1, guess.seconds * (WORTH_A_V if is_folded else 1)
 

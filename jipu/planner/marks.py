@@ -1,4 +1,7 @@
-"""The stages that there are to fill, what the user's marks leave open, and the marking itself."""
+"""Works out which cuts the user's marks allow, and marks a loop with the chosen stages.
+
+The planner's choices become ordinary marks, so the later passes treat them like the user's own.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ from jipu.planner.token_loops import Stretch
 
 @dataclass(frozen=True)
 class Slots:
-    """A chain of stages, and the cuts at which each may begin. The last range is its end."""
+    """Holds a chain of stages and the cuts at which each may begin. The last range is the end."""
 
     stages: tuple[Stage, ...]
     starts: tuple[range, ...]
@@ -47,9 +50,10 @@ def check_marks(region: Region, ipus: int) -> None:
 
 
 def find_slots(segments: Segments, ipus: int, asked: Mapping[int, int]) -> Slots:
-    """The marked stages, and a stage `i` on each IPU `i` that they leave free.
+    """Returns the stages to fill: the marked ones, and a stage `i` on each free IPU `i`.
 
-    If the marks agree, the schedule's stages take the place of those: `asked` has their IPUs.
+    `asked` has the IPU of each stage that the schedule needs. Those stages are used instead if the
+    marks agree with them.
     """
     marks = {k: stage for k in range(segments.count) if (stage := segments.mark(k))}
     given = set(marks.values())
@@ -96,9 +100,10 @@ def find_slots(segments: Segments, ipus: int, asked: Mapping[int, int]) -> Slots
 
 
 def counterparts(region: Region, main: Segments, other: Segments) -> list[int]:
-    """For each segment of another loop, that of the main one whose stage it shares.
+    """Returns, for each segment of `other`, the segment of `main` whose stage it shares.
 
-    It is the one that reads the same weights, or with no weights in common, the one as far along.
+    That is the one that reads the same weights. If the loops have no weights in common, it is the
+    one at the same relative position.
     """
     roots = _roots(region.ops, {var: var for var in region.inputs})
     readers = defaultdict(list)
@@ -119,7 +124,7 @@ def counterparts(region: Region, main: Segments, other: Segments) -> list[int]:
 
 
 def marked(segments: Segments, stages: Sequence[Stage]) -> Loop:
-    """The loop as it was written, with a stage for each segment."""
+    """Returns the loop as it was written, with each segment's ops marked with its stage."""
     chosen, loop = op_stages(segments, stages), segments.written or segments.loop
     ops = []
     for op in loop.ops:
@@ -131,7 +136,7 @@ def marked(segments: Segments, stages: Sequence[Stage]) -> Loop:
 
 
 def op_stages(segments: Segments, stages: Sequence[Stage]) -> dict[Op, Stage]:
-    """The stage of each op, given each segment's. Marks stay, and bound their neighbours."""
+    """Returns each op's stage, given each segment's. Marks are kept, and limit their neighbours."""
     chosen = [stage for k, stage in enumerate(stages) for _ in segments[k]]
     for order, bound in ((range(len(chosen)), max), (reversed(range(len(chosen))), min)):
         mark = None
@@ -157,7 +162,7 @@ def with_loops(region: Region, loops: Mapping[Loop | None, Loop]) -> Region:
 def _stages(marks: set[Stage], ipus: int, loop: Loop) -> tuple[Stage, ...]:
     stages = set(marks)
     if len({stage.ipu for stage in marks}) < ipus:
-        # A mark with a higher id, as in stage(4, ipu=0), returns to an IPU that is still to fill.
+        # A mark with a higher id, as in stage(4, ipu=0), revisits an IPU that still needs a stage.
         taken = {number for s in marks if s.id < ipus for number in (s.id, s.ipu)}
         stages.update(Stage(ipu, ipu) for ipu in range(ipus) if ipu not in taken)
     for ipu in sorted(set(range(ipus)) - {stage.ipu for stage in stages}):
@@ -170,7 +175,7 @@ def _stages(marks: set[Stage], ipus: int, loop: Loop) -> tuple[Stage, ...]:
 
 
 def _roots(nodes: Iterable[Node], roots: dict[Var, Var]) -> dict[Var, Var]:
-    """Adds, for each value that is a cast or an update of an argument, that argument."""
+    """Extends `roots` to map each cast or update of an argument to that argument."""
 
     def bind(variables_: Iterable[Var], atoms: Iterable[Any]) -> None:
         pairs = zip(variables_, atoms, strict=True)
@@ -191,7 +196,7 @@ def _roots(nodes: Iterable[Node], roots: dict[Var, Var]) -> dict[Var, Var]:
 
 
 def _weights(segments: Segments, segment: int, roots: Mapping[Var, Var]) -> list[Var]:
-    """The arguments that a segment reads whole, the largest first."""
+    """Returns the weights that a segment reads, as arguments of the step, the largest first."""
     read = free_variables([*segments.feeders(segment), *segments[segment]])
     whole = (roots[var] for var in read if var in roots and var not in segments.loop.sliced)
     return sorted((var for var in whole if var.aval.size > 1), key=lambda var: -var.aval.size)

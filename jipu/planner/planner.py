@@ -1,4 +1,8 @@
-"""From a traced step to its plan, with whatever the options leave to the planner decided."""
+"""Turns a traced step into a plan, deciding whatever the options leave open.
+
+That may be the cuts, the recomputation, the schedule and the working copies. The result is a
+`Decision`, which also records the choices for the report.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +59,7 @@ def decide(
 
 
 def decide_cuts(partitioner: Partitioner, step: Step, options: Options, bench: Bench) -> Decision:
-    """For `options` with `auto_partition`, and a `partitioner` that has made no search yet."""
+    """Decides a step under `auto_partition`, with a `partitioner` that has not yet searched."""
     partition = partitioner.partition(options.auto_partition or 1)
     trial = bench.with_copies(partition.trial)
     stages = zip(partition.stages, partition.layout.recomputes, strict=True)

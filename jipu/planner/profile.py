@@ -1,4 +1,7 @@
-"""What each segment costs in time and memory, from one differentiation of the whole model."""
+"""Tabulates the time and memory of every range of segments, as a `Profile`.
+
+The whole model is differentiated only once. The cost of a possible stage is then a table look-up.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +28,16 @@ from jipu.planner.segments import Segments
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """Tables in which `[i, j]` is for one micro-batch, on a device that runs cuts `i` to `j`."""
+    """Holds tables whose entry `[i, j]` is for one micro-batch in a stage from cut `i` to `j`."""
 
     # Seconds.
     forward: np.ndarray
-    backward: np.ndarray  # without what is computed again
+    backward: np.ndarray  # without recomputation
     weight_gradients: np.ndarray  # the part of `backward` that no earlier segment waits for
-    again: np.ndarray  # what "elementwise" computes again
-    gathering: np.ndarray  # of the weights that a data axis splits, for one pass
-    reducing: np.ndarray  # of those weights' gradients
-    summing: np.ndarray  # of the other gradients over the data axes, which is done once a step
+    again: np.ndarray  # what "elementwise" recomputes
+    gathering: np.ndarray  # gathering the weights that a data axis shards, for one pass
+    reducing: np.ndarray  # reducing those weights' gradients
+    summing: np.ndarray  # summing the other gradients over the data axes, once a step
     # Bytes.
     received: np.ndarray
     cotangents: np.ndarray  # [j]: what comes back over cut `j`
@@ -45,9 +48,9 @@ class Profile:
     unreduced: np.ndarray  # the gradients of those
     batch: np.ndarray  # the results of one micro-batch; with a target its inputs are fed
     kept: np.ndarray  # what "elementwise" stashes
-    recomputed: np.ndarray  # what it makes again for the backward pass
+    recomputed: np.ndarray  # what it recomputes for the backward pass
     checkpoints: np.ndarray  # what "stage" stashes, beside the stage's inputs
-    between_checkpoints: np.ndarray  # the most that "stage" makes again at once
+    between_checkpoints: np.ndarray  # the most that "stage" recomputes at once
     working: np.ndarray  # the most that one segment needs while it runs
 
 
@@ -55,7 +58,7 @@ class Profiler:
     """Differentiates a model once, and then gives its profile on any mesh with the same axes."""
 
     def __init__(self, segments: Segments, sharding: Sharding, vjp: Differentiator) -> None:
-        # What a scan computes again is hidden inside it, and shows only against one that does not.
+        # Recomputation is hidden inside a scan, so it is found by comparing with recompute="none".
         has_scans = segments.layers and segments.loop.objective is not None
         modes = [Options(), Options(recompute="none")][: 2 if has_scans else 1]
         self._passes = [_Passes(segments, sharding, mode, vjp) for mode in modes]
@@ -74,7 +77,7 @@ class Profiler:
 
 
 class _Passes:
-    """Each segment's programs and values, as in a stage that recomputes elementwise ops."""
+    """Holds each segment's programs and values, as in a stage that recomputes elementwise ops."""
 
     def __init__(
         self, segments: Segments, sharding: Sharding, in_scans: Options, vjp: Differentiator
@@ -154,7 +157,7 @@ class _Passes:
         )
 
     def _read(self, values: Iterable[Var], size: Callable[[Var], float]) -> np.ndarray:
-        """Adds up the `size` of those `values` that each stage reads and does not make."""
+        """Tabulates the `size` of the `values` that each possible stage reads from outside."""
         count = self._segments.count
         steps = np.zeros((count + 2, count + 1))
         for var in filter(self._readers.__contains__, values):
@@ -203,7 +206,7 @@ def _first_read(parts: Sequence[Sequence[Op]], values: set[Var]) -> list[list[Va
 
 
 def _checkpoints(ops: Sequence[Op], segments: Segments) -> list[Var]:
-    """Returns what "stage" keeps. A scan of `jax.checkpoint`s keeps what each layer hands on."""
+    """Returns what "stage" stashes. A scan of `jax.checkpoint`s stashes each layer's outputs."""
     scans = (own for own in segments.layers.values() if holds(own[0], primitives.remat_p.name))
     layers = {layer for own in scans for layer in own}
     kept = (op for op in ops if op in layers or is_checkpoint(op.primitive, op.params))
@@ -226,7 +229,7 @@ def _summed(values: Iterable[float]) -> np.ndarray:
 
 
 def _longest_run(values: Any, ends: Sequence[int]) -> np.ndarray:
-    """Finds the largest sum of `values` between two cuts, if a run stops at each of `ends`."""
+    """Tabulates the largest sum of a run of `values` between cuts. A true `ends[k]` ends a run."""
     count = len(values)
     table, running = np.zeros((count + 1, count + 1)), np.zeros(count + 1)
     for k in range(count):

@@ -1,6 +1,6 @@
-"""Measures the programs and values of a model's segments on one device of a mesh.
+"""Models the time and size of each segment's programs and values on one device of a mesh.
 
-Equal layers are measured once. Shardings are worked out once too, and then scaled to each mesh.
+Equal layers are modelled once. Shardings are propagated once too, and then scaled to each mesh.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from jipu.planner.segments import Segments
 
 
 class Sharding(NamedTuple):
-    """How a micro-batch loop's operands are split on the mesh that its step was traced for."""
+    """Says how a loop's operands are sharded on the mesh that its step was traced for."""
 
     sizes: Sizes
     specs: Mapping[Var, Spec]
@@ -64,11 +64,11 @@ def sharding_of(step: Step, segments: Segments, options: Options) -> Sharding:
 
 
 class Program(NamedTuple):
-    """One device's part of some ops."""
+    """Describes one device's part of some ops."""
 
     flat: Flat
     work: Work  # of all devices
-    passing: frozenset[int]  # the inputs that are there only while it runs
+    passing: frozenset[int]  # the inputs that are live only while it runs
 
 
 class Programs:
@@ -77,7 +77,7 @@ class Programs:
     def __init__(
         self, sharding: Sharding, pins: Mapping[Var, Spec], segments: Iterable[Sequence[Op]]
     ) -> None:
-        """`segments` has the ops of each, with its backward pass."""
+        """Takes `segments`, which has each segment's forward and backward ops."""
         self.sharding, self.specs = sharding, {**sharding.specs, **pins}
         self._programs: dict[Hashable, Program] = {}
         solved: dict[Hashable, list[Spec]] = {}
@@ -93,7 +93,7 @@ class Programs:
             self.specs.update(zip(inputs + made, solved[key], strict=True))
 
     def add(self, ops: Sequence[Op], resident: Collection[Var] | None = None) -> Program:
-        """Returns the program of `ops`. Given the `resident` values, it is for its peak alone."""
+        """Returns the program of `ops`. With `resident` values, it serves only to model a peak."""
         region, passing = program_of(ops), frozenset[int]()
         if resident is not None:
             region = replace(region, outputs=())
@@ -134,9 +134,9 @@ class Meter:
         return self._rates.collective_seconds("all-reduce", size, devices)
 
     def _seconds(self, program: Program) -> tuple[float, float, float]:
-        """Returns its time without the weights' collectives, then its gathers and its scatters.
+        """Returns the time without the weights' collectives, of the gathers, and of the scatters.
 
-        A plan may move those out of the loop.
+        They are kept apart because a plan may move those collectives out of the loop.
         """
         if self._rates.target.kind == "ipu":
             return self._rates.seconds(program.work.shared_by(self._rates.wiring.shards)), 0, 0
@@ -149,7 +149,7 @@ class Meter:
         return seconds, apart["all_gather"], apart["reduce_scatter"]
 
     def _peak(self, program: Program) -> int:
-        """Returns the memory model's peak, with the operands that come and go."""
+        """Returns the modelled peak memory, including the operands that are not resident."""
         if self._options.target is None:
             return 0
         flat, machine = self._flat(program), machines.modelled(self._options)

@@ -1,4 +1,7 @@
-"""Ranks layouts by their estimates: dynamic programming finds one, and its neighbours refine it."""
+"""Proposes layouts, ranked by their estimates.
+
+Dynamic programming finds a balanced layout, and a local search then moves its cuts.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import numpy as np
 
 from jipu.planner.estimate import Doubt, Estimator, Layout
 
-# Layouts that are timed in one round of refining, and the most rounds.
+# About how many layouts one round of local search times, and the most rounds.
 _PER_ROUND, _ROUNDS = 400, 24
 # The cuts that a stage chooses among at one time.
 _WINDOW = 96
@@ -20,14 +23,14 @@ _TOO_BIG = 1e9
 
 
 class Proposal(NamedTuple):
-    overflow: float  # the share of a tile that the fullest IPU needs, or 1 if it fits
+    overflow: float  # the fraction of the memory limit that the fullest IPU needs, or 1 if it fits
     seconds: float
     layout: Layout
-    share: float  # as `overflow`, also where it fits
+    share: float  # the same fraction, but not raised to 1
 
 
 def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt) -> list[Proposal]:
-    """Layouts in which stage `s` begins at one of `starts[s]`, the best first."""
+    """Returns layouts in which stage `s` begins at one of `starts[s]`, the best first."""
     if (seed := _seed(estimator, starts, doubt)) is None:
         return []
     timed: dict[tuple[int, ...], Proposal] = {}
@@ -46,7 +49,7 @@ def propose(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt)
 
 
 def balanced(estimator: Estimator, starts: Sequence[Sequence[int]], doubt: Doubt) -> list[Proposal]:
-    """The layout that `propose` begins with."""
+    """Returns only the balanced layout that `propose` begins with, or [] if there is none."""
     seed = _seed(estimator, starts, doubt)
     return [] if seed is None else list(_evaluate(estimator, np.array([seed]), doubt))
 
@@ -60,8 +63,8 @@ def _seed(
             share > 1, _TOO_BIG * share, estimator.least_seconds(s, start, stop, recomputes)
         )
 
-    # Trying every cut for every stage would take cubic time, so each stage tries those near its
-    # last one. The first are where the work divides evenly.
+    # Trying every cut for every stage would take cubic time, so each stage tries the cuts near its
+    # previous choice. The first choices divide the work evenly.
     work = estimator.profile.forward[0] + estimator.profile.backward[0]
     cuts = np.searchsorted(work, np.linspace(0, work[-1], len(starts))).tolist()
     for _ in range(_ROUNDS):
@@ -83,9 +86,9 @@ def _around(cut: int, starts: Sequence[int]) -> Sequence[int]:
 def balance(
     starts: Sequence[Sequence[int]], cost: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 ) -> tuple[int, ...] | None:
-    """The rising cuts, one from each of `starts`, whose costliest stage costs least.
+    """Returns increasing cuts, one from each of `starts`, that minimize the costliest stage.
 
-    Of those it takes the most even, which has the least sum of squares.
+    Ties go to the most even cuts, whose costs have the least sum of squares.
     """
     if not all(map(len, starts)):
         return None
@@ -121,7 +124,7 @@ def _evaluate(estimator: Estimator, cuts: np.ndarray, doubt: Doubt) -> Iterator[
 def _neighbours(
     cuts: tuple[int, ...], starts: Sequence[Sequence[int]]
 ) -> Iterator[tuple[int, ...]]:
-    """`cuts` with a run of them moved one place, so that one stage hands work to another."""
+    """Yields `cuts` with a run of them moved by one place, which shifts work between stages."""
     indices = [options.index(cut) for options, cut in zip(starts, cuts, strict=True)]
     for first, step in itertools.product(range(1, len(cuts) - 1), (-1, 1)):
         moved = list(cuts)

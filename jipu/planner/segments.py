@@ -1,7 +1,8 @@
 """Divides a loop's model into segments, between which it may be cut.
 
-A cut is worth making only between two heavy ops, so each such gap offers one: where the fewest
-bytes cross, and among those where the ops on either side share the fewest scopes and calls.
+A cut is worth making only between two heavy ops: matmuls, convolutions or table look-ups. Each such
+gap offers one cut, where the fewest bytes cross. Ties go to the place where the ops on either side
+share the fewest scopes and calls.
 """
 
 from __future__ import annotations
@@ -30,13 +31,13 @@ _SMALLEST_LAYER = 24
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """Cut `k` lies before segment `k`; cuts 0 and `count` are the two ends."""
+    """Holds a loop's segments. Cut `k` comes before segment `k`, and 0 and `count` are the ends."""
 
     loop: Loop
     ops: tuple[Op, ...]  # those that depend on the batch or on a mark; the others follow them
     starts: tuple[int, ...]  # for each cut, its position in `ops`
     splits_layer: tuple[bool, ...]  # for each cut
-    # Where `loop` has scans in their layers: the loop as it was written, and those layers.
+    # If scans were split into layers for `loop`, these are the original loop and those layers.
     written: Loop | None = None
     layers: Layers = field(default_factory=dict)
 
@@ -48,7 +49,7 @@ class Segments:
         return self.ops[self.starts[segment] : self.starts[segment + 1]]
 
     def feeders(self, segment: int) -> list[Op]:
-        """The ops that float, such as casts of weights, and that a segment needs."""
+        """Returns the batch-independent ops that a segment needs, such as casts of weights."""
         found: dict[int, Op] = {}
         pending = [var for op in self[segment] for var in variables(op.inputs)]
         while pending:
@@ -64,7 +65,7 @@ class Segments:
         return {v: at for at, op in enumerate(self.loop.ops) if op not in tied for v in op.outputs}
 
     def mark(self, segment: int) -> Stage | None:
-        """The stage that the user has given to a segment."""
+        """Returns the stage that the user has marked a segment with, if any."""
         return next((op.stage for op in self[segment] if op.stage), None)
 
 
@@ -95,7 +96,7 @@ def _with_calls(
     heavy: set[Op],
     weights: Callable[[Op], Sequence[Var]],
 ) -> Segments:
-    """Adds each segment of the later `calls` to the one that does the same in the first call."""
+    """Merges each segment of the later `calls` into the matching segment of the first call."""
     loop = main.loop
     made_by = {var: op for op in itertools.chain(main.ops, *calls) for var in op.outputs}
     numbers = {op: k for k in range(main.count) for op in main[k]}
@@ -153,7 +154,7 @@ def _divide(loop: Loop, ops: tuple[Op, ...], heavy_ops: set[Op]) -> Segments:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many leading items the two have in common."""
+    """Returns how many leading items the two sequences have in common."""
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
@@ -177,14 +178,14 @@ def _model(loop: Loop) -> tuple[Op, ...]:
 
 
 def _is_heavy(op: Op, computed: set[Var], loop: Loop) -> bool:
-    """Whether `op` holds a matmul or a convolution, or looks rows up in a table of weights."""
+    """Returns whether `op` holds a matmul or a convolution, or looks up rows of a weight."""
     if op.primitive is primitives.gather_p:
         return all(op.inputs[0] not in batch for batch in (computed, loop.sliced))
     return has_contraction(op)
 
 
 def _inside_layers(ops: Sequence[Op], heavy: list[int]) -> set[int]:
-    """The heavy ops that belong to a repeated layer, and are not its first."""
+    """Returns the positions of the heavy ops in repeated layers, except each layer's first."""
     inside = set()
     for repeat in find_repeats(ops, smallest=2):
         if sum(map(equation_count, ops[repeat.start :][: repeat.period])) < _SMALLEST_LAYER:
@@ -196,7 +197,10 @@ def _inside_layers(ops: Sequence[Op], heavy: list[int]) -> set[int]:
 
 
 def _seam(before: Op, after: Op) -> tuple[int, int, bool]:
-    """Least where two ops share the fewest scopes and calls, and a Python loop starts again."""
+    """Scores a cut between two ops, where lower is better.
+
+    It prefers few shared scopes, then few shared calls, then the place where a Python loop repeats.
+    """
     paths = before.origin.scope.split("/"), after.origin.scope.split("/")
     first, second = (compat.call_sites(op.origin.traceback) for op in (before, after))
     depth = shared_length(first, second)

@@ -1,7 +1,7 @@
 """Lets the planner cut a model that runs inside a loop over tokens.
 
-Such a loop becomes outer code, as it does when its body is marked. Each stretch of ops between its
-edges is then shown to the planner as a micro-batch loop, and put back once it has its stages.
+Such a loop becomes outer code, as it does when its body is marked. Each stretch of ops between loop
+boundaries is then shown to the planner as a micro-batch loop, and put back once it has its stages.
 """
 
 from __future__ import annotations
@@ -87,7 +87,11 @@ def _as_scan(op: Op) -> list[Any]:
 def _stretched(
     region: Region, varying: Collection[Var], micro_batches: int, repeats: int
 ) -> Region:
-    """`varying` are the inputs that are no weights. Outside generation `micro_batches` is 0."""
+    """Wraps each run of ops that holds a contraction in a `Stretch`.
+
+    `varying` holds the inputs that are not weights. Outside generation, `micro_batches` is 0 and
+    nothing is wrapped.
+    """
     varying, nodes = dependents(region.ops, varying), list[Node]()
     for kind, group in itertools.groupby(region.ops, type):
         run: list[Any] = list(group)

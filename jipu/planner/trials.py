@@ -1,4 +1,7 @@
-"""Real plans, judged by the report's own models; and "auto" schedules within the memory limit."""
+"""Builds trial plans, and judges them by the report's own models of time and memory.
+
+It also searches for the fastest "auto" schedule within the memory limit.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +29,12 @@ from jipu.schedule.simulate import duration_of
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """A marked step and options that leave no cut open, with their plan."""
+    """Holds a fully marked step, its options and its plan, with the modelled time and memory."""
 
     step: Step
     options: Options
     plan: Plan
-    shares: tuple[float, ...]  # of the memory limit, at each IPU's peak; zeros with no target
+    shares: tuple[float, ...]  # each IPU's peak as a fraction of the limit; 0 with no target
     timed: TimeModel
 
     @property
@@ -53,7 +56,7 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Bench:
-    """What all the trials of one step have in common."""
+    """Builds the trials of one step, and holds what they have in common."""
 
     donated: Collection[int]
     result_ipus: Mapping[int, tuple[int, ...]]
@@ -90,12 +93,12 @@ class Bench:
 
 
 def plan_size(plan: Plan) -> int:
-    """A count that the time to make `plan` grows with."""
+    """Returns a count of ops and actions, as a proxy for the time that `plan` took to build."""
     return len(plan.ops) + sum(len(loop.timeline.spans) for loop in plan.all_loops())
 
 
 def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | None = None) -> Trial:
-    """The fastest schedule that fits, or else the one that comes closest.
+    """Returns the trial of the fastest schedule that fits, or else of the closest to fitting.
 
     `known` is a trial of the same step under a preset, which tells how much room there is.
     """
@@ -121,7 +124,7 @@ def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | Non
             break
         limits |= lower
     best = min(reversed(trials), key=lambda trial: trial.rank)
-    # Depth is only a guide to memory, so a preset that the limits shut out may fit all the same.
+    # Depth is only a guide to memory, so a preset that exceeds the limits may still fit.
     loops = len(preset_seconds["1f1b"])
     totals = {name: sum(own) for name, own in preset_seconds.items() if 0 < len(own) == loops}
     for name in sorted(totals, key=totals.__getitem__):
@@ -134,7 +137,7 @@ def best_schedule(bench: Bench, step: Step, options: Options, known: Trial | Non
 
 
 def _depth_limits(trial: Trial) -> dict[int, int]:
-    """For each IPU that stashes anything, the depth at which its stashes would just fit."""
+    """Returns, for each IPU that stashes anything, the depth at which its stashes just fit."""
     target = timed_on(trial.options.target)
     deepest: Counter[int] = Counter()
     stashes = defaultdict(list)

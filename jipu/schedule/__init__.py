@@ -1,1 +1,1 @@
-"""Schedules as data: what each IPU does, in order. They need no devices to be checked or timed."""
+"""Describes schedules as lists of actions, which can be checked and timed without devices."""

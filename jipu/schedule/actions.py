@@ -1,4 +1,4 @@
-"""What a schedule is, and which actions must come before which."""
+"""Defines actions and schedules, and which action must finish before another starts."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-# One pass of one stage, which every micro-batch goes through: an action's kind and stage.
+# A lane is one pass of one stage, as (kind, stage). Every micro-batch goes through each lane.
 Lane: TypeAlias = tuple[str, int]
 
 
 class Action(NamedTuple):
-    """One pass of one stage over one micro-batch."""
+    """Names one pass of one stage over one micro-batch."""
 
     kind: str  # "F" forward; "B" backward; "W" the weight gradients, where they are split from B
     stage: int  # the position in the chain of stages
@@ -24,9 +24,9 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """The work to be scheduled, for one replica."""
+    """Describes the work to be scheduled for one replica."""
 
-    ipus: tuple[int, ...]  # of each stage
+    ipus: tuple[int, ...]  # the IPU of each stage
     micro_batches: int
     training: bool
 
@@ -37,7 +37,7 @@ class Chain:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The actions of each IPU, in order."""
+    """Lists the actions of each IPU, in order."""
 
     name: str
     chain: Chain
@@ -54,20 +54,20 @@ class Schedule:
 
     @property
     def lanes(self) -> list[Lane]:
-        """In an order in which one micro-batch can go through them."""
+        """Returns the lanes in an order in which one micro-batch can go through them."""
         stages = range(len(self.chain.ipus))
         backward = ((kind, stage) for stage in reversed(stages) for kind in self.kinds[1:])
         return [*(("F", stage) for stage in stages), *backward]
 
     @property
     def turns_at_once(self) -> bool:
-        """Whether the last stage runs each backward pass straight after its forward pass."""
+        """Returns whether the last stage runs each backward pass right after its forward pass."""
         last = self.chain.last
         pairs = itertools.pairwise(self.rows[self.chain.ipus[last]])
         return all(b[:2] == ("B", last) for a, b in pairs if a[:2] == ("F", last))
 
     def first(self, micro_batches: int) -> Schedule:
-        """This schedule, for fewer micro-batches."""
+        """Returns this schedule for only its first `micro_batches` micro-batches."""
         rows = {
             ipu: tuple(action for action in row if action.micro_batch < micro_batches)
             for ipu, row in self.rows.items()
@@ -75,7 +75,7 @@ class Schedule:
         return replace(self, chain=replace(self.chain, micro_batches=micro_batches), rows=rows)
 
     def prerequisite(self, action: Action) -> Action | None:
-        """The action that must end before `action` starts."""
+        """Returns the action that must end before `action` starts."""
         kind, stage, micro_batch = action
         last = self.chain.last
         if kind == "W":
@@ -93,12 +93,12 @@ class Schedule:
         )
 
     def depth(self, stage: int, since: str = "F", until: str = "B") -> int:
-        """The most micro-batches at once that have had `since` in `stage`, but not yet `until`."""
+        """Returns the peak number of micro-batches between `since` and `until` in `stage`."""
         row = self.rows[self.chain.ipus[stage]]
         changes = ((a.kind == since) - (a.kind == until) for a in row if a.stage == stage)
         return max(itertools.accumulate(changes), default=0)
 
     def most_held(self, ipu: int, since: str = "F") -> int:
-        """The most passes `since` at once whose backward passes `ipu` has yet to finish."""
+        """Returns the peak number of `since` actions on `ipu` with an unfinished backward pass."""
         changes = ((a.kind == since) - (a.kind == self.kinds[-1]) for a in self.rows[ipu])
         return max(itertools.accumulate(changes), default=0)

@@ -1,4 +1,7 @@
-"""The schedule "auto": the fastest of the presets and of list schedules made from the costs."""
+"""Chooses the schedule "auto": the fastest of the presets and of several list schedules.
+
+The list schedules are built from the loop's modelled costs, so they can suit unequal stages.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,20 @@ from jipu.schedule.greedy import list_lanes, with_lanes
 from jipu.schedule.presets import presets_for
 from jipu.schedule.simulate import Costs, duration_of
 
-# A loop's costs, with or without split backward passes.
+# Returns a loop's costs, given whether its backward passes are split.
 CostsFor: TypeAlias = Callable[[bool], Costs]
 Scheduler: TypeAlias = Callable[[Chain, CostsFor], Schedule]
 
-# More tasks or more memory must gain this factor on a schedule that is as fast as the presets.
+# A list schedule with more tasks or memory is chosen over another only for this speed-up.
 _WORTH_MORE = 1.01
 _ROUNDING = 1 + 1e-12
 
 
 def auto_schedule(chain: Chain, costs: CostsFor, limits: Mapping[int, int] = {}) -> Schedule:
-    """`limits` has, by IPU, the most micro-batches that each of its stages may hold."""
+    """Returns the fastest schedule for `chain`.
+
+    `limits` maps an IPU to the most micro-batches that each of its stages may hold.
+    """
     most = [max(1, limits.get(ipu, chain.micro_batches)) for ipu in chain.ipus]
     timed = [
         (duration_of(schedule, costs(schedule.splits_backward)), schedule)
@@ -43,13 +49,13 @@ def auto_schedule(chain: Chain, costs: CostsFor, limits: Mapping[int, int] = {})
 
 
 def depths(schedule: Schedule) -> tuple[int, ...]:
-    """The most micro-batches that each stage holds for their backward pass; none in inference."""
+    """Returns the most micro-batches that each stage stashes at once, or () for inference."""
     stages = range(len(schedule.chain.ipus)) if schedule.chain.training else ()
     return tuple(schedule.depth(stage, "F", schedule.kinds[-1]) for stage in stages)
 
 
 def _least_time(shell: Schedule, costs: Costs) -> float:
-    """No schedule is faster: an IPU waits for its first micro-batch, and then does all its work."""
+    """Returns a lower bound on the time: each IPU's wait for its first input, plus its work."""
     chain, busy = shell.chain, Counter[int]()
     costs = costs if shell.splits_backward else costs.joined()
     for (_, stage), duration in costs.durations.items():
@@ -62,7 +68,7 @@ def _least_time(shell: Schedule, costs: Costs) -> float:
 
 
 def _shapes(chain: Chain, most: list[int]) -> Iterator[tuple[tuple[int, ...], bool]]:
-    """The depths of list schedules, and whether they split; those that tend to be fastest first."""
+    """Yields the depths to try and whether to split "B", with the likeliest winners first."""
     if not chain.training:
         yield tuple(most), False
         return

@@ -1,4 +1,4 @@
-"""List scheduling: whenever an IPU is free, it takes the most urgent action that is ready."""
+"""Builds list schedules, in which a free IPU always takes the most urgent ready action."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from jipu.schedule.simulate import Costs, tracks_of
 def list_schedule(
     name: str, chain: Chain, costs: Costs, depths: Sequence[int], splits_backward: bool = False
 ) -> Schedule:
-    """A schedule in which stage `s` never holds more than `depths[s]` micro-batches.
+    """Returns a schedule in which stage `s` never holds more than `depths[s]` micro-batches.
 
-    An action is as urgent as it is early in plain 1F1B with an IPU for each stage. Weight
+    Actions are prioritized by their order in plain 1F1B with an IPU for each stage. Weight
     gradients only fill the gaps.
     """
     shell = Schedule(name, chain, {}, splits_backward)
@@ -24,7 +24,7 @@ def list_schedule(
 
 
 def with_lanes(shell: Schedule, lanes: dict[int, list[Lane]]) -> Schedule:
-    """`shell`, in which each IPU takes these lanes in turn, each for its next micro-batch."""
+    """Fills `shell` with rows in which each IPU runs its `lanes`, numbering the micro-batches."""
     numbers = {lane: iter(range(shell.chain.micro_batches)) for lane in shell.lanes}
     rows = {
         ipu: tuple([Action(*lane, next(numbers[lane])) for lane in row])
@@ -36,7 +36,7 @@ def with_lanes(shell: Schedule, lanes: dict[int, list[Lane]]) -> Schedule:
 def list_lanes(
     shell: Schedule, costs: Costs, depths: Sequence[int], limit: float = math.inf
 ) -> tuple[float, dict[int, list[Lane]]]:
-    """How long that schedule takes, and its rows. It gives up once it cannot end within `limit`."""
+    """Returns a list schedule's time and each IPU's lanes. Past `limit`, the time is infinite."""
     chain, tracks = shell.chain, tracks_of(shell, costs)
     count, never = chain.micro_batches, 3 * (chain.micro_batches + len(chain.ipus))
     choices: dict[int, list[Any]] = {ipu: [] for ipu in chain.ipus}

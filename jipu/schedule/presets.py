@@ -1,4 +1,4 @@
-"""The named schedules. Each is a plain function from a chain of stages to a `Schedule`.
+"""Defines the named schedules, each as a function from a chain of stages to a `Schedule`.
 
 In these four the last stage runs a micro-batch's backward pass straight after its forward pass.
 """
@@ -16,7 +16,7 @@ from jipu.schedule.v_shapes import V_PRESETS, is_v_shaped
 
 
 def sequential(chain: Chain) -> Schedule:
-    """One micro-batch at a time, through every stage and back: no overlap, the least memory."""
+    """Runs one micro-batch at a time through every stage and back, which takes least memory."""
     stages = range(len(chain.ipus))
     iteration = [("F", s) for s in stages] + [("B", s) for s in reversed(stages) if chain.training]
     order = (Action(kind, s, m) for m in range(chain.micro_batches) for kind, s in iteration)
@@ -24,7 +24,7 @@ def sequential(chain: Chain) -> Schedule:
 
 
 def gpipe(chain: Chain) -> Schedule:
-    """All forward passes, then all backward passes."""
+    """Runs all forward passes, then all backward passes."""
     micro_batches = range(chain.micro_batches)
     turn = "FB" if chain.training else "F"
     order = [Action("F", s, m) for s in range(chain.last) for m in micro_batches]
@@ -35,7 +35,7 @@ def gpipe(chain: Chain) -> Schedule:
 
 
 def one_f_one_b(chain: Chain) -> Schedule:
-    """After a warm-up, one forward pass for each backward pass, so that few are in flight."""
+    """Alternates forward and backward passes after a warm-up, so that few are in flight."""
     stages = len(chain.ipus)
     ring = tuple(dict.fromkeys(chain.ipus))
     is_round_robin = chain.ipus == ring * (stages // len(ring))
@@ -47,9 +47,9 @@ def one_f_one_b(chain: Chain) -> Schedule:
 
 
 def zero_bubble(chain: Chain) -> Schedule:
-    """1F1B with the weight gradients held back, to fill the time in which an IPU would wait.
+    """Runs 1F1B with the weight gradients delayed, to fill the time in which an IPU would wait.
 
-    The n-th IPU holds back n of them, and so never holds more micro-batches than the first.
+    The n-th IPU delays n of them, and so never holds more micro-batches than the first.
     """
     base = dataclasses.replace(one_f_one_b(chain), name="zero_bubble")
     if not chain.training:
@@ -68,7 +68,7 @@ PRESETS: dict[str, Callable[[Chain], Schedule]] = {
 
 
 def presets_for(chain: Chain) -> dict[str, Callable[[Chain], Schedule]]:
-    """Those that suit the way in which the stages are placed."""
+    """Returns the presets that suit the placement of the stages."""
     return PRESETS | V_PRESETS if is_v_shaped(chain) else PRESETS
 
 
@@ -80,9 +80,9 @@ def _rows(chain: Chain, order: Iterable[Action]) -> dict[int, tuple[Action, ...]
 
 
 def _round_robin_row(chain: Chain, rank: int, ipus: int) -> tuple[Action, ...]:
-    """An IPU takes micro-batches in groups of `ipus` through each of its stages in turn."""
+    """Returns one IPU's row, which takes groups of `ipus` micro-batches through each stage."""
     stages = range(rank, len(chain.ipus), ipus)
-    # The last group is filled up, which keeps the IPUs in step, and the filling is then dropped.
+    # The last group is padded to keep the IPUs in step, and the padding is dropped at the end.
     groups = [range(start, start + ipus) for start in range(0, chain.micro_batches, ipus)]
     forward = [Action("F", s, m) for group in groups for s in stages for m in group]
     backward = [Action("B", s, m) for group in groups for s in reversed(stages) for m in group]

@@ -1,4 +1,7 @@
-"""Checks a schedule, and times it against given costs."""
+"""Checks a schedule, and simulates it with given costs to get a `Timeline`.
+
+The timeline gives the modelled time of a loop, and the order in which the host dispatches it.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ from jipu.schedule.actions import Action, Lane, Schedule
 
 @dataclass(frozen=True)
 class Costs:
-    """Durations by kind of action and stage. An action that is not listed takes no time."""
+    """Holds durations by kind of action and stage. An action that is not listed takes no time."""
 
     durations: Mapping[tuple[str, int], float]
-    # How long after its prerequisite on another IPU has ended an action's input arrives.
+    # The time that an action's input takes to arrive from its prerequisite on another IPU.
     delays: Mapping[tuple[str, int], float] = field(default_factory=dict)
 
     @staticmethod
@@ -24,7 +27,7 @@ class Costs:
         return Costs({(kind, s): cost for kind, cost in by_kind.items() for s in range(stages)})
 
     def joined(self) -> Costs:
-        """These costs, for a schedule that does not split the backward pass."""
+        """Returns these costs with each "W" added to its "B", for an unsplit backward pass."""
         durations: Counter[tuple[str, int]] = Counter()
         for (kind, stage), duration in self.durations.items():
             durations["B" if kind == "W" else kind, stage] += duration  # type: ignore[assignment]
@@ -33,7 +36,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Timeline:
-    """The start and end of each action, in an order in which they can be dispatched."""
+    """Holds the start and end of each action, in an order in which they can be dispatched."""
 
     spans: Mapping[Action, tuple[float, float]]
     ipus: int
@@ -44,7 +47,7 @@ class Timeline:
 
     @property
     def idle(self) -> float:
-        """The time that an IPU spends waiting, on average."""
+        """Returns the time that an IPU spends waiting, on average."""
         return self.duration - sum(end - start for start, end in self.spans.values()) / self.ipus
 
     @property
@@ -53,13 +56,13 @@ class Timeline:
 
 
 class Track(NamedTuple):
-    """A lane while it is timed. Each list has an entry for every micro-batch so far."""
+    """Holds a lane's state during simulation. `ends` has an entry for each micro-batch so far."""
 
     ends: list[Any]
     awaited: list[Any]  # the ends of its prerequisites
     delay: Any
     duration: Any
-    waiting: list[Hashable]  # the rows that are held up until it goes on
+    waiting: list[Hashable]  # the rows that are blocked until this lane advances
 
 
 def tracks_of(schedule: Schedule, costs: Costs) -> dict[Lane, Track]:
@@ -81,9 +84,10 @@ def run_rows(
     later: Callable[[Any, Any], Any] = max,
     spans: dict[Action, tuple[float, float]] | None = None,
 ) -> tuple[dict[Any, Any], dict[Any, Action]]:
-    """When each row ends, and where any are stuck. It adds each action to `spans` as it runs.
+    """Simulates `rows`, and returns each row's end time and the action at which any is stuck.
 
-    With `np.maximum` for `later`, the costs may be arrays.
+    Each action's start and end are added to `spans`. With `np.maximum` for `later`, the costs may
+    be arrays.
     """
     tracks = tracks_of(schedule, costs)
     lag = 0 if schedule.overlaps else 1  # a micro-batch may wait for the one before it
@@ -112,7 +116,7 @@ def run_rows(
 
 
 def duration_of(schedule: Schedule, costs: Costs) -> float:
-    """The length of a schedule that is known to be right."""
+    """Returns the duration of a schedule that is known to be valid."""
     return max(run_rows(schedule, costs, schedule.rows)[0].values(), default=0.0)
 
 
@@ -129,9 +133,9 @@ def simulate(schedule: Schedule, costs: Costs) -> Timeline:
 
 
 def find_fault(schedule: Schedule, lanes: Sequence[Lane]) -> tuple[str, Action, int] | None:
-    """What is wrong, with which action, on which IPU.
+    """Returns the schedule's first fault as (problem, action, IPU), or None if it has none.
 
-    Each of `lanes` must take every micro-batch once, in order: totals rely on that.
+    Each of `lanes` must take every micro-batch once and in order, since accumulators rely on that.
     """
     ipus = schedule.chain.ipus
     taken: dict[tuple[int, str, int], list[int]] = {(ipus[s], kind, s): [] for kind, s in lanes}

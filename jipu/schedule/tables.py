@@ -1,4 +1,4 @@
-"""The schedule that `Options.schedule` asks for: a preset by name, or the user's own table."""
+"""Builds the schedule that `Options.schedule` asks for, from a name or the user's own table."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def schedule_for(
     scheduler: Scheduler,
     source: str,
 ) -> Schedule:
-    """`ids` are the user's numbers for the stages, and `source` is the line of the loop."""
+    """Returns the `wanted` schedule for `chain`.
+
+    `ids` are the user's numbers for the stages, and `source` is the loop's line, for errors.
+    """
     if not isinstance(wanted, str):
         return _from_table(wanted, chain, ids, costs, source)
     if wanted == "auto":
@@ -48,7 +51,7 @@ def schedule_for(
 
 
 def stages_asked_for(wanted: str | Sequence[Sequence[Any]], ipus: int) -> dict[int, int]:
-    """The IPU of each stage id, if the schedule itself says where the stages are."""
+    """Returns the IPU of each stage id, if the schedule itself says where the stages are."""
     if wanted == "interleaved":
         return {stage: stage % ipus for stage in range(2 * ipus)}
     if isinstance(wanted, str):
@@ -59,7 +62,7 @@ def stages_asked_for(wanted: str | Sequence[Sequence[Any]], ipus: int) -> dict[i
 def _from_table(
     table: Sequence[Sequence[Any]], chain: Chain, ids: Sequence[int], costs: CostsFor, source: str
 ) -> Schedule:
-    """A table may leave out the lanes that have no work, as a report does."""
+    """Checks and completes a user's table, which may omit lanes with no work, as a report does."""
 
     def refuse(problem: str, fix: str) -> Error:
         return refusal(f"The schedule's table {problem}.", fix, source)

@@ -1,7 +1,7 @@
-"""Schedules for stages that go out over the IPUs and come back: 0, 1, .., n-1, n-1, .., 0.
+"""Defines the schedules for stages placed in a V, on IPUs 0, 1, .., n-1, n-1, .., 0.
 
-Each IPU has one early and one late stage, so all hold about as much. In the rows here, a capital is
-a pass of the stage on the way out, and a small letter one of the stage on the way back.
+Each IPU has one early and one late stage, so all hold about the same number of stashes. In the rows
+here, a capital letter is a pass of the early stage, and a small letter one of the late stage.
 """
 
 from __future__ import annotations
@@ -24,7 +24,10 @@ def is_v_shaped(chain: Chain) -> bool:
 
 
 def zero_bubble_v(chain: Chain) -> Schedule:
-    """ZB-V of Qi and others: next to no bubble, and no IPU holds more than the first under 1F1B."""
+    """Returns ZB-V (Qi and others), which has almost no bubble.
+
+    No IPU holds more than the first one does under 1F1B.
+    """
 
     def row(rank: int, ipus: int, count: int) -> str:
         ahead, steady = ipus - rank, count - 2 * ipus + rank + 1
@@ -36,16 +39,16 @@ def zero_bubble_v(chain: Chain) -> Schedule:
 
 
 def dualpipe_v(chain: Chain) -> Schedule:
-    """DeepSeek's DualPipeV: a forward pass of one stage goes with a backward pass of the other.
+    """Returns DeepSeek's DualPipeV, which pairs one stage's "F" with the other stage's "B".
 
-    Each has a whole pass between making a value and needing the answer, which hides transfers.
+    An IPU runs a whole pass between sending a value and needing the reply, which hides transfers.
     """
 
     def row(rank: int, ipus: int, count: int) -> str:
         ahead, steady = ipus - rank - 1, count - 2 * ipus + rank + 1
         warm_up = "F" * 2 * ahead + "Ff" * (rank + 1) + "bwf" * ahead
         middle = "FbwfBW" * steady + "bwfBW" * ahead
-        # Halfway through the last backward passes, it begins to hold the weight gradients back.
+        # From halfway through the last backward passes, the weight gradients are delayed.
         passes = "bB" * (rank + 1)
         whole = "".join(kind + ("w" if kind == "b" else "W") for kind in passes[: rank + 1])
         held, end = deque("w" if kind == "b" else "W" for kind in passes[rank + 1 :]), ""
@@ -67,7 +70,7 @@ def _from_rows(name: str, chain: Chain, row: Callable[[int, int, int], str]) -> 
     stages = len(chain.ipus)
     if not chain.training:
         return list_schedule(name, chain, Costs.uniform(stages, F=1), [1] * stages)
-    # The patterns need a full pipeline. Micro-batches that only fill it are then dropped.
+    # The patterns need a full pipeline, so extra micro-batches are added and then dropped.
     full = replace(chain, micro_batches=max(stages, chain.micro_batches))
     lanes = {
         chain.ipus[rank]: [
