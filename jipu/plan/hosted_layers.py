@@ -1,7 +1,9 @@
 """Splits a stack of weights in host memory into its layers, so that each is fetched alone.
 
-h = scan(layer, h, ws)   ->   w0, w1 = ws[0], ws[1]       # on the host, before the loop
-                              h = layer(layer(h, w0), w1)
+    h = scan(layer, h, ws)   ->   w0, w1 = ws[0], ws[1]       # on the host, before the loop
+                                  h = layer(layer(h, w0), w1)
+
+Otherwise the scan would need the full stack on the device.
 """
 
 from __future__ import annotations
