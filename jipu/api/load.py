@@ -87,6 +87,7 @@ class Loaded(Executable):
 
     def __init__(self, steps: Sequence[Saved], flat: Sequence[Executable]) -> None:
         self._flat = flat
+        self._executor = flat[0]._executor  # like the report, the programs are the first step's
         self._steps = [
             replace(step, plan=each._plan, frozen=tuple(frozen))
             for step, each, frozen in zip(

@@ -114,8 +114,8 @@ class TimeModel:
             return max(devices, host)
         # The host and all the devices share the cores, and idle cores speed kernels up.
         work = busy * self._each + host
-        donatable = max(0.0, target.cores * devices / work - 1) if work else 0.0
-        gain = 1 + (target.thread_gain - 1) * min(1.0, donatable / max(1.0, target.cores - 1))
+        idle_cores = max(0.0, target.cores * devices / work - 1) if work else 0.0
+        gain = 1 + (target.thread_gain - 1) * min(1.0, idle_cores / max(1.0, target.cores - 1))
         return max(devices / gain, host, work / target.cores)
 
     def _host_seconds(self, lowered: Lowered) -> float:

@@ -140,3 +140,14 @@ def test_cross_compile_says_which_targets_it_takes(target):
 def test_cross_compile_says_what_to_install():
     with pytest.raises(jipu.Error, match=r"pip install \"jipu\[cuda\]\""):
         jipu.jit(jnp.sin, jipu.Options(target=jipu.targets.H100)).cross_compile(1.0)
+
+
+def test_a_loaded_step_has_its_programs_too(tmp_path):
+    loss, params, batch = chain(2)
+    step = jipu.jit(jipu.value_and_grad(loss, micro_batches=2)).compile(params, *batch)
+    step.save(tmp_path / "step.jipu")
+
+    loaded = jipu.load(tmp_path / "step.jipu")
+
+    assert [each.ipus for each in loaded.programs] == [each.ipus for each in step.programs]
+    assert "HloModule" in loaded.as_text() and loaded.memory_analysis().peak_memory_in_bytes > 0
