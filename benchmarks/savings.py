@@ -10,7 +10,7 @@ import functools
 import gc
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -50,7 +50,7 @@ def run(case: Case, **options: Any) -> tuple[Any, int, jipu.Report]:
     gc.collect()
     others = {id(array): array for array in jax.live_arrays()}
 
-    def watch(call: Call, _: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def measured(call: Call, function: Callable[..., Any], *operands: Any) -> Any:
         nonlocal most
         if is_program(call.instruction):
             unit = unit_of(call.instruction, executor.lowered)
@@ -60,7 +60,7 @@ def run(case: Case, **options: Any) -> tuple[Any, int, jipu.Report]:
             most = max(most, *(alive[device.id] + added for device in unit.devices))
         return function(*operands)
 
-    leaves = executor(executor.placed(given), watch)
+    leaves = executor(given, lambda call, _, function: functools.partial(measured, call, function))
     return step._signature.out_tree.unflatten(leaves), most, step.report
 
 

@@ -7,6 +7,7 @@ scheduler needs their costs, and the plan needs a draft of each task.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -20,8 +21,8 @@ from jipu.passes.differentiate.passes import Passes
 from jipu.plan.drafts import Draft, recomputation
 from jipu.plan.fission import split_scan
 from jipu.plan.types import Stash
-from jipu.schedule.actions import Lane, Schedule
-from jipu.schedule.simulate import Costs
+from jipu.schedule.actions import Action, Lane, Schedule
+from jipu.schedule.simulate import Costs, simulate
 
 # Blocks of ops for each lane.
 Actions: TypeAlias = Mapping[Lane, Sequence[Sequence[Op]]]
@@ -104,8 +105,21 @@ def waiting_values(
     return waiting
 
 
-def find_stashes(actions: Actions, stages: Sequence[Stage], schedule: Schedule) -> list[Stash]:
-    depth_of = functools.cache(schedule.depth)
+def find_stashes(
+    actions: Actions, stages: Sequence[Stage], schedule: Schedule, costs: Costs
+) -> list[Stash]:
+    """Returns the values that wait for a later action, with how many of each wait at once."""
+
+    @functools.cache
+    def depth_of(position: int, since: str, until: str) -> int:
+        if since == "F" or (since, position) in actions or position == len(stages) - 1:
+            return schedule.depth(position, since, until)
+        # An action with no work may stand anywhere, so a cotangent waits from when it is sent.
+        spans, numbers = simulate(schedule, costs).spans, range(schedule.chain.micro_batches)
+        events = [(spans[Action(since, position + 1, m)][1], 1) for m in numbers]
+        events += [(spans[Action(until, position, m)][1], -1) for m in numbers]
+        return max(itertools.accumulate(change for _, change in sorted(events)))
+
     waiting = waiting_values(_flat(actions), len(stages) - 1, schedule.turns_at_once)
     return [
         Stash(stages[position], var.aval, producer.origin, depth_of(position, since, until))

@@ -91,7 +91,7 @@ def draft_loop(
         sliced=loop.sliced.union(loop.carries),
         schedule=schedule,
         costs=costs,
-        stashes=tuple(find_stashes(actions, stages, schedule)),
+        stashes=tuple(find_stashes(actions, stages, schedule, costs)),
         flows=flows(actions),
     )
 

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import gzip
 import os
@@ -171,7 +172,7 @@ def test_inspect_prints_the_signature_and_the_report(step, path, capsys):
     rows = [line.split() for line in printed.splitlines()]
     assert ["params['w']", "float32[3]", "0", "frozen"] in rows
     assert ["x", "float32[3]", "0"] in rows and ["result['y']", "float32[3]", "1"] in rows
-    assert str(step.report) in printed
+    assert str(dataclasses.replace(step.report, programs=None)) in printed
 
 
 def test_inspect_explains_a_bad_file_without_a_traceback(path, good):

@@ -108,7 +108,8 @@ def test_carrying_leaves_the_schedule_and_its_bubble_as_they_are(schedule):
 
     # The two steps differ only in the work of keeping the means, which the time model counts.
     for own, other in zip(*(sum(each.actions, ()) for each in (carried, plain)), strict=True):
-        assert dataclasses.astuple(own) == pytest.approx(dataclasses.astuple(other), rel=0.005)
+        own, other = map(dataclasses.astuple, (own, other))
+        assert own[:4] == other[:4] and own[4:] == pytest.approx(other[4:], rel=0.005)
     assert carried.bubble == pytest.approx(plain.bubble, abs=0.005)
 
 
