@@ -44,7 +44,9 @@ class Case:
     @property
     def keeps_layers_apart(self):
         own = (chain for site, chain in self.chains.items() if site != "batch")
-        return all(name not in MIXING for chain in own for name, _ in chain)
+        # Interleaved, each pair of layers is on both IPUs, and an axis of pairs cannot be cut so.
+        mixing = {*MIXING, *(("pairs", "repeat") if self.cuts == "interleaved" else ())}
+        return all(name not in mixing for chain in own for name, _ in chain)
 
 
 def draw(seed):

@@ -99,11 +99,13 @@ class Demands:
         rule = self._survey.rule(op, scope)
         for result, named in zip(op.outputs, rule.results, strict=True):
             for each in (each for each in self.on(result) if named[each.axis] is not None):
-                span = range(result.aval.shape[each.axis])
+                length = result.aval.shape[each.axis]
                 for atom, own in zip(op.inputs, rule.operands, strict=True):
                     for axis in (i for i, factor in enumerate(own) if factor == named[each.axis]):
-                        part = sources(range(atom.aval.shape[axis]), span, each.start, each.stop)
-                        self.add(atom, [Demand(axis, each.stage, *bounds(part), each.kind)])
+                        # A cut that a reshape puts inside an entry moves to its nearer end.
+                        size = atom.aval.shape[axis]
+                        a, b = ((2 * end * size + length) // (2 * length) for end in each[2:4])
+                        self.add(atom, [Demand(axis, each.stage, a, b, each.kind)] * (a < b))
 
     def _through_move(self, op: Op, move: Move, stage: Stage | None) -> set[int]:
         """Passes demands back through a move.
