@@ -15,7 +15,7 @@ from typing import Any
 from jax.extend.core import Var
 
 from jipu.frontend.step import Step
-from jipu.ir.ops import Loop, Op, Region, Scan, Stage, variables, walk
+from jipu.ir.ops import Loop, Op, Region, Scan, Stage, free_variables, needed, variables, walk
 from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import Spec, auto_mesh, grid_of, inner_axes, tracing_on, within_stage
 from jipu.options import Options
@@ -215,7 +215,12 @@ class _Builder:
         pipeline = replace(drafted.pipeline, working_copies=stages, unrolls_scans=unrolls)
         drafted = replace(drafted, pipeline=pipeline)
         sharder.drafted(drafted)
-        self.writer.labels.update(dict.fromkeys(drafted.scattered, Label("input", "", True)))
+        # A batch that the step computes stays replicated until it is scattered. Otherwise XLA would
+        # partition the user's ops over the replicas, which can change a maximum or a scatter.
+        labels = self.writer.labels
+        for batch in drafted.scattered:
+            sources = free_variables(needed(drafted.before, [batch]))
+            labels[batch] = Label("input", "", all(var in labels for var in sources))
         if self._hosting:
             self._hosting.outer(drafted.after)
         after = self._follow([*after, *restacking, *joining])

@@ -9,7 +9,7 @@ import pytest
 import jipu
 from jipu.lower.calls import Drain
 from jipu.plan.types import Exchange, Run
-from tests.oracle import assert_close, chain, check, device_ids, python_loop, training_step
+from tests.oracle import assert_close, chain, check, device_ids, normal, python_loop, training_step
 from tests.subprocesses import output_of
 
 
@@ -135,3 +135,13 @@ def test_an_initialiser_runs_on_the_replicas_that_its_results_go_to():
 
     assert [x.sharding for x in made] == jax.tree.leaves(wanted)
     assert_close(compiled(), jax.jit(initialise)())
+
+
+def test_ops_on_the_batch_are_not_partitioned_over_the_replicas():
+    def step(w, x):
+        x = jnp.moveaxis(x.at[3:, 1].add(0.5).at[1].set(0.25), 0, 2).cumsum(0)
+        x = jnp.repeat((jnp.moveaxis(x, 2, 0) / 2)[::2], 2, 0)
+        x += jnp.nan_to_num(x.at[3, 0, 0].set(jnp.nan).max(0), nan=9)
+        return jipu.pipeline(jnp.multiply, micro_batches=2)(w, x)
+
+    check(step, jnp.ones(4), normal(0, 4, 4, 4), replicas=2)
