@@ -97,7 +97,8 @@ def test_xla_splits_a_batch_without_a_warning(kind, micro_batches, capfd):
     mesh = AbstractMesh((1, 2, 4, 2), ("stage", "replica", "data", "model"), (kind,) * 4)
     rows = jipu.pipeline(jnp.sum, micro_batches=micro_batches, in_axes=0, collect="sum")
     options = jipu.Options(target=H100, mesh=mesh)
-    step = jipu.jit(lambda x: rows(jnp.sin(x)), options, in_shardings=(P("data"),))
+    # A batch that is also returned is not fed from the host, so the devices have to split it.
+    step = jipu.jit(lambda x: (rows(jnp.sin(x)), x), options, in_shardings=(P("data"),))
     report = step.cross_compile(jax.ShapeDtypeStruct((4 * micro_batches, 8), "float32"))
 
     assert capfd.readouterr().err == ""
