@@ -109,7 +109,9 @@ class _Joiner:
     def _cut(self, runs: list[Run]) -> list[list[Run]]:
         """Groups `runs` into as many calls as are free, since equal calls are compiled once."""
         bonus = self._beside_loops if runs[0].task.kind == "outer" else 0
-        most = max(_calls_for_depth(runs), self._free_calls(runs) + bonus)
+        # An accelerator would wait for the extra calls, so it gets them only for an unrolled scan.
+        spares_compiler = self._unrolls or self._machine.rates.target.kind == "cpu"
+        most = max(_calls_for_depth(runs) * spares_compiler, self._free_calls(runs) + bonus)
         most = 1 if _spans_ipus(runs) and not self._unrolls else most
         repeats = [list(like) for _, like in itertools.groupby(runs, lambda run: run.task.program)]
         calls, layers = [runs], 1

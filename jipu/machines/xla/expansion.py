@@ -11,6 +11,7 @@ from jipu.ir.primitives import CONTRACTIONS, REORDERING, VIEWS
 from jipu.machines.flat import Flat, FlatOp
 
 _INDEX_BYTES = 4
+_HALF = jnp.bfloat16, jnp.float16
 
 
 def expanded(flat: Flat, sizes: list[int]) -> tuple[list[FlatOp], list[int]]:
@@ -52,11 +53,15 @@ class _Expansion:
         for operand in _badly_laid_out(node):
             value = inputs[operand]
             inputs[operand] = self._add(node, "transpose", self._sizes[value], value)
-        if node.eqn.outvars[0].aval.dtype not in (jnp.bfloat16, jnp.float16):
-            self.nodes.append(node._replace(inputs=tuple(inputs)))
-            return
+        *halves, is_half = (x.aval.dtype in _HALF for x in (*node.eqn.invars, node.eqn.outvars[0]))
         cast = "convert_element_type"
-        wide = [self._once(value, node, cast, 2 * self._sizes[value], value) for value in inputs]
+        wide = [
+            self._once(value, node, cast, 2 * self._sizes[value], value) if is_narrow else value
+            for value, is_narrow in zip(inputs, halves, strict=True)
+        ]
+        if not is_half:
+            self.nodes.append(node._replace(inputs=tuple(wide)))
+            return
         product = self._add(node, node.name, 2 * self._sizes[node.outputs[0]], *wide)
         self.nodes.append(node._replace(name=cast, inputs=(product,)))
 
