@@ -426,8 +426,13 @@ def train_until_killed():
         for write in writes:
             write.result()
         if number == 3:  # the launcher of a real job would then end the other
+            dying = Path(sys.argv[1], "dying")
             if jax.process_index() == 0:
+                while not dying.exists():  # if it left first, JAX would abort the other
+                    time.sleep(0.1)
+                time.sleep(0.5)
                 os._exit(1)
+            dying.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
     step, carry = jipu.jit(model((0, 1)), donate_argnums=(0, 1, 2)), start((0, 1))
