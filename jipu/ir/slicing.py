@@ -33,11 +33,12 @@ class Slice(NamedTuple):
 
 
 def slice_ops(part: Slice, **fields: Any) -> tuple[list[Op], Atom]:
-    ops, (value,) = emit(_slice, (part.whole,), part[1:], **fields)
+    ops, (value,) = emit(sliced, (part.whole,), part[1:], **fields)
     return ops, value
 
 
-def _slice(axis: int, start: int, stop: int, whole: Any) -> Any:
+def sliced(axis: int, start: int, stop: int, whole: Any) -> Any:
+    """Returns the entries of `whole` from `start` to `stop` along `axis`."""
     return jax.lax.slice_in_dim(whole, start, stop, axis=axis)
 
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 
 from jipu import compat
 from jipu.frontend.rules import has_backward_rule, has_custom_rule
-from jipu.ir.convert import emit, identity_op
+from jipu.ir.convert import defining, emit, identity_op
 from jipu.ir.ops import (
     Atom,
     Loop,
@@ -25,7 +25,6 @@ from jipu.ir.ops import (
     dependents,
     free_variables,
     needed,
-    rename,
     rewire,
     substitute,
     variables,
@@ -247,15 +246,9 @@ def _define(
     outputs: Sequence[Var], values: Sequence[Atom], ops: Sequence[Op], like: Op
 ) -> tuple[list[Op], dict[Var, Atom]]:
     """Returns `ops` with their results `values` renamed to `outputs`, and that renaming."""
-    made = {var for op in ops for var in op.outputs}
-    renamed: dict[Var, Atom] = {}
-    copies = []
-    for output, value in zip(outputs, values, strict=True):
-        if isinstance(value, Var) and value in made and value not in renamed:
-            renamed[value] = output
-        else:
-            copies.append(identity_op(value, output, **_like(like, "forward")))
-    return [rename(op, renamed) for op in (*ops, *copies)], renamed
+    forward = defining(outputs, values, ops, **_like(like, "forward"))
+    before, after = ([var for op in each for var in op.outputs] for each in (ops, forward))
+    return forward, {old: new for old, new in zip(before, after, strict=False) if old is not new}
 
 
 def _with_plain_arrays(passes: Passes) -> Passes:

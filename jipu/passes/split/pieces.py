@@ -10,6 +10,7 @@ from jax.extend.core import Var
 
 from jipu.ir.convert import emit, with_type
 from jipu.ir.ops import Atom, Node, Op, Origin, Stage, substitute
+from jipu.ir.slicing import sliced
 from jipu.ir.stacks import Cuts, with_length
 from jipu.passes.split.demands import bounds, targets
 
@@ -106,7 +107,7 @@ class Pieces:
     def _sliced(self, value: Atom, axis: int, start: int, stop: int, stage: Stage | None) -> Atom:
         if stop - start == value.aval.shape[axis]:
             return value
-        return self.add(_slice, (axis, start, stop), [value], stage)
+        return self.add(sliced, (axis, start, stop), [value], stage)
 
 
 def _join(axis: int, like: jax.core.ShapedArray, *parts: Any) -> Any:
@@ -116,7 +117,3 @@ def _join(axis: int, like: jax.core.ShapedArray, *parts: Any) -> Any:
 def _every(axis: int, step: int, part: Any) -> Any:
     ordered = part if step > 0 else jax.lax.rev(part, [axis])
     return jax.lax.slice_in_dim(ordered, 0, None, abs(step), axis)
-
-
-def _slice(axis: int, start: int, stop: int, whole: Any) -> Any:
-    return jax.lax.slice_in_dim(whole, start, stop, axis=axis)
