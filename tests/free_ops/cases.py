@@ -48,6 +48,17 @@ class Case:
         mixing = {*MIXING, *(("pairs", "repeat") if self.cuts == "interleaved" else ())}
         return all(name not in mixing for chain in own for name, _ in chain)
 
+    @property
+    def readers(self):
+        """Returns the IPUs whose layers depend on the stack. A shift may leave one with none."""
+        layers, ids, ipus = CUTS[self.cuts]
+        one, other = (
+            self.apply("in the loss", self.apply("before the loop", normal(seed, layers, 4, 4)))
+            for seed in range(2)
+        )
+        changed = np.flatnonzero((one != other).any((1, 2))[:: -1 if self.reverse else 1])
+        return {(ipus or ids)[layer * len(ids) // layers] for layer in changed}
+
 
 def draw(seed):
     rng = np.random.default_rng(seed)
@@ -127,8 +138,10 @@ def run(seed):
     assert_close(results, jax.jit(step)(*args), 2e-4)
     if not case.keeps_layers_apart:
         return "equal"
-    for slot in 0, 1, *plan.results[:2]:
-        assert plan.buffers[slot].placement.stage_axis is not None
+    placements = [plan.buffers[slot].placement for slot in (0, 1, *plan.results[:2])]
+    if any(placement.stage_axis is None for placement in placements):
+        assert {*placements[0].ipus} == case.readers and len(case.readers) == 1, placements
+        return "equal"
     for array in results[:2] if is_spread else ():
         shards = 4 if case.layout == "mesh" else 2
         assert array.addressable_shards[0].data.size <= array.size / shards
