@@ -94,7 +94,7 @@ def under_jipu(model: SwiGlu, **options: Any) -> tuple[float, float]:
     runs = [(each, each.calls * len(each.ipus)) for each in step.cross_compile(*args).programs]
     moved = sum(times * moved_bytes(program.hlo) for program, times in runs)
     sent = sum(times * sum(program.collectives.values()) for program, times in runs)
-    sent += _transferred(step._look_up(args, {})[0])
+    sent += _transferred(step._cache.look_up(args, {})[0])
     return moved / model.micro_batches / model.weights, sent / model.weights
 
 

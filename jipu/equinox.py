@@ -17,6 +17,7 @@ from jipu.api.adapter import Adapter, Arguments
 from jipu.api.jit import Jitted
 from jipu.api.selection import Selection
 from jipu.api.staged import LEFT_OUT_OF_JIT, decorator_or_call
+from jipu.api.step_cache import StepCache
 from jipu.errors import check_choice, refusal
 from jipu.frontend.arguments import argument_names, describe, leaf_names, refuse_keywords
 from jipu.frontend.gradients import loss_and_aux
@@ -167,16 +168,8 @@ class _Jitted(Adapter):
                 self._check_hashable(args, kwargs)
                 return _hidden(self._function(*args, **kwargs))
 
-            step = Jitted(
-                on_arrays,
-                self.options,
-                donated,
-                Selection("static"),
-                None,
-                None,
-                self._compiler_options,
-            )
-            self._steps.setdefault(donated, step)
+            settings = donated, Selection("static"), None, None, self._compiler_options
+            self._steps.setdefault(donated, Jitted(StepCache(on_arrays, self.options, *settings)))
         return self._steps[donated]
 
     def _with_arrays(

@@ -7,7 +7,7 @@ from jipu.machines.xla.machine import CPU
 
 
 def plan_of(function, *args, **options):
-    return jipu.jit(function, jipu.Options(**options))._look_up(args, {})[0].decision.plan
+    return jipu.jit(function, jipu.Options(**options))._cache.look_up(args, {})[0].decision.plan
 
 
 def lowered_for(function, *args, machine=CPU, devices=8, donated=(), **options):

@@ -68,7 +68,7 @@ class Adapter(Staged, abc.ABC):
 
         def trace(mesh: Any, varied: Any) -> Subject:
             arguments = args, {**kwargs, **varied}
-            subject = functools.partial(self._jitted(arguments)._subject, mesh)
+            subject = functools.partial(self._jitted(arguments)._cache.subject, mesh)
             return self._with_arrays(subject, arguments, restore=False)
 
         return explore(trace, with_current_mesh(self.options), ipus, mesh_axes, vary)

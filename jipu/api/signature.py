@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -20,9 +21,14 @@ _SUSPECT = (jax.core.Tracer, np.ma.MaskedArray)  # JAX may give these the type o
 def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tuple[LeafType, ...]:
     """Returns the types of arrays, scalars or `jax.ShapeDtypeStruct`s. `names` is for errors."""
     types = []
+    aval: Any
     for position, leaf in enumerate(leaves):
+        if _holds_data(type(leaf)):  # `jax.typeof` takes ten times as long, on every call
+            aval = leaf.aval
+            types.append((aval.shape, aval.dtype, aval.weak_type))
+            continue
         try:
-            aval: Any = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+            aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
         except (TypeError, ValueError, OverflowError):
             aval = None
         is_plain = type(aval) is jax.core.ShapedArray and not isinstance(leaf, _SUSPECT)
@@ -33,6 +39,11 @@ def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tup
             dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         types.append((aval.shape, dtype, aval.weak_type))
     return tuple(types)
+
+
+@functools.cache
+def _holds_data(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
 def _fault(leaf: Any, aval: Any) -> tuple[str, str] | None:
@@ -80,7 +91,7 @@ def check_types(
 def check_alive(leaves: Sequence[Any], names: Sequence[str]) -> None:
     """Refuses leaves that hold no data."""
     for name, leaf in zip(names, leaves, strict=True):
-        if isinstance(leaf, jax.Array):
+        if _holds_data(type(leaf)):
             if leaf.is_deleted():
                 raise refusal(
                     f"{name} has been deleted, most likely by a call that it was donated to.",

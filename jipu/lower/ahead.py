@@ -6,8 +6,9 @@ stages update the shards of a cache in place.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jax.extend.core import Var
@@ -57,7 +58,7 @@ def send_once(plan: Plan) -> Plan:
 
 
 def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
-    """Lets the stages donate the shards of a donated or carried cache that is only unstacked.
+    """Lets the stages donate the shards of a donated or carried stack that is only unstacked.
 
     The caller's array would outlive its shards, and JAX 0.10 crashes if it is then used. So the
     array is first donated to an identity program, whose result is unstacked instead.
@@ -68,18 +69,28 @@ def take_over_stacks(plan: Plan, donated: Collection[int]) -> Plan:
     carried = (c.before for loop in loops if not loop.in_flight for c in loop.carries)
     donatable, buffers = {*donated, *carried}, list(plan.buffers)
 
-    def taking_over(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    def is_taken_over(each: Instruction) -> bool:
+        if not (isinstance(each, Exchange) and each.how == "unstack"):
+            return False
+        stack = each.inputs[0]
+        is_on_device = buffers[stack].placement.memory == "device"
+        return is_on_device and stack in donatable and reads[stack] == 1
+
+    def taking_over(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+        stacks = defaultdict(list)  # one call takes over all those that are on the same IPUs
+        for stack in (each.inputs[0] for each in instructions if is_taken_over(each)):
+            stacks[buffers[stack].placement.ipus].append(stack)
+        owned: dict[int, int] = {}
         for each in instructions:
-            is_cut = isinstance(each, Exchange) and each.how == "unstack"
-            is_cut = is_cut and buffers[each.inputs[0]].placement.memory == "device"
             if isinstance(each, Iterate):
                 actions = {lane: tuple(taking_over(a)) for lane, a in each.actions.items()}
                 each = replace(each, actions=actions)
-            elif is_cut and (stack := each.inputs[0]) in donatable and reads[stack] == 1:
-                owned = (len(buffers),)
-                buffers.append(buffers[stack])
-                yield Run(_taking_over(buffers[stack]), each.inputs, owned)
-                each = Exchange("unstack", owned, each.outputs)
+            elif is_taken_over(each):
+                if given := stacks.pop(buffers[each.inputs[0]].placement.ipus, None):
+                    owned.update(zip(given, itertools.count(len(buffers))))
+                    buffers.extend(taken := [buffers[stack] for stack in given])
+                    yield Run(_taking_over(taken), tuple(given), tuple(owned[x] for x in given))
+                each = Exchange("unstack", (owned[each.inputs[0]],), each.outputs)
             yield each
 
     instructions = tuple(taking_over(plan.instructions))
@@ -90,9 +101,11 @@ def _holds_pipeline(loop: Iterate) -> bool:
     return any(isinstance(each, Iterate) and each.pipeline for each in nested([loop]))
 
 
-def _taking_over(stack: Buffer) -> Task:
-    op = identity_op(given := Var(stack.aval), origin=Origin())
-    region = Region((given,), (op,), op.outputs)
-    program = Program("take_over", as_function(region), ((0, 0),), Work())
-    stage = Stage(stack.ipu, stack.ipu, group=stack.placement.ipus)
+def _taking_over(stacks: Sequence[Buffer]) -> Task:
+    given = tuple(Var(stack.aval) for stack in stacks)
+    ops = tuple(identity_op(var, origin=Origin()) for var in given)
+    region = Region(given, ops, tuple(op.outputs[0] for op in ops))
+    reuse = tuple((i, i) for i in range(len(stacks)))
+    program = Program("take_over", as_function(region), reuse, Work())
+    stage = Stage(stacks[0].ipu, stacks[0].ipu, group=stacks[0].placement.ipus)
     return Task(program, stage, "outer", per_replica=False, region=region)

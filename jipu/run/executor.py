@@ -64,7 +64,9 @@ class Executor:
             if slot in used
         ]
         self._layouts = {
-            slot: compat.default_layout(at, aval) for slot, at, aval in self._arguments
+            slot: compat.default_layout(at, aval)
+            for slot, at, aval in self._arguments
+            if aval.ndim > 1
         }
         # The buffers' slots are followed by those for a `Handover`'s copies, and by the
         # interpreter's three.
@@ -113,9 +115,10 @@ class Executor:
             if slot in fed:  # a fed batch stays in host memory
                 slots[slot] = host.readable(leaf)
                 continue
-            is_there = isinstance(leaf, jax.Array) and leaf.sharding == sharding
+            own = getattr(leaf, "sharding", None)
+            is_there = own is sharding or own == sharding
             slots[slot] = leaf = leaf if is_there else _place(leaf, sharding, aval)
-            if compat.layout_of(leaf) != self._layouts[slot]:
+            if slot in self._layouts and compat.layout_of(leaf) != self._layouts[slot]:
                 slots[slot] = copy(leaf)  # the programs expect the default layout
         if self.lowered.donated and len(set(map(id, leaves))) < len(leaves):
             uses = Counter(map(id, leaves))

@@ -243,7 +243,7 @@ def _check_arguments(
             f"body is {describe(body)}.",
             "Give a function (carry, x) -> (carry, y), or one that jipu has compiled.",
         )
-    function = body._function if isinstance(body, Jitted) else body
+    function = body._cache.function if isinstance(body, Jitted) else body
     try:
         inspect.signature(function, follow_wrapped=False).bind(carry, None)
     except TypeError:

@@ -39,7 +39,7 @@ def report_of(**settings):
 def test_every_view_of_the_peak_adds_up(target, options):
     step, args = training(target=target, **options)
     report = step.report(*args)
-    planned = step._look_up(args, {})[0]
+    planned = step._cache.look_up(args, {})[0]
     cheap = peaks(planned.decision.plan, step.options, planned.donated)
     assert cheap == tuple((memory.total, memory.max_tile) for memory in report.memory)
     for memory in report.memory:

@@ -130,7 +130,7 @@ def run(seed):
     try:
         with mock.patch.object(jax, "devices", lambda *_: devices):
             results, notes = compiled(*args), compiled.report(*args).notes
-            plan = compiled._look_up(args, {})[0].decision.plan
+            plan = compiled._cache.look_up(args, {})[0].decision.plan
     except jipu.Error as error:
         if REFUSALS not in str(error):
             raise

@@ -225,7 +225,7 @@ def test_a_cache_is_split_like_the_rows_of_its_micro_batch(axis):
 
     assert_close(step(*args), jax.jit(generate)(*args))
 
-    buffers = step._look_up(args, {})[0].decision.plan.buffers
+    buffers = step._cache.look_up(args, {})[0].decision.plan.buffers
     caches = {b.placement.spec for b in buffers if b.aval.shape == (2, 2, LENGTH, 8)}
     assert caches == {((), (axis,))}
 

@@ -171,7 +171,7 @@ def test_no_ipu_holds_a_whole_stack_in_the_update(update):
 
     assert shares(check(step, STACK, X)[0]) == QUARTERS
 
-    buffers = jipu.jit(step)._look_up((STACK, X), {})[0].decision.plan.buffers
+    buffers = jipu.jit(step)._cache.look_up((STACK, X), {})[0].decision.plan.buffers
     assert all(len(b.placement.ipus) == 4 for b in buffers if b.aval.shape == STACK.shape)
 
 
