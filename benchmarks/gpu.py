@@ -43,12 +43,12 @@ def compile_jit(model: GPT, *args: Any) -> jax.stages.Compiled:
 
 def compile_apart(model: GPT, *args: Any) -> jipu.Executable:
     """jipu, making the calls that it would make if each IPU had a device."""
-    join = passes.join_tasks
+    join = passes.fuse_tasks
 
     def join_apart(plan: Any, _: Any, *rest: Any) -> Any:
         return join(plan, DeviceMap.ample(plan), *rest)
 
-    with mock.patch.object(passes, "join_tasks", join_apart):
+    with mock.patch.object(passes, "fuse_tasks", join_apart):
         return compile_jipu(model, *args)
 
 

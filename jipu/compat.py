@@ -16,6 +16,8 @@ _DEBUG_INFO = core.DebugInfo("jipu", "task", None, None)
 _JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)
 # Whether XLA's CPU compiler still sees an `optimization_barrier` when it fuses ops.
 BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 12)
+# Whether it may fuse a read of an array into a write to that array, and so read the new values.
+MISFUSES_UPDATES = jax.__version_info__ < (0, 12)
 
 
 def make_jaxpr(inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any]) -> Any:
@@ -88,7 +90,12 @@ def is_ordered(effect: Any) -> bool:
 
 def is_key(value: Any) -> bool:
     """Tells whether an array or abstract value holds typed PRNG keys."""
-    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return _is_key_dtype(value.dtype)
+
+
+@functools.cache
+def _is_key_dtype(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def single_device_sharding(device: Any) -> Any:

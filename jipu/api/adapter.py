@@ -11,7 +11,7 @@ from jipu.api.executable import Executable
 from jipu.api.explore import Subject, explore
 from jipu.api.jit import Jitted
 from jipu.api.meshes import with_current_mesh
-from jipu.api.staged import Lowered, ManyPrograms, Staged
+from jipu.api.staged import LoweredStep, ManyPrograms, Staged
 from jipu.errors import refusal
 from jipu.frontend.naming import reduce_by_name
 from jipu.options import Options
@@ -83,11 +83,13 @@ class Adapter(Staged, abc.ABC):
         shapes = self._jitted((args, kwargs)).eval_shape
         return self._with_arrays(shapes, (args, kwargs), restore=True)
 
-    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+    def lower(self, *args: Any, **kwargs: Any) -> LoweredStep:
         """Plans the step for these arguments' types."""
         lower = self._jitted((args, kwargs)).lower
         lowered = self._with_arrays(lower, (args, kwargs), restore=False)
-        return Lowered(lambda more: Compiled(self, lowered.compile(more)), lambda: lowered.report)
+        return LoweredStep(
+            lambda more: Compiled(self, lowered.compile(more)), lambda: lowered.report
+        )
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         """Compiles for these arguments' types."""

@@ -110,7 +110,7 @@ class _Steps:
         if mesh is not None:
             depth = options.auto_partition or mesh.shape[STAGE_AXIS]
             return [Shape(replace(options, auto_partition=depth), arguments, partitioner)]
-        count = partitioner.main.loop.micro_batches
+        count = partitioner.main.loop.length
         shapes = [
             Shape(replace(options, auto_partition=n, replicas=devices // n), arguments, partitioner)
             for n in range(1, min(devices, MOST_IPUS) + 1)
@@ -152,7 +152,7 @@ class _Steps:
             subject, _, common = self.get(mesh_of(dict.fromkeys(axes, 1), like), arguments)
             is_shared = False
         for sizes in mesh_shapes(axes, devices, common.sharding.data_axes, self._options):
-            count, depth = common.main.loop.micro_batches, sizes[STAGE_AXIS]
+            count, depth = common.main.loop.length, sizes[STAGE_AXIS]
             if count % sizes.get(REPLICA_AXIS, 1) or depth > common.main.count:
                 continue
             if not _divides(subject.step, common, sizes):

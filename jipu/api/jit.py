@@ -16,7 +16,7 @@ from jipu.api.explore import Subject, explore
 from jipu.api.selection import select
 from jipu.api.staged import (
     LEFT_OUT_OF_JIT,
-    Lowered,
+    LoweredStep,
     Staged,
     decorator_or_call,
 )
@@ -231,7 +231,7 @@ class Jitted(Staged, Generic[_P, _R]):
         """
         return self._cache.compiled(self._cache.look_up(args, kwargs)[0])
 
-    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+    def lower(self, *args: Any, **kwargs: Any) -> LoweredStep:
         """Plans the step for these arguments' shapes and dtypes, as `jax.jit`'s `lower` does.
 
         Args:
@@ -253,7 +253,7 @@ class Jitted(Staged, Generic[_P, _R]):
                 replace(planned, compiler_options=options) if more else planned
             )
 
-        return Lowered(compile, lambda: planned.report)
+        return LoweredStep(compile, lambda: planned.report)
 
     def cross_compile(self, *args: Any, **kwargs: Any) -> Report:
         """Compiles the step for the GPUs of `Options.target`, on a machine that needs none.

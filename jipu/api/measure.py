@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jipu.lower.join import ipus_of
+from jipu.lower.fuse import ipus_of
 from jipu.plan.types import Run
 from jipu.report.records import MeasuredStep, MeasuredTask
 from jipu.report.text import counted

@@ -16,7 +16,7 @@ from jipu.api.signature import LeafType
 from jipu.errors import refusal
 from jipu.frontend.arguments import leaf_names, spread_prefix
 from jipu.frontend.step import Step
-from jipu.ir.ops import Atom, Loop, dependents, variables, walk
+from jipu.ir.ops import Atom, dependents, pipelines, variables
 from jipu.mesh.grid import (
     Spec,
     check_reduced,
@@ -196,7 +196,7 @@ def with_small_results_everywhere(
     if not isinstance(options.mesh, Mesh):
         return shardings
     weights = {buffer.aval.shape for buffer in plan.arguments if buffer.role == "weight"}
-    loops = (node for node in walk(step.region.ops) if isinstance(node, Loop))
+    loops = pipelines(step.region.ops)
     gradients = [result.output for loop in loops for result in loop.results if result.is_gradient]
     updates = dependents(step.region.ops, gradients)
 

@@ -41,9 +41,11 @@ def leaf_types(leaves: Sequence[Any], names: Callable[[], Sequence[str]]) -> tup
     return tuple(types)
 
 
-@functools.cache
-def _holds_data(kind: type) -> bool:
+def _is_array_type(kind: type) -> bool:
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+_holds_data: Callable[[type], bool] = functools.cache(_is_array_type)
 
 
 def _fault(leaf: Any, aval: Any) -> tuple[str, str] | None:

@@ -64,7 +64,7 @@ class ManyPrograms:
     compiler_ir = cost_analysis
 
 
-class Lowered(ManyPrograms):
+class LoweredStep(ManyPrograms):
     """Holds a step that is planned, and not yet compiled."""
 
     as_text = memory_analysis = ManyPrograms.cost_analysis

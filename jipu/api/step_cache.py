@@ -36,7 +36,7 @@ from jipu.frontend.arguments import (
 )
 from jipu.frontend.attention import attention_for
 from jipu.frontend.step import Step, trace
-from jipu.ir.ops import Loop, walk
+from jipu.ir.ops import is_pipeline, pipelines, walk
 from jipu.mesh.grid import Spec, tracing_on
 from jipu.options import REPLICA_AXIS, Options
 from jipu.passes.partition.idle import idle_arguments
@@ -270,7 +270,7 @@ def _with_replicas_of(shardings: Sequence[Any], step: Step, options: Options) ->
     """Gives an initialiser as many replicas as its results go to, so each computes its own copy."""
     shapes = (each.mesh.shape for each in shardings if isinstance(each, NamedSharding))
     widths = {shape[REPLICA_AXIS] for shape in shapes if REPLICA_AXIS in shape}
-    is_plain = not any(isinstance(node, Loop) or node.effects for node in walk(step.region.ops))
+    is_plain = not any(is_pipeline(node) or node.effects for node in walk(step.region.ops))
     is_open = options.replicas == 1 and options.mesh is None and is_plain
     return replace(options, replicas=widths.pop()) if is_open and len(widths) == 1 else options
 
@@ -280,7 +280,7 @@ def _ipus_of(shardings: Sequence[Any], step: Step, options: Options) -> dict[int
 
     A step with a micro-batch loop has the IPUs of its stages, and its results are moved afterwards.
     """
-    if not shardings or any(isinstance(node, Loop) for node in walk(step.region.ops)):
+    if not shardings or pipelines(step.region.ops):
         return {}
     held = (meshes.ipus_holding(sharding, options) for sharding in shardings)
     return {position: ipus for position, ipus in enumerate(held) if ipus}

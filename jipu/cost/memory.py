@@ -129,9 +129,11 @@ class _Memory:
     def _offloaded(self, ipu: int) -> int:
         """Returns the host bytes of an IPU's weights, state, and peak accumulators and stashes."""
         hosted = (b for b in self._plan.arguments if b.placement.memory == "host")
-        resting = sum(self.size(b) for b in hosted if ipu in b.placement.ipus and b.role != "input")
+        resident = sum(
+            self.size(b) for b in hosted if ipu in b.placement.ipus and b.role != "input"
+        )
         curve = self._host_curves[ipu] if self._host_curves else ()
-        return resting + max((moment.bytes for moment in curve), default=0)
+        return resident + max((moment.bytes for moment in curve), default=0)
 
     @functools.cached_property
     def _host_curves(self) -> dict[int, list[Moment]]:
@@ -225,7 +227,7 @@ class MemoryModel(_Memory):
 
     def __init__(self, plan: Plan, options: Options, donated: Collection[int]) -> None:
         machine = machines.modelled(options)
-        lowered = lower(plan, DeviceMap.ample(plan), machine, donated, joins_loops=False)
+        lowered = lower(plan, DeviceMap.ample(plan), machine, donated, fuses_loops=False)
         super().__init__(lowered, machine, _flat_forms(lowered))
         if plan.grid:
             self.flats = self._on_one_device()

@@ -25,9 +25,9 @@ from jipu.ir.ops import (
     Op,
     Operation,
     Region,
-    Scan,
     dependents,
     free_variables,
+    is_outer_loop,
     needed,
     variables,
 )
@@ -37,8 +37,8 @@ def with_state_ahead(region: Region) -> Region:
     """Returns `region` with its loops carrying only the state that depends on the batch."""
     nodes: list[Node] = []
     for node in region.ops:
-        if isinstance(node, Scan):
-            nodes.append(replace(node, body=with_state_ahead(node.body)))
+        if is_outer_loop(node):
+            nodes.append(node.map_body(with_state_ahead))
         elif isinstance(node, Loop) and node.carries:
             with node.context():
                 ahead, loop = _hoist(_split_counters(node))
@@ -67,20 +67,14 @@ def _hoist(loop: Loop) -> tuple[list[Op], Loop]:
         nexts = tuple(result.value for result in updates)
         whole = [var for var in free_variables(update, nexts) if var not in group]
         body = Region((*whole, *group), tuple(update), (*nexts, *stacked))
-        operands = dict(zip(loop.binders, loop.inputs, strict=True))
-        scan = _scan_op(body, len(group), [operands[var] for var in body.inputs], loop)
+        scan = _scan_op(body, len(group), [loop.operands[var] for var in body.inputs], loop)
         before.append(scan)
         for value, result in zip(scan.outputs, updates, strict=False):
             before.append(identity_op(value, result.output, origin=loop.origin))
-        operands = {var: atom for var, atom in operands.items() if var not in group}
+        operands = {var: atom for var, atom in loop.operands.items() if var not in group}
         operands |= zip(stacked, scan.outputs[len(group) :], strict=True)
-        loop = replace(
-            loop,
-            ops=tuple(_without_readers(loop.ops, set(offered).difference(stacked))),
-            inputs=tuple(operands.values()),
-            binders=tuple(operands),
-            sliced=loop.sliced.union(stacked),
-        )
+        ops = tuple(_without_readers(loop.ops, set(offered).difference(stacked)))
+        loop = loop.bound_to(operands, ops=ops, sliced=loop.sliced.union(stacked))
     return before, loop
 
 
@@ -129,7 +123,7 @@ def _scan_op(body: Region, carried: int, operands: Sequence[Atom], loop: Loop) -
             results = function(*args[:fixed], *state)
             return results[:carried], results[carried:]
 
-        state, stacks = jax.lax.scan(iteration, list(args[fixed:]), length=loop.micro_batches)
+        state, stacks = jax.lax.scan(iteration, list(args[fixed:]), length=loop.length)
         return [
             with_type(x, atom.aval) for x, atom in zip(state + stacks, body.outputs, strict=True)
         ]

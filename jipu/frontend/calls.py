@@ -7,21 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from jax.extend.core import Var, primitives
 
 from jipu.frontend.numbering import match_end
 from jipu.ir.cost import has_contraction
-from jipu.ir.ops import FIRST_STAGE, Loop, Op, Scan, Stage, dependents, needed, variables
-
-_Nodes = TypeVar("_Nodes", bound=Op | Loop | Scan)
+from jipu.ir.ops import FIRST_STAGE, Node, Op, Stage, dependents, needed, variables
 
 
-def restart_calls(nodes: Sequence[_Nodes], places: Collection[str]) -> tuple[_Nodes, ...]:
+def restart_calls(nodes: Sequence[Node], places: Collection[str]) -> tuple[Node, ...]:
     """Moves the ops that lead up to a repeated place back to the stage they had the first time."""
     ops = [node for node in nodes if isinstance(node, Op) and not node.transposed]
-    new: dict[Op | Loop | Scan, Op] = {}
+    new: dict[Node, Op] = {}
     before: dict[str, Stage] = {}
     previous_stop = 0
     for name, start, stop in _visits(ops, places):
@@ -33,7 +30,7 @@ def restart_calls(nodes: Sequence[_Nodes], places: Collection[str]) -> tuple[_No
                 moved = new[ops[position]] = replace(ops[position], stage=stage)
                 ops[position] = moved
         previous_stop = stop
-    return tuple(new.get(node, node) for node in nodes)  # type: ignore[misc]
+    return tuple(new.get(node, node) for node in nodes)
 
 
 def _visits(ops: Sequence[Op], places: Collection[str]) -> Iterator[tuple[str, int, int]]:

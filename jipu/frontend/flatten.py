@@ -2,7 +2,7 @@
 
 An op runs on one stage, so nested code that spans stages has to be opened. Calls and checkpoints
 are inlined. A scan over layers is split into a scan for each stage. Any other loop across stages is
-unrolled or becomes a `Scan`, and a micro-batch loop becomes a `Loop`.
+unrolled or becomes a `Loop`, as a micro-batch loop does.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from jipu.frontend import scans, whiles
 from jipu.frontend.calls import restart_calls
 from jipu.frontend.constants import Embedder, snapshot, snapshot_literals
 from jipu.frontend.effects import all_effects, with_effects
-from jipu.frontend.layers import Block, cut_blocks, scans_operands
+from jipu.frontend.layers import StagesBlock, cut_blocks, scans_operands
 from jipu.frontend.leafwise import split_by_leaf
 from jipu.frontend.loop_primitive import loop_p, one_micro_batch
 from jipu.frontend.loop_record import loop_record
@@ -34,16 +34,18 @@ from jipu.ir.ops import (
     FIRST_STAGE,
     Atom,
     Checkpoint,
-    Loop,
     Node,
     Op,
     Operation,
+    Order,
     Origin,
     Region,
-    Scan,
     Stage,
+    carrying_loop,
     free_variables,
     inner_code,
+    is_outer_loop,
+    is_pipeline,
     substitute,
     walk,
 )
@@ -83,7 +85,7 @@ class _Walker:
         self.constants: dict[int, tuple[Var, Any]] = {}
         self._caller = running_line()
         self._embedder = Embedder()
-        self._blocks: dict[Op, Block] = {}  # of the scans in the current region
+        self._blocks: dict[Op, StagesBlock] = {}  # of the scans in the current region
         self._batch: set[Var] = set()  # the loops' inputs that are split into micro-batches
         # Keyed by the equation's id. The entry keeps the equation alive, so its id is not reused.
         self._operations: dict[tuple[int, bool], tuple[JaxprEqn, Operation]] = {}
@@ -183,7 +185,7 @@ class _Walker:
             regions = [self.region(body, context) for body in bodies]
             inside = [node for region in regions for node in walk(region.ops)]
             stages = _stages(inside)
-            has_loop = any(isinstance(node, Loop) for node in inside)
+            has_loop = any(map(is_pipeline, inside))
             if eqn.params.get("length") != 0 and (len(stages) > 1 or has_loop):
                 self.numbering.position = before
                 if (results := self._open(eqn, args, context, origin, nodes, inside)) is not None:
@@ -215,7 +217,7 @@ class _Walker:
         return Op(operation, args, outputs, origin, stage, phase, transposed, context.checkpoint)
 
     def _check_layer(
-        self, scan: JaxprEqn, block: Block, own: Stage | None, context: _Context
+        self, scan: JaxprEqn, block: StagesBlock, own: Stage | None, context: _Context
     ) -> None:
         """Refuses the body of a scan that is to be cut if it has stages of its own."""
         before = self.numbering.position
@@ -270,7 +272,9 @@ class _Walker:
             _fresh(body.outputs),
             eqn.params.get("length", whiles.ASSUMED_ITERATIONS),
         )
-        nodes.append(Scan((*captured, *args, *state), outputs, body, iterations, origin, is_while))
+        order = Order.CONDITIONAL if is_while else Order.SEQUENTIAL
+        inputs = *captured, *args, *state
+        nodes.append(carrying_loop(inputs, body, outputs, iterations, origin, order))
         return outputs[len(outputs) - len(eqn.outvars) :]
 
     def _unrolls(self, scan: JaxprEqn, context: _Context, origin: Origin) -> bool:
@@ -306,7 +310,7 @@ class _Walker:
             if len(stages) > 1:
                 raise cannot_split(eqn, stages, origin)
             return Op(self._operation(eqn, context), args, outputs, origin, min(stages), "forward")
-        if not (eqn.params["wrt"] and any(isinstance(node, Scan) for node in body.ops)):
+        if not (eqn.params["wrt"] and any(map(is_outer_loop, body.ops))):
             return loop_record(eqn, args, outputs, body, _captured(body), origin)
         # A micro-batch comes back to the stages, so JAX differentiates it and no schedule applies.
         inside = replace(inside, differentiating=False, prefers_schedule=False)
@@ -340,7 +344,7 @@ def _captured(region: Region) -> list[Var]:
 def _stages(nodes: Sequence[Node]) -> set[Stage]:
     """Returns the stages marked on `nodes`, with stage 0 if a micro-batch loop starts unmarked."""
     stages = {node.stage for node in nodes if isinstance(node, Op) and node.stage is not None}
-    firsts = (node.ops[0] for node in nodes if isinstance(node, Loop) and node.ops)
+    firsts = (node.ops[0] for node in nodes if is_pipeline(node) and node.ops)
     if any(isinstance(op, Op) and op.stage is None for op in firsts):
         stages.add(FIRST_STAGE)
     return set({(stage.id, stage.ipu): stage for stage in sorted(stages)}.values())

@@ -9,14 +9,15 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.source_info_util import SourceInfo
 
 from jipu import compat
 from jipu.frontend.effects import with_effects
 from jipu.frontend.marks import mark_p
-from jipu.ir.convert import called_jaxpr, is_library_call, struct
+from jipu.ir.convert import call_or_checkpoint, from_jaxpr, is_library_call, struct
 from jipu.ir.cost import is_contraction
-from jipu.ir.ops import Atom, Checkpoint, inner_code, nested_eqns, substitute, variables
+from jipu.ir.ops import Atom, Checkpoint, nested_eqns, variables
 
 
 @dataclass
@@ -64,43 +65,36 @@ class Inlined:
 
 def inlined(jaxpr: Jaxpr) -> Inlined:
     """Returns `jaxpr` with its jits and outermost checkpoints inlined, except for layers."""
-    code = Inlined([Var(var.aval) for var in jaxpr.jaxpr.invars])
-
-    def add(jaxpr: Jaxpr, args: Any, call: Any, checkpoint: Checkpoint | None) -> Sequence[Atom]:
-        names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
-        for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
-            code.constants[names.setdefault(var, Var(var.aval))] = value
-        for eqn in jaxpr.jaxpr.eqns:
-            info, operands = eqn.source_info, substitute(eqn.invars, names)
-            if call is not None:
-                traceback = (call.source_info if is_library_call(call) else info).traceback
-                stack = call.source_info.name_stack + info.name_stack
-                info = info.replace(
-                    traceback=traceback or call.source_info.traceback, name_stack=stack
-                )
-            results: Sequence[Atom] = [Var(var.aval) for var in eqn.outvars]
-            new = eqn.replace(invars=list(operands), outvars=results, source_info=info)
-            is_checkpoint = eqn.primitive is primitives.remat_p and not eqn.params["differentiated"]
-            if (called_jaxpr(eqn) or (is_checkpoint and not checkpoint)) and not _is_layer(eqn):
-                inside = Checkpoint(eqn.params["policy"]) if is_checkpoint else checkpoint
-                results = add(inner_code(eqn)[0], operands, new, inside)
-            else:
-                code.eqns.append(new)
-                code.checkpoints |= {id(new): checkpoint} if checkpoint else {}
-            names.update(zip(eqn.outvars, results, strict=True))
-        return substitute(jaxpr.jaxpr.outvars, names)
-
-    code.outputs = add(jaxpr, code.inputs, None, None)
+    region = from_jaxpr(compat.lift_constants(jaxpr), _unless_layer, records_checkpoints=True)
+    constants = dict(zip(region.inputs, jaxpr.consts, strict=False))
+    code = Inlined([*region.inputs[len(constants) :]], [], region.outputs, constants)
+    for op in region.ops:
+        eqn = op.operation.eqn
+        info = _source_info([*op.origin.calls, eqn])
+        code.eqns.append(eqn.replace(invars=[*op.inputs], outvars=[*op.outputs], source_info=info))
+        code.checkpoints |= {id(code.eqns[-1]): op.checkpoint} if op.checkpoint else {}
     return code
+
+
+def _source_info(nested: Sequence[JaxprEqn]) -> SourceInfo:
+    """Returns the source of the last equation, with the scopes of the calls that it is inside."""
+    outer = nested[0].source_info
+    for call, eqn in itertools.pairwise(nested):
+        info = eqn.source_info
+        traceback = (outer if is_library_call(call) else info).traceback or outer.traceback
+        outer = info.replace(traceback=traceback, name_stack=outer.name_stack + info.name_stack)
+    return outer
 
 
 def has_matmul(eqn: JaxprEqn) -> bool:
     return any(is_contraction(inner.primitive, inner.params) for inner in nested_eqns(eqn))
 
 
-def _is_layer(call: JaxprEqn) -> bool:
-    """Returns whether `call` is a layer, with a matmul and one activation as its result.
+def _unless_layer(eqn: JaxprEqn) -> Jaxpr | None:
+    """Returns the code to inline for `eqn`. Layers stay calls, so that they share their jaxpr.
 
-    Layers are not inlined, so that they still share their jaxpr.
+    A layer is a call with a matmul, and one activation as its result.
     """
-    return len(call.outvars) == 1 and call.outvars[0].aval.ndim > 1 and has_matmul(call)
+    body = call_or_checkpoint(eqn)
+    is_activation = body is not None and len(eqn.outvars) == 1 and eqn.outvars[0].aval.ndim > 1
+    return None if is_activation and has_matmul(eqn) else body

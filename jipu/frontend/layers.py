@@ -47,7 +47,7 @@ def scans_operands(eqn: JaxprEqn) -> bool:
 
 
 @dataclass(eq=False)
-class Block:
+class StagesBlock:
     """Collects the scans of one run of a `jipu.stages` block, or of a `place` with a list.
 
     The layers are known only when the block has ended, so `cut_blocks` cuts the scans then.
@@ -131,7 +131,9 @@ def even_parts(count: int, stages: Sequence[Stage]) -> list[Part]:
     return [(size + (first <= i < first + longer), stage) for i, stage in enumerate(stages)]
 
 
-def cut_blocks(nodes: Sequence[Node], blocks: Mapping[Op, Block], is_strict: bool) -> list[Node]:
+def cut_blocks(
+    nodes: Sequence[Node], blocks: Mapping[Op, StagesBlock], is_strict: bool
+) -> list[Node]:
     """Returns a region's `nodes`, with the scans that `blocks` names cut into their stages."""
     done: list[Node] = []
     # For the ops that follow a scan and precede a layer, by the id of their block's `following`.

@@ -51,7 +51,7 @@ def loop_record(
         ops=body.ops,
         objective=body.outputs[0] if wrt else None,
         results=tuple(results),
-        micro_batches=eqn.params["micro_batches"],
+        length=eqn.params["micro_batches"],
         origin=origin,
         parameters=frozenset(body.inputs[i] for i in wrt),
         context=functools.partial(_as_written, eqn.params["settings"], eqn.ctx),

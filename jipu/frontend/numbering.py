@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from jipu.errors import refusal
-from jipu.frontend.layers import Block
+from jipu.frontend.layers import StagesBlock
 from jipu.frontend.marks import Mark, Scopes
 from jipu.ir.ops import Op, Origin, Stage
 
@@ -29,7 +29,7 @@ class Numbering:
     position: Position = Position()
     _stages: dict[Mark, Stage] = field(default_factory=dict)
     _stage_at: dict[tuple[str, ...], Stage | None] = field(default_factory=dict)
-    _blocks: dict[Mark | str, Block] = field(default_factory=dict)  # the latest run of each
+    _blocks: dict[Mark | str, StagesBlock] = field(default_factory=dict)  # the latest run of each
 
     def begin(self, mark: Mark, origin: Origin, differentiated: bool = False) -> None:
         """Notes that `mark` starts here."""
@@ -69,7 +69,7 @@ class Numbering:
         stage = self._stage_at[scopes.path] = self.position.sticky or self._scoped(scopes, origin)
         return stage
 
-    def block_of(self, scopes: Scopes) -> Block | None:
+    def block_of(self, scopes: Scopes) -> StagesBlock | None:
         """Returns the `jipu.stages`, or the place with a list, that the next op is under."""
         if scopes.innermost in self._blocks:
             return self._blocks[scopes.innermost]
@@ -79,7 +79,7 @@ class Numbering:
         )
         return self._blocks.get(name)
 
-    def leave_scan(self, block: Block, scopes: Scopes) -> None:
+    def leave_scan(self, block: StagesBlock, scopes: Scopes) -> None:
         """Keeps the ops after a scan in its last stage, if its block is a sticky place."""
         if scopes.innermost not in self._blocks:
             self.position = replace(self.position, sticky=block.following)
@@ -130,7 +130,7 @@ class Numbering:
                 self.position, highest_id=max(self.position.highest_id, stage.id)
             )
             stages += [stage for _ in run]
-        self._blocks[key] = Block(label, stages, origin)
+        self._blocks[key] = StagesBlock(label, stages, origin)
 
     def _number(self, mark: Mark, origin: Origin) -> Stage:
         if mark.id is not None:

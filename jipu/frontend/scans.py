@@ -17,7 +17,7 @@ from jipu import compat
 from jipu.errors import source_line
 from jipu.frontend.marks import mark_p
 from jipu.ir.convert import struct, with_type
-from jipu.ir.ops import Op, Origin, Region, Stage, variables
+from jipu.ir.ops import Op, Origin, Region, Stage, inferred_stages, latest_stage
 
 
 def unrolled(eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -61,12 +61,10 @@ def flows_back(body: Region, carried: Sequence[core.Var]) -> bool:
     ops = [node for node in body.ops if isinstance(node, Op) and not node.transposed]
     latest: dict[core.Var, Stage] = {}
     for _ in range(2):
-        for op in ops:
-            sources = [latest[var] for var in variables(op.inputs) if var in latest]
-            if op.stage and sources and max(sources).id > op.stage.id:
-                return True
-            if stage := op.stage or max(sources, default=None):
-                latest.update(dict.fromkeys(op.outputs, stage))
+        latest = inferred_stages(ops, latest)
+        sources = ((op.stage, latest_stage(op.inputs, latest)) for op in ops)
+        if any(own and source and source.id > own.id for own, source in sources):
+            return True
         pairs = zip(carried, body.outputs, strict=False)
         latest = {var: latest[x] for var, x in pairs if isinstance(x, core.Var) and x in latest}
     return False

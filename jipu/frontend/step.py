@@ -21,7 +21,7 @@ from jipu.frontend.settings import ESTABLISHED_FORMS, Settings
 from jipu.frontend.shard_maps import with_stage_axis_unused
 from jipu.frontend.token_loops import with_token_loops
 from jipu.frontend.updates import Updates
-from jipu.ir.ops import Loop, Region, dependents, needed, nested_eqns, variables
+from jipu.ir.ops import Region, dependents, is_pipeline, needed, nested_eqns, variables
 from jipu.mesh.grid import Spec
 from jipu.options import Options
 
@@ -125,7 +125,7 @@ def _plain_leaves(tree: Any) -> list[Any]:
 
 def _check_update_is_returned(region: Region, changed: Mapping[Var, str]) -> None:
     """Refuses a step that updates a dict of weights in place, since it would train nothing."""
-    loops = (node for node in region.ops if isinstance(node, Loop))
+    loops = filter(is_pipeline, region.ops)
     gradients = (result.output for loop in loops for result in loop.results if result.is_gradient)
     updates = dependents(region.ops, gradients)
     live = set(needed(region.ops, region.outputs))

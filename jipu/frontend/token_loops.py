@@ -1,8 +1,8 @@
 """Rewrites a micro-batch loop that contains loops across stages, as token generation does.
 
 A schedule gives each stage a micro-batch once. Here a micro-batch comes back to the stages, perhaps
-a number of times that is known only at run time. So the loop becomes a `Scan` of outer code, with
-several iterations in flight at once.
+a number of times that is known only at run time. So the loop's body becomes outer code, and
+its iterations are interleaved.
 """
 
 from __future__ import annotations
@@ -22,7 +22,21 @@ from jipu.frontend.loop_primitive import combine, starting_total, weighted_sum
 from jipu.frontend.windows import Windows, find_windows
 from jipu.ir.convert import emit, with_type
 from jipu.ir.cost import has_contraction
-from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Node, Op, Region, Result, Scan, Stage, walk
+from jipu.ir.ops import (
+    FIRST_STAGE,
+    Atom,
+    Loop,
+    Node,
+    Op,
+    Order,
+    Region,
+    Result,
+    Stage,
+    carrying_loop,
+    is_outer_loop,
+    is_pipeline,
+    walk,
+)
 from jipu.ir.windows import Cut, take_ops
 
 # One micro-batch for each IPU keeps them all busy. A second hides the host's time between rounds.
@@ -31,32 +45,32 @@ _ENTRIES = Cut(0, None)
 
 
 def with_token_loops(region: Region) -> Region:
-    """Returns `region` with no `Scan` in a `Loop`."""
+    """Returns `region` with no loop inside a pipelined one."""
     nodes: list[Node] = []
     outdated: set[Op] = set()
     for node in region.ops:
-        if isinstance(node, Scan):
-            nodes.append(replace(node, body=with_token_loops(node.body)))
-        elif isinstance(node, Loop) and any(isinstance(inner, Scan) for inner in node.ops):
+        if is_outer_loop(node):
+            nodes.append(node.map_body(with_token_loops))
+        elif is_pipeline(node) and any(map(is_outer_loop, node.ops)):
             windows = find_windows(node, region)
             with node.context():
-                nodes += _as_scan(node, windows)
+                nodes += _interleaved(node, windows)
             outdated.update(op for window in windows.given.values() for op in window.joining)
         elif node not in outdated:
             nodes.append(node)
     return replace(region, ops=tuple(nodes))
 
 
-def _as_scan(loop: Loop, windows: Windows) -> list[Node]:
-    """Returns the ops that initialize the accumulators, followed by the scan."""
+def _interleaved(loop: Loop, windows: Windows) -> list[Node]:
+    """Returns the ops that initialize the accumulators, followed by the interleaved loop."""
     if min(_stages(loop)).id > 0:
         loop = replace(loop, ops=_with_first_stage(loop.ops))
     stages = _stages(loop)
-    counter, count = Var(ShapedArray((), jnp.int32)), loop.micro_batches
+    counter, count = Var(ShapedArray((), jnp.int32)), loop.length
     taking, (index,) = emit(_next, (counter,), origin=loop.origin, stage=min(stages))
     operands: dict[Var, Atom] = {}
     wholes: dict[Var, Var] = {}
-    for binder, operand in zip(loop.binders, loop.inputs, strict=True):
+    for binder, operand in loop.operands.items():
         if window := windows.taken.get(binder):
             operands[wholes.setdefault(binder, Var(window.whole.aval))] = window.whole
             taking += take_ops(window.cut(count), wholes[binder], index, binder, origin=loop.origin)
@@ -82,7 +96,8 @@ def _as_scan(loop: Loop, windows: Windows) -> list[Node]:
     body = Region((*operands, *first), (*taking, *loop.ops, *collecting), tuple(nexts))
     inputs = (*operands.values(), *first.values())
     in_flight = 1 if loop.carries else _in_flight(count, stages)
-    return [*before, Scan(inputs, tuple(outputs), body, count, loop.origin, in_flight=in_flight)]
+    interleaved = carrying_loop(inputs, body, outputs, count, loop.origin, Order.INTERLEAVED)
+    return [*before, replace(interleaved, in_flight=in_flight)]
 
 
 def _stages(loop: Loop) -> set[Stage]:
@@ -94,9 +109,9 @@ def _with_first_stage(nodes: Sequence[Any]) -> tuple[Any, ...]:
     """Puts the matmuls before the first mark on stage 0, in a micro-batch and in its loops."""
     done, has_begun = [], False
     for node in nodes:
-        if isinstance(node, Scan):
-            node = replace(node, body=replace(node.body, ops=_with_first_stage(node.body.ops)))
-        has_begun |= isinstance(node, Scan) or node.stage is not None
+        if isinstance(node, Loop):
+            node = replace(node, ops=_with_first_stage(node.ops))
+        has_begun |= isinstance(node, Loop) or node.stage is not None
         is_first = not has_begun and has_contraction(node)
         done.append(replace(node, stage=FIRST_STAGE) if is_first else node)
     return tuple(done)
@@ -105,13 +120,11 @@ def _with_first_stage(nodes: Sequence[Any]) -> tuple[Any, ...]:
 def _collect(result: Result, windows: Windows, total: Var, index: Atom, loop: Loop) -> Any:
     args = total, index, result.value
     if result in windows.given:
-        return emit(
-            Cut.put, args, (windows.given[result].cut(loop.micro_batches),), origin=loop.origin
-        )
+        return emit(Cut.put, args, (windows.given[result].cut(loop.length),), origin=loop.origin)
     return emit(
         _collected,
         args,
-        (result.collect, loop.micro_batches if result.is_mean else 0),
+        (result.collect, loop.length if result.is_mean else 0),
         origin=loop.origin,
     )
 

@@ -45,8 +45,8 @@ def find_windows(loop: Loop, region: Region) -> Windows:
         if len(at) == 1 and var not in variables(region.outputs)
     }
     taken, given, replaced = {}, {}, dict[Result, Var]()
-    for binder, operand in zip(loop.binders, loop.inputs, strict=True):
-        if binder in loop.sliced and (window := _cut_from(operand, made_by)):
+    for binder, operand in loop.operands.items():
+        if binder in loop.sliced and (window := cut_from(operand, made_by)):
             taken[binder] = window
     inner = producers(loop.ops)
     for result in loop.results:
@@ -63,8 +63,8 @@ def _form(window: Window) -> tuple[int, ShapedArray]:
     return window.axis, window.whole.aval
 
 
-def _cut_from(stack: Any, made_by: Mapping[Var, Op]) -> Window | None:
-    """Undoes `cut_batch`."""
+def cut_from(stack: Any, made_by: Mapping[Var, Op]) -> Window | None:
+    """Returns the array that `cut_batch` has made into this `stack` of micro-batches, if any."""
     op, axis = made_by.get(stack) if isinstance(stack, Var) else None, 0
     if op and op.primitive is primitives.transpose_p and isinstance(op.inputs[0], Var):
         axis, *others = op.params["permutation"]

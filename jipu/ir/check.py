@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from jax.extend.core import Var
 
-from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, variables
+from jipu.ir.ops import Atom, Loop, Node, Op, Region, is_pipeline, variables
 
 
 class MalformedRegion(Exception):
@@ -31,11 +31,6 @@ def _check_block(
             eqn = node.operation.eqn
             _same_shapes((*node.inputs, *node.outputs), (*eqn.invars, *eqn.outvars), name)
             _require(node.stage is not None or not is_placed, name, "has no stage")
-        elif isinstance(node, Scan):
-            carried = node.body.inputs[len(node.inputs) - len(node.outputs) :]
-            _same_shapes(node.inputs, node.body.inputs, name)
-            _same_shapes((*node.outputs, *node.body.outputs), (*carried, *carried), name)
-            check_region(node.body, is_placed)
         else:
             _check_loop(node, name, is_placed)
     _require(defined.issuperset(variables(outputs)), "a block", "returns an undefined value")
@@ -43,12 +38,16 @@ def _check_block(
 
 def _check_loop(loop: Loop, name: str, is_placed: bool) -> None:
     for operand, binder in zip(loop.inputs, loop.binders, strict=True):
-        parts = loop.micro_batches if binder in loop.sliced else 1
+        parts = loop.length if binder in loop.sliced else 1
         _require(operand.aval.size == parts * binder.aval.size, name, "binds another size")
     for result in loop.results:
-        leading = (loop.micro_batches,) * (result.collect == "stack")
+        leading = (loop.length,) * (result.collect == "stack")
         is_alike = result.output.aval.shape == (*leading, *result.value.aval.shape)
         _require(is_alike, name, "collects another shape")
+    for binder, result in loop.carries.items():
+        _same_shapes([loop.operands[binder], result.value], [binder, binder], name)
+    is_carried = len(loop.carries) == len(loop.results) and not loop.sliced
+    _require(is_carried or is_pipeline(loop), name, "slices or collects outside a pipeline")
     _check_block(loop.binders, loop.ops, [*loop.roots, *loop.carries], is_placed)
 
 

@@ -20,7 +20,18 @@ from jax.interpreters import partial_eval
 
 from jipu import compat
 from jipu.errors import is_users_file
-from jipu.ir.ops import Atom, Op, Operation, Origin, Region, copy_op, like, rename, substitute
+from jipu.ir.ops import (
+    Atom,
+    Checkpoint,
+    Op,
+    Operation,
+    Origin,
+    Region,
+    copy_op,
+    like,
+    rename,
+    substitute,
+)
 from jipu.ir.signature import CUSTOM_RULES
 
 _IDENTITY = "jipu.identity"
@@ -91,29 +102,47 @@ def to_jaxpr(region: Region, scopes: Sequence[str] | None = None) -> Jaxpr:
     return compat.make_jaxpr(region.inputs, eqns, region.outputs)
 
 
-def from_jaxpr(jaxpr: Jaxpr, inner: Callable[[JaxprEqn], Jaxpr | None] = called_jaxpr) -> Region:
-    """Returns a closed jaxpr as a region, inlining each jaxpr that `inner` finds in an equation."""
+def call_or_checkpoint(eqn: JaxprEqn) -> Jaxpr | None:
+    """Returns the closed jaxpr of a plain call or of the user's `jax.checkpoint`, and else None."""
+    is_checkpoint = eqn.primitive is primitives.remat_p and not eqn.params["differentiated"]
+    return next(compat.inner_jaxprs(eqn.params)) if is_checkpoint else called_jaxpr(eqn)
+
+
+def from_jaxpr(
+    jaxpr: Jaxpr,
+    inner: Callable[[JaxprEqn], Jaxpr | None] = called_jaxpr,
+    records_checkpoints: bool = False,
+) -> Region:
+    """Returns a closed jaxpr as a region, inlining each jaxpr that `inner` finds in an equation.
+
+    With `records_checkpoints`, the ops of an inlined `jax.checkpoint` remember it. An op can have
+    only one, so a checkpoint inside another is then not inlined.
+    """
     ops: list[Op] = []
 
-    def inline(jaxpr: Jaxpr, args: Sequence[Atom], scopes: tuple[str, ...]) -> tuple[Atom, ...]:
+    def inline(
+        jaxpr: Jaxpr, args: Sequence[Atom], outside: Origin, checkpoint: Checkpoint | None
+    ) -> tuple[Atom, ...]:
         names = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
             names[var] = Var(var.aval)
-            ops.append(Op(_constant(value), (), (names[var],), Origin("/".join(scopes))))
+            ops.append(Op(_constant(value), (), (names[var],), outside, checkpoint=checkpoint))
         for eqn in jaxpr.jaxpr.eqns:
-            path = scopes + compat.name_stack(eqn)[0]
+            scope = "/".join(filter(None, (outside.scope, *compat.name_stack(eqn)[0])))
             operands = substitute(eqn.invars, names)
-            if (body := inner(eqn)) is not None:
-                results = inline(body, operands, path)
+            is_recorded = records_checkpoints and eqn.primitive is primitives.remat_p
+            if not (is_recorded and checkpoint) and (body := inner(eqn)) is not None:
+                own = Checkpoint(eqn.params["policy"]) if is_recorded else checkpoint
+                results = inline(body, operands, Origin(scope, calls=(*outside.calls, eqn)), own)
             else:
                 results = tuple(Var(var.aval) for var in eqn.outvars)
-                origin = Origin("/".join(path), eqn.source_info.traceback)
-                ops.append(Op(Operation(eqn), operands, results, origin))
+                origin = Origin(scope, eqn.source_info.traceback, calls=outside.calls)
+                ops.append(Op(Operation(eqn), operands, results, origin, checkpoint=checkpoint))
             names.update(zip(eqn.outvars, results, strict=True))
         return substitute(jaxpr.jaxpr.outvars, names)
 
     inputs = tuple(Var(var.aval) for var in jaxpr.jaxpr.invars)
-    outputs = inline(jaxpr, inputs, ())
+    outputs = inline(jaxpr, inputs, Origin(), None)
     return Region(inputs, tuple(ops), outputs)
 
 

@@ -8,7 +8,7 @@ from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.ir.convert import from_jaxpr, is_identity
-from jipu.ir.ops import Atom, Node, Op, Scan, producers, variables
+from jipu.ir.ops import Atom, Node, Op, is_outer_loop, producers, variables
 from jipu.ir.primitives import UPDATES
 from jipu.ir.slicing import slices_taken
 
@@ -52,8 +52,8 @@ def passes_on(op: Op) -> bool:
 def _sources(var: Var, made_by: Mapping[Var, Node]) -> Iterator[Atom]:
     node = made_by[var]
     position = node.outputs.index(var)
-    if isinstance(node, Scan):
-        yield node.inputs[position - len(node.outputs)]
+    if is_outer_loop(node):
+        yield node.operands[node.results[position].replaces]
     elif not isinstance(node, Op):
         return
     elif node.primitive.name in UPDATES or passes_on(node):

@@ -1,16 +1,17 @@
-"""Defines the IR: ops, straight-line regions of them, and the two loops that jipu runs itself.
+"""Defines the IR: ops, straight-line regions of them, and the loop that jipu runs itself.
 
-An `Op` is a JAX equation with a stage and a source line. A `Loop` runs over micro-batches, and a
-`Scan` is a loop in the outer code. Nodes are immutable, so a pass returns a new `Region`.
+An `Op` is a JAX equation with a stage and a source line. A `Loop` is any loop that spans stages:
+over micro-batches, training steps or tokens. Nodes are immutable, so a pass returns a new `Region`.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from jax.extend.core import Effect, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
@@ -51,6 +52,7 @@ class Origin:
     traceback: Any = None
     # The user's line that began the tracing, for a traceback that has only jipu's and JAX's frames.
     caller: str = UNKNOWN_LINE
+    calls: tuple[JaxprEqn, ...] = ()  # those that `from_jaxpr` inlined to reach it, outermost first
 
     @functools.cached_property
     def source(self) -> str:
@@ -103,7 +105,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Holds straight-line code. Only a step's outer code has `Loop`s and `Scan`s among its ops."""
+    """Holds straight-line code. Only a step's outer code has `Loop`s among its ops."""
 
     inputs: tuple[Var, ...]
     ops: tuple[Any, ...]
@@ -117,36 +119,55 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """Says how a value of each micro-batch is combined into one output of the loop."""
+    """Says how a value of each iteration is combined into one output of the loop."""
 
     value: Atom
     collect: str  # "sum", "max", "stack" or "last"
     output: Var
     is_gradient: bool = False  # the gradient with respect to `value`, an input of the body
-    # For carried state: the binder that has `value` in the next micro-batch, and the user's name.
+    # For carried state: the binder that has `value` in the next iteration, and the user's name.
     replaces: Var | None = None
     name: str = ""
     is_mean: bool = False  # whether its "sum" is kept as a running mean
 
 
+class Order(enum.Enum):
+    """Says how a loop's iterations follow one another."""
+
+    # Micro-batches overlap as a schedule says. Only such a loop is differentiated, and its ops
+    # run stage by stage. The body of any other loop is outer code, and all its results are carried.
+    PIPELINED = "micro-batches"
+    SEQUENTIAL = "steps"
+    # It goes on for as long as its first carried value is true, so its length is only a guess.
+    CONDITIONAL = "rounds or so"
+    # Each iteration is a micro-batch that holds loops of its own. They take turns, round by round.
+    INTERLEAVED = "interleaved micro-batches"
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs `ops` for each micro-batch, with the outer values `inputs` bound to `binders`."""
+    """Runs `ops` `length` times, with the outer values `inputs` bound to `binders`.
+
+    A binder is constant, `sliced`, or carried by the result that `replaces` it.
+    """
 
     inputs: tuple[Atom, ...]
     binders: tuple[Var, ...]
-    sliced: frozenset[Var]  # binders that take the next part of their input, in row-major order
-    ops: tuple[Op, ...]
-    objective: Atom | None  # the scalar that is differentiated
+    ops: tuple[Any, ...]
     results: tuple[Result, ...]
-    micro_batches: int
+    length: int
     origin: Origin
+    order: Order = Order.PIPELINED
+    # The binders that take the next part of their input, in row-major order.
+    sliced: frozenset[Var] = frozenset()
+    objective: Atom | None = None  # the scalar that is differentiated
     # The binders that are differentiated, whether or not their gradients are among the results.
     parameters: frozenset[Var] = frozenset()
     # Restores JAX's settings to those that the loop was written under.
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    in_flight: int = 0  # how many iterations are interleaved at once
 
-    @property
+    @functools.cached_property
     def outputs(self) -> tuple[Var, ...]:
         return tuple(result.output for result in self.results)
 
@@ -154,9 +175,14 @@ class Loop:
     def effects(self) -> Set[Effect]:
         return effects_of(self.ops)
 
-    @property
+    @functools.cached_property
+    def operands(self) -> Mapping[Var, Atom]:
+        """Maps each binder to the outer value that it is bound to."""
+        return dict(zip(self.binders, self.inputs, strict=True))
+
+    @functools.cached_property
     def carries(self) -> dict[Var, Result]:
-        """Maps each binder that is carried state to the result that gives its next value."""
+        """Maps each binder that is carried to the result that gives its next value."""
         return {result.replaces: result for result in self.results if result.replaces is not None}
 
     @property
@@ -165,27 +191,35 @@ class Loop:
         values = [result.value for result in self.results if not result.is_gradient]
         return values if self.objective is None else [self.objective, *values]
 
-
-@dataclass(frozen=True, eq=False)
-class Scan:
-    """Runs outer code `length` times. The body's outputs are carried into its last inputs."""
-
-    inputs: tuple[Atom, ...]
-    outputs: tuple[Var, ...]
-    body: Region
-    length: int
-    origin: Origin
-    # Whether it goes on for as long as its first carried value is true. `length` is then a guess.
-    is_while: bool = False
-    # If each iteration is a micro-batch with a loop of its own: how many are interleaved at once.
-    in_flight: int = 0
-
     @property
-    def effects(self) -> Set[Effect]:
-        return effects_of(self.body.ops)
+    def body(self) -> Region:
+        return Region(self.binders, self.ops, tuple(self.roots))
+
+    def map_body(self, rewrite: Callable[[Region], Region]) -> Loop:
+        """Returns the loop with its ops rewritten by a pass that keeps a region's outputs."""
+        return replace(self, ops=rewrite(self.body).ops)
+
+    def bound_to(self, operands: Mapping[Var, Atom], **changes: Any) -> Loop:
+        """Returns the loop with other binders, which are the keys of `operands`."""
+        return replace(self, binders=tuple(operands), inputs=tuple(operands.values()), **changes)
 
 
-Node: TypeAlias = Op | Loop | Scan
+def carrying_loop(
+    inputs: Sequence[Atom],
+    body: Region,
+    outputs: Sequence[Var],
+    length: int,
+    origin: Origin,
+    order: Order,
+) -> Loop:
+    """Returns a loop that carries the outputs of `body` into its last inputs."""
+    carried = body.inputs[len(body.inputs) - len(outputs) :]
+    each = zip(body.outputs, outputs, carried, strict=True)
+    results = tuple(Result(value, "last", output, replaces=old) for value, output, old in each)
+    return Loop(tuple(inputs), body.inputs, body.ops, results, length, origin, order)
+
+
+Node: TypeAlias = Op | Loop
 _Wired = TypeVar("_Wired", bound=Node)
 
 
@@ -270,8 +304,35 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         if isinstance(node, Loop):
             yield from walk(node.ops)
-        elif isinstance(node, Scan):
-            yield from walk(node.body.ops)
+
+
+def is_pipeline(node: Node) -> TypeGuard[Loop]:
+    """Returns whether `node` is a loop over micro-batches that follows a schedule."""
+    return isinstance(node, Loop) and node.order is Order.PIPELINED
+
+
+def is_outer_loop(node: Node) -> TypeGuard[Loop]:
+    """Returns whether `node` is a loop whose body is outer code."""
+    return isinstance(node, Loop) and node.order is not Order.PIPELINED
+
+
+def pipelines(nodes: Iterable[Node]) -> list[Loop]:
+    """Returns the pipelined loops among `nodes`, and inside them."""
+    return list(filter(is_pipeline, walk(nodes)))
+
+
+def latest_stage(atoms: Iterable[Atom], stages: Mapping[Var, Stage]) -> Stage | None:
+    """Returns the latest of the `stages` of `atoms`, which is where an unmarked op on them goes."""
+    return max((stages[var] for var in variables(atoms) if var in stages), default=None)
+
+
+def inferred_stages(ops: Iterable[Op], given: Mapping[Var, Stage] = {}) -> dict[Var, Stage]:
+    """Adds to `given` the stage of each result that depends on a mark or on those values."""
+    stages = dict(given)
+    for op in ops:
+        if stage := op.stage or latest_stage(op.inputs, stages):
+            stages.update(dict.fromkeys(op.outputs, stage))
+    return stages
 
 
 def is_opaque(eqn: JaxprEqn) -> bool:

@@ -37,20 +37,16 @@ class _Printer:
                 place = f" @{node.stage.group or node.stage.id}" if node.stage else ""
                 yield f"{start} {node.primitive.name} {operands}".rstrip() + place
                 continue
-            if isinstance(node, Loop):
-                yield f"{start} {node.micro_batches} micro-batches of {operands}:"
-                binders, body, ending = node.binders, node.ops, self._collected(node)
-            else:
-                yield f"{start} {'while' if node.is_while else node.length} over {operands}:"
-                binders, body = node.body.inputs, node.body.ops
-                ending = (f"next {self.named([value])}" for value in node.body.outputs)
-            yield f"    given {self.typed(binders)}"
-            yield from (f"  {line}" for line in self.block(body))
-            yield f"    {', '.join(ending)}"
+            yield f"{start} {node.length} {node.order.value} of {operands}:"
+            yield f"    given {self.typed(node.binders)}"
+            yield from (f"  {line}" for line in self.block(node.ops))
+            yield f"    {', '.join(self._collected(node))}"
 
     def _collected(self, loop: Loop) -> Iterator[str]:
         for result in loop.results:
             value = self.named([result.value])
             if result.is_gradient and loop.objective is not None:
                 value = f"d{self.named([loop.objective])}/d{value}"
-            yield f"{result.collect} {value}"
+            is_carried = result.replaces is not None
+            how = f"next {self.named([result.replaces])} is" if is_carried else result.collect
+            yield f"{how} {value}"

@@ -25,7 +25,7 @@ from jipu.ir.static import Known, is_index, value_of
 _MOVING = COPIES | {"rev"}
 
 
-class Run(NamedTuple):
+class Entries(NamedTuple):
     """Names a range of one operand's entries.
 
     An operand without the axis is repeated to fill it.
@@ -40,7 +40,7 @@ class Move(NamedTuple):
     """Says that one result is the concatenation of `runs`, with `finish` applied to it."""
 
     axis: int
-    runs: tuple[Run, ...]
+    runs: tuple[Entries, ...]
     result_axis: int | None  # None if the op takes one entry and drops the axis
     result: int = 0
 
@@ -48,7 +48,7 @@ class Move(NamedTuple):
     def length(self) -> int:
         return sum(len(run.entries) for run in self.runs)
 
-    def spans(self) -> Iterator[tuple[Run, range]]:
+    def spans(self) -> Iterator[tuple[Entries, range]]:
         """Yields each run with the entries of the result that it fills."""
         ends = itertools.accumulate((len(run.entries) for run in self.runs), initial=0)
         return zip(self.runs, itertools.starmap(range, itertools.pairwise(ends)), strict=True)
@@ -69,20 +69,20 @@ def moves_of(op: Op, known: Known) -> list[Move]:
     shape = op.inputs[0].aval.shape if op.inputs and name in _MOVING else ()
 
     def taking(axis: int, *entries: range) -> Move:
-        return Move(axis, tuple(Run(0, each) for each in entries), axis)
+        return Move(axis, tuple(Entries(0, each) for each in entries), axis)
 
     if name not in _MOVING or not all(x.aval.size for x in (*op.inputs, *op.outputs)):
         return []
     if name in ("concatenate", "stack"):
         axis = params["axis" if name == "stack" else "dimension"]
         sizes = (1 if name == "stack" else x.aval.shape[axis] for x in op.inputs)
-        runs = (Run(i, range(size), name != "stack") for i, size in enumerate(sizes))
+        runs = (Entries(i, range(size), name != "stack") for i, size in enumerate(sizes))
         return [Move(axis, tuple(runs), axis)]
     if name in ("split", "unstack"):
         axis, lengths = params["axis"], params.get("sizes") or [1] * len(op.outputs)
         ends = enumerate(itertools.pairwise(itertools.accumulate(map(int, lengths), initial=0)))
         kept = axis if name == "split" else None
-        return [Move(axis, (Run(0, range(*pair)),), kept, i) for i, pair in ends]
+        return [Move(axis, (Entries(0, range(*pair)),), kept, i) for i, pair in ends]
     if name == "slice":
         steps = params["strides"] or [1] * len(shape)
         taken = enumerate(map(range, params["start_indices"], params["limit_indices"], steps))
@@ -96,7 +96,11 @@ def moves_of(op: Op, known: Known) -> list[Move]:
         return [
             Move(
                 axis,
-                (Run(1, range(low), False), Run(0, range(n)), Run(1, range(high), False)),
+                (
+                    Entries(1, range(low), False),
+                    Entries(0, range(n)),
+                    Entries(1, range(high), False),
+                ),
                 axis,
             )
             for axis, (n, (low, high, inner)) in enumerate(
@@ -106,7 +110,9 @@ def moves_of(op: Op, known: Known) -> list[Move]:
         ]
     windows = ((axis, window_of(op, axis, known)) for axis in range(len(shape)))
     return [
-        Move(axis, (Run(0, window),), window_axis(op, axis)) for axis, window in windows if window
+        Move(axis, (Entries(0, window),), window_axis(op, axis))
+        for axis, window in windows
+        if window
     ] or _listed(op, known)
 
 
@@ -219,4 +225,4 @@ def _listed(op: Op, known: Known) -> list[Move]:
         return []
     groups = np.split(rows.astype(int), np.flatnonzero(np.diff(rows) != 1) + 1)
     (kept,) = set(range(op.outputs[0].aval.ndim)).difference(numbers.offset_dims)
-    return [Move(axis, tuple(Run(0, range(each[0], each[-1] + 1)) for each in groups), kept)]
+    return [Move(axis, tuple(Entries(0, range(each[0], each[-1] + 1)) for each in groups), kept)]

@@ -9,7 +9,6 @@ of it, so taking it out, updating it and putting it back would copy it twice for
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -29,13 +28,15 @@ from jipu.ir.convert import (
 from jipu.ir.lineage import passes_on, updated_operands, updated_value
 from jipu.ir.ops import (
     Atom,
+    Loop,
     Node,
     Op,
     Operation,
     Origin,
     Region,
-    Scan,
+    Result,
     free_variables,
+    is_outer_loop,
     like,
     needed,
     producers,
@@ -85,9 +86,9 @@ def written_through(
             done.append(node)
             continue
         window, own = chain[node], fields | {"origin": node.origin}
-        if isinstance(node, Scan):
-            scan, whole = _carrying_whole(node, window, cut, whole, index, fields)
-            done.append(scan)
+        if isinstance(node, Loop):
+            loop, whole = _carrying_whole(node, window, cut, whole, index, fields)
+            done.append(loop)
         elif passes_on(node):  # a barrier would make XLA copy the window
             done.append(identity_op(node.inputs[0], window, **own))
             continue
@@ -126,11 +127,10 @@ def updates_between(nodes: Sequence[Node], old: Var, new: Atom, cut: Cut) -> dic
 def _updated(node: Node, window: Var, cut: Cut) -> Atom | None:
     """Returns the operand that `window` is an update of, if `node` can write through to it."""
     position = node.outputs.index(window)
-    if isinstance(node, Scan) and cut.size:
-        at, body = position - len(node.outputs), node.body
-        is_flat = not any(isinstance(inner, Scan) for inner in body.ops)
-        is_update = updated_value(body.outputs[position], producers(body.ops)) is body.inputs[at]
-        return node.inputs[at] if is_flat and is_update else None
+    if is_outer_loop(node) and cut.size:
+        result, is_flat = node.results[position], not any(map(is_outer_loop, node.ops))
+        is_update = updated_value(result.value, producers(node.ops)) is result.replaces
+        return node.operands[result.replaces] if is_flat and is_update else None
     if not isinstance(node, Op):
         return None
     if node.primitive is primitives.scan_p and cut.size and cut.axis and not node.effects:
@@ -140,21 +140,18 @@ def _updated(node: Node, window: Var, cut: Cut) -> Atom | None:
 
 
 def _carrying_whole(
-    scan: Scan, window: Var, cut: Cut, whole: Atom, index: Atom, fields: Mapping[str, Any]
-) -> tuple[Scan, Var]:
-    """Returns `scan` carrying the whole array in place of the window, and its last value."""
-    body, at = scan.body, scan.outputs.index(window) - len(scan.outputs)
-    own_index, binder, final = Var(index.aval), Var(whole.aval), Var(whole.aval)
-    old = body.inputs[at]
-    ops, new = written_through(body.ops, old, body.outputs[at], cut, binder, own_index, **fields)
+    loop: Loop, window: Var, cut: Cut, whole: Atom, index: Atom, fields: Mapping[str, Any]
+) -> tuple[Loop, Var]:
+    """Returns `loop` carrying the whole array in place of the window, and its last value."""
+    result = loop.results[loop.outputs.index(window)]
+    old, own_index, binder = result.replaces, Var(index.aval), Var(whole.aval)
+    ops, new = written_through(loop.ops, old, result.value, cut, binder, own_index, **fields)
     ops = [*take_ops(cut, binder, own_index, old, **fields), *ops]
-
-    def swapped(items: Sequence[Any], item: Any) -> tuple[Any, ...]:
-        return (*items[:at], item, *items[len(items) + at + 1 :])
-
-    body = Region((own_index, *swapped(body.inputs, binder)), (*ops,), swapped(body.outputs, new))
-    inputs = index, *swapped(scan.inputs, whole)
-    return replace(scan, inputs=inputs, outputs=swapped(scan.outputs, final), body=body), final
+    carried = Result(new, "last", Var(whole.aval), replaces=binder)
+    results = tuple(carried if each is result else each for each in loop.results)
+    operands = {own_index: index, **loop.operands, binder: whole}
+    del operands[old]
+    return loop.bound_to(operands, ops=tuple(ops), results=results), carried.output
 
 
 def _scanning_whole(

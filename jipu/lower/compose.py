@@ -1,6 +1,6 @@
 """Builds one task out of several tasks, several iterations, or a whole loop.
 
-`join` and `bundle` decide what to fuse. This module writes the fused function, and works out which
+`fuse` and `bundle` decide what to fuse. This module writes the fused function, and works out which
 inputs its results can overwrite.
 """
 

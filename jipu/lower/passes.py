@@ -13,7 +13,7 @@ from jipu.lower.ahead import send_once, take_over_stacks
 from jipu.lower.calls import Lowered
 from jipu.lower.devices import DeviceMap
 from jipu.lower.donation import task_interfaces
-from jipu.lower.join import join_tasks
+from jipu.lower.fuse import fuse_tasks
 from jipu.lower.liveness import write_calls
 from jipu.lower.stacks import fold_stacks
 from jipu.machines.machine import Machine
@@ -26,11 +26,11 @@ def lower(
     machine: Machine,
     donated: Collection[int],
     *,
-    joins_loops: bool = True,
+    fuses_loops: bool = True,
 ) -> Lowered:
     """Returns the calls that run `plan`. They may overwrite the `donated` arguments."""
     plan = without_idle_transfers(fold_stacks(send_once(plan), devices), devices)
-    plan = take_over_stacks(join_tasks(plan, devices, machine, joins_loops), donated)
+    plan = take_over_stacks(fuse_tasks(plan, devices, machine, fuses_loops), donated)
     plan, calls = write_calls(plan, devices, machine, donated)
     return Lowered(plan, devices, frozenset(donated), calls, task_interfaces(plan, devices, calls))
 

@@ -11,36 +11,18 @@ from typing import Any
 
 from flax import nnx
 
-from jipu.api.adapter import Adapter, Arguments
-from jipu.api.jit import Jitted
-from jipu.api.meshes import FoundLater
-from jipu.api.selection import select, split_static
+from jipu.api.selection import select
 from jipu.api.staged import LEFT_OUT_OF_JIT, decorator_or_call
-from jipu.api.step_cache import StepCache
 from jipu.errors import refusal
-from jipu.frontend.arguments import argument_names, refuse_keywords
+from jipu.frontend.arguments import refuse_keywords
 from jipu.frontend.looping import MicroBatched
 from jipu.frontend.micro_batches import LEFT_OUT_OF_GRAD, as_argnums
-from jipu.frontend.module_scopes import Unscoped
 from jipu.nnx.gradient import Gradient
 from jipu.nnx.step import NnxJitted
 from jipu.options import Options
-from jipu.run.collectives import move
 from jipu.run.compile import CompilerOptions
 
-__all__ = [
-    "Adapter",
-    "Arguments",
-    "FoundLater",
-    "Jitted",
-    "StepCache",
-    "Unscoped",
-    "argument_names",
-    "jit",
-    "move",
-    "split_static",
-    "value_and_grad",
-]
+__all__ = ["jit", "value_and_grad"]
 
 _GRAPH_MODES = dict.fromkeys(
     ("graph", "graph_updates"), "Leave it out: jipu.nnx always works in graph mode, with updates."

@@ -109,7 +109,7 @@ class NnxJitted(Adapter):
             return _flattened((objects, result), self)[0]
 
         later = None if in_shardings is None else FoundLater(_by_array, in_shardings, {})
-        self._step = Jitted(
+        self._step: Jitted = Jitted(
             StepCache(on_arrays, options, donated, self._static, None, later, compiler_options)
         )
 

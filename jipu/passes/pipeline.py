@@ -26,6 +26,7 @@ from jipu.passes.partition.dead_code import eliminate_dead_code, with_batches_in
 from jipu.passes.partition.in_place import with_updates_in_place
 from jipu.passes.partition.outer import partition_outer
 from jipu.passes.partition.roles import successors
+from jipu.passes.rewrite.extrema import with_nans_kept
 from jipu.passes.rewrite.patterns import rewrite
 from jipu.passes.split.rewrite import split_arrays
 
@@ -128,6 +129,10 @@ def _apply_patterns(state: Partitioned) -> Partitioned:
     return replace(state, region=rewrite(state.region, state.options.patterns))
 
 
+def _keep_nans(state: Partitioned) -> Partitioned:
+    return replace(state, region=with_nans_kept(state.region, state.options.replicas > 1))
+
+
 PASSES: tuple[tuple[str, Callable[[Partitioned], Partitioned]], ...] = (
     ("checking the marks", _check_marks),
     ("eliminating dead code", _of_region(eliminate_dead_code)),
@@ -138,4 +143,5 @@ PASSES: tuple[tuple[str, Callable[[Partitioned], Partitioned]], ...] = (
     ("reading batches in place", _of_region(with_batches_in_place)),
     ("placing every op", _place),
     ("applying the patterns", _apply_patterns),
+    ("keeping NaNs in sharded maxima", _keep_nans),
 )

@@ -32,7 +32,7 @@ _WRITES = UPDATES | {"optimization_barrier", "scan"}  # what `written_through` e
 
 
 @dataclass(frozen=True, eq=False)
-class Total:
+class Accumulator:
     """Describes an accumulator, a buffer that tasks update in place for each micro-batch.
 
     Small sums share one accumulator. An accumulator with no terms counts the micro-batches.
@@ -62,7 +62,7 @@ class Total:
         return any(term.result.replaces is not None for term in self.terms)
 
 
-class Accumulator:
+class Accumulation:
     """Rewrites drafts so that they add each term to an accumulator as soon as it is computed.
 
     A sum has one accumulator on each IPU that adds to it, and a draft's small sums share one.
@@ -76,18 +76,18 @@ class Accumulator:
         self._index, self._count, self._replicas = index, count, options.replicas
         self._packs = may_pack(options.mesh) and not options.offload_weights
         self._on_mesh = options.mesh is not None
-        self._totals: dict[Any, Total] = {}
+        self._accumulators: dict[Any, Accumulator] = {}
         # The lanes of the drafts that add to each sum.
         self._lanes: dict[Any, list[Any]] = defaultdict(list)
 
-    def __call__(self, drafts: Sequence[Draft]) -> tuple[list[Draft], list[Total]]:
+    def __call__(self, drafts: Sequence[Draft]) -> tuple[list[Draft], list[Accumulator]]:
         """Returns the new `drafts`, which are in one iteration's order, and their accumulators."""
         for draft in drafts:
             for result in self._sums(draft):
                 self._lanes[result, draft.stage.ipu].append(draft.lane)
         read = {var for draft in drafts for var in free_variables(draft.ops)}
         done = [self._counting(self._summing(draft, read)) for draft in drafts]
-        return done, list(self._totals.values())
+        return done, list(self._accumulators.values())
 
     def _made(self, ops: Sequence[Op]) -> list[Term]:
         return [term for op in ops for var in op.outputs for term in self._terms.get(var, ())]
@@ -115,7 +115,7 @@ class Accumulator:
                 _weights, (self._index,), (self._replicas,), origin=draft.ops[0].origin
             )
         sums = [self._sum(draft, t, origins[t[0].value], weights, ops) for t in own.values()]
-        wanted = [total.after for total in self._totals.values() if not total.terms]
+        wanted = [acc.after for acc in self._accumulators.values() if not acc.terms]
         collecting, afters = self._collecting(draft, others, weights)
         ops += collecting
         if sums:
@@ -130,33 +130,33 @@ class Accumulator:
         result = terms[0].result
         key = result, draft.stage.ipu
         aval = jax.core.ShapedArray(terms[0].value.aval.shape, result.output.aval.dtype)
-        lanes, earlier = self._lanes[key], self._totals.get(key)
+        lanes, earlier = self._lanes[key], self._accumulators.get(key)
         done = len(earlier.values) - 1 if earlier else 0
         begins_action = not done or lanes[done - 1] != draft.lane
         factor = len(set(lanes)) if result.is_mean else 1
         if factor > 1:  # the schedule interleaves those actions, so they share one counter
             if begins_action:
-                counter = Total(
+                counter = Accumulator(
                     Var(self._index.aval), Var(self._index.aval), (), draft.stage, origin
                 )
                 seen, after = self._extend((*key, "count"), counter)
                 counting, (count,) = emit(_count, (seen,), origin=origin)
                 ops += [*counting, identity_op(count, after, origin=origin)]
-            counter = self._totals[(*key, "count")]
+            counter = self._accumulators[(*key, "count")]
             weighing, weights = emit(
                 _weights_after, (counter.after,), (self._replicas,), origin=origin
             )
             ops += weighing
-        total = Total(Var(aval), Var(aval), (terms[0],), draft.stage, origin, factor=factor)
+        acc = Accumulator(Var(aval), Var(aval), (terms[0],), draft.stage, origin, factor=factor)
         decay, scale = weights if result.is_mean else (None, None)
         values = tuple(term.value for term in terms)
-        return Sum(values, *self._extend(key, total), decay if begins_action else None, scale)
+        return Sum(values, *self._extend(key, acc), decay if begins_action else None, scale)
 
-    def _extend(self, key: Any, new: Total) -> tuple[Var, Var]:
+    def _extend(self, key: Any, new: Accumulator) -> tuple[Var, Var]:
         """Returns an accumulator's values around one more update. `new` describes the first."""
-        if (old := self._totals.get(key)) is not None:
+        if (old := self._accumulators.get(key)) is not None:
             new = replace(old, between=(*old.between, old.after), after=new.after)
-        self._totals[key] = new
+        self._accumulators[key] = new
         return new.values[-2], new.after
 
     def _collecting(
@@ -190,7 +190,9 @@ class Accumulator:
                     updating = [identity_op(values[0], after, origin=op.origin)]
                 ops += updating
                 afters.append(after)
-                self._totals[after] = Total(before, after, tuple(group), draft.stage, op.origin)
+                self._accumulators[after] = Accumulator(
+                    before, after, tuple(group), draft.stage, op.origin
+                )
         return ops, afters
 
     def _counting(self, draft: Draft) -> Draft:
@@ -200,51 +202,51 @@ class Accumulator:
             return draft
         own = Var(self._index.aval)
         counting, (after,) = emit(_count, (own,), origin=reader.origin)
-        self._totals[after] = Total(own, after, (), draft.stage, reader.origin)
+        self._accumulators[after] = Accumulator(own, after, (), draft.stage, reader.origin)
         return replace(
             draft, ops=(*(rewire(op, {self._index: own}) for op in draft.ops), *counting)
         )
 
 
 def finish(
-    loop: Loop, totals: Mapping[Total, Var], homes: Mapping[Var, Stage], replicas: int
+    loop: Loop, accumulators: Mapping[Accumulator, Var], homes: Mapping[Var, Stage], replicas: int
 ) -> list[Op]:
     """Returns the outer ops that compute the loop's outputs from the final accumulators.
 
     With replicas, the accumulators have already been summed or gathered over them.
     """
     ops: list[Op] = []
-    shares: dict[Result, list[Var]] = defaultdict(list)
-    for total, value in ((t, value) for t, value in totals.items() if t.terms):
-        fields: dict[str, Any] = {"origin": loop.origin, "stage": total.stage}
+    addends: dict[Result, list[Var]] = defaultdict(list)
+    for acc, value in ((t, value) for t, value in accumulators.items() if t.terms):
+        fields: dict[str, Any] = {"origin": loop.origin, "stage": acc.stage}
         parts = [value]
-        if len(total.terms) > 1:
-            parts = [Var(term.result.output.aval) for term in total.terms]
+        if len(acc.terms) > 1:
+            parts = [Var(term.result.output.aval) for term in acc.terms]
             ops += [op for taking in unpack(value, parts, **fields) for op in taking]
-        elif replicas > 1 and total.collect != "sum":
-            merging, merged = emit(_merge_replicas, parts, (total.collect,), **fields)
+        elif replicas > 1 and acc.collect != "sum":
+            merging, merged = emit(_merge_replicas, parts, (acc.collect,), **fields)
             ops, parts = ops + merging, list(merged)
-        elif total.factor > 1:
-            scaling, scaled = emit(_times, parts, (total.factor,), **fields)
+        elif acc.factor > 1:
+            scaling, scaled = emit(_times, parts, (acc.factor,), **fields)
             ops, parts = ops + scaling, list(scaled)
-        for term, part in zip(total.terms, parts, strict=True):
-            shares[term.result].append(part)
+        for term, part in zip(acc.terms, parts, strict=True):
+            addends[term.result].append(part)
     for result in loop.results:
         fields = {"origin": loop.origin, "stage": homes[result.output]}
-        if result not in shares:
+        if result not in addends:
             ops += zeros_ops(result.output, **fields)
             continue
-        adding, (value,) = emit(_add_all, shares[result], **fields)
+        adding, (value,) = emit(_add_all, addends[result], **fields)
         ops += [*adding, identity_op(value, result.output, **fields)]
     return ops
 
 
-def _add(total: Any, *values: Any) -> Any:
-    return total + _joined(total.dtype, values).reshape(total.shape)
+def _add(acc: Any, *values: Any) -> Any:
+    return acc + _joined(acc.dtype, values).reshape(acc.shape)
 
 
-def _mean(total: Any, decay: Any, scale: Any, *values: Any) -> Any:
-    return weighted_sum(total, _joined(jnp.float32, values).reshape(total.shape), decay, scale)
+def _mean(acc: Any, decay: Any, scale: Any, *values: Any) -> Any:
+    return weighted_sum(acc, _joined(jnp.float32, values).reshape(acc.shape), decay, scale)
 
 
 def _joined(dtype: Any, values: Sequence[Any]) -> Any:
@@ -260,24 +262,24 @@ def _weights_after(replicas: int, count: Any) -> Any:
     return mean_weights(count - 1, replicas)
 
 
-def _times(factor: int, total: Any) -> Any:
-    return total * factor
+def _times(factor: int, acc: Any) -> Any:
+    return acc * factor
 
 
-def _max(total: Any, value: Any) -> Any:
-    return jnp.maximum(total, value.astype(total.dtype))
+def _max(acc: Any, value: Any) -> Any:
+    return jnp.maximum(acc, value.astype(acc.dtype))
 
 
 def _count(index: Any) -> Any:
     return index + np.int32(1)
 
 
-def _stack(total: Any, index: Any, value: Any) -> Any:
-    return jax.lax.dynamic_update_index_in_dim(total, value, index, 0, allow_negative_indices=False)
+def _stack(acc: Any, index: Any, value: Any) -> Any:
+    return jax.lax.dynamic_update_index_in_dim(acc, value, index, 0, allow_negative_indices=False)
 
 
-def _overwrite(total: Any, value: Any) -> Any:
-    return jax.lax.select(jnp.ones(total.shape, bool), jnp.asarray(value, total.dtype), total)
+def _overwrite(acc: Any, value: Any) -> Any:
+    return jax.lax.select(jnp.ones(acc.shape, bool), jnp.asarray(value, acc.dtype), acc)
 
 
 _UPDATES = {"sum": _add, "max": _max, "stack": _stack, "last": _overwrite}

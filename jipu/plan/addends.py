@@ -19,16 +19,7 @@ from jax.extend.core import Literal, Var
 
 from jipu import compat
 from jipu.ir.convert import emit
-from jipu.ir.ops import (
-    Atom,
-    Loop,
-    Op,
-    Operation,
-    Region,
-    Scan,
-    Stage,
-    variables,
-)
+from jipu.ir.ops import Atom, Loop, Op, Operation, Region, Stage, variables
 from jipu.mesh.grid import inner_axes
 from jipu.passes.differentiate.linear import is_addition, is_reshaping, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
@@ -98,9 +89,8 @@ def with_sums_in(dtype: str, region: Region, homes: dict[Var, Stage]) -> Region:
     nodes = []
     for node in region.ops:
         casts = []
-        if isinstance(node, Scan):
-            node = replace(node, body=with_sums_in(dtype, node.body, homes))
-        elif isinstance(node, Loop):
+        if isinstance(node, Loop):
+            node = node.map_body(lambda body: with_sums_in(dtype, body, homes))
             results = list(node.results)
             for position, result in enumerate(results):
                 wide = result.output

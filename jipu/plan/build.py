@@ -15,7 +15,18 @@ from typing import Any
 from jax.extend.core import Var
 
 from jipu.frontend.step import Step
-from jipu.ir.ops import Loop, Op, Region, Scan, Stage, free_variables, needed, variables, walk
+from jipu.ir.ops import (
+    Loop,
+    Op,
+    Order,
+    Region,
+    Stage,
+    free_variables,
+    is_pipeline,
+    needed,
+    variables,
+    walk,
+)
 from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import Spec, auto_mesh, grid_of, inner_axes, tracing_on, within_stage
 from jipu.options import Options
@@ -85,10 +96,10 @@ def build_plan(
     constants, grid, sizes = dict(step.constants), grid_of(options.mesh), inner_axes(options.mesh)
     programs = Programs(options.outlining, "in_place" in options.patterns, grid)
     labels = argument_labels(step, roles, successors, fed, options)
-    resting = SpecChooser(region, options.replicas, sizes)
+    chooser = SpecChooser(region, options.replicas, sizes)
     # Only the writer needs to know which axis of a result the stages split.
     inner = {var: within_stage(spec) for var, spec in specs.items()}
-    writer = Writer(programs, constants, labels, resting, ChainMap(specs, inner))
+    writer = Writer(programs, constants, labels, chooser, ChainMap(specs, inner))
     sharder = Sharder(inner, homes, sizes)
     copier = Copier(options, has_room, sharder, homes, writer.labels, constants)
     builder = _Builder(
@@ -152,18 +163,19 @@ class _Builder:
         self.ops: list[Op] = []
 
     def write(self, region: Region) -> None:
-        nodes: list[Op | DraftedLoop | Scan] = []
+        nodes: list[Op | DraftedLoop | Loop] = []
         for kind, group in itertools.groupby(region.ops, type):
             run: list[Any] = list(group)
-            if kind is Loop:
-                run = [node for loop in run for node in self._drafted(loop)]
-            elif kind is Op:
-                self._follow(run)
-            else:
-                made = {var for op in nodes if isinstance(op, Op) for var in op.outputs}
-                for scan in run:
-                    self._sharder.scan(scan, made)
-            nodes += run
+            if kind is Op:
+                nodes += self._follow(run)
+                continue
+            for loop in run:
+                if is_pipeline(loop):
+                    nodes += self._drafted(loop)
+                else:
+                    made = {var for op in nodes if isinstance(op, Op) for var in op.outputs}
+                    self._sharder.outer_loop(loop, made)
+                    nodes.append(loop)
         last_read = {var: i for i, node in enumerate(nodes) for var in variables(node.inputs)}
         last_read |= dict.fromkeys(variables(region.outputs), len(nodes))
 
@@ -179,8 +191,8 @@ class _Builder:
                     write_loop(self.writer, loop, self._options.replicas > 1)
                     self.ops += loop.pipeline.ops
             else:
-                for scan in run:
-                    self._write_scan(scan)
+                for loop in run:
+                    self._write_outer_loop(loop)
 
     def _follow(self, ops: list[Op]) -> list[Op]:
         """Records how the results of outer ops are sharded, and which stay in host memory."""
@@ -196,7 +208,7 @@ class _Builder:
         joining: list[Op] = []
         with tracing_on(options.mesh):
             if self._hosting:
-                pairs = zip(loop.binders, loop.inputs, strict=True)
+                pairs = loop.operands.items()
                 hosted = {b for b, x in pairs if self.writer.is_hosted(x) and b not in loop.sliced}
                 cutting, loop, joining = split_hosted_layers(loop, hosted, homes)
                 self._follow(cutting)
@@ -246,30 +258,35 @@ class _Builder:
         )
         self.ops += (op for op in ops if not is_stacking(op))
 
-    def _write_scan(self, scan: Scan) -> None:
-        writer, body = self.writer, scan.body
-        carried = body.inputs[len(body.inputs) - len(body.outputs) :]
+    def _write_outer_loop(self, loop: Loop) -> None:
+        writer, carried = self.writer, loop.carries
         operands, places = {}, {}
-        for binder, atom in zip(body.inputs, scan.inputs, strict=True):
+        for binder, atom in loop.operands.items():
             if isinstance(atom, Var) and atom in writer.labels:
                 writer.labels[binder] = writer.labels[atom]
             places[binder] = writer.stored_place(binder, self._homes[binder].ipus)
             operands[binder] = writer.move(atom, places[binder])
-        for binder, atom in zip(carried, body.outputs, strict=True):
-            if isinstance(atom, Var) and binder in writer.labels:
-                writer.labels.setdefault(atom, writer.labels[binder])
+        for binder, result in carried.items():
+            if isinstance(result.value, Var) and binder in writer.labels:
+                writer.labels.setdefault(result.value, writer.labels[binder])
 
         writer.slots |= operands
         befores = [writer.declare(binder, places[binder]) for binder in carried]
         with writer.iteration(), writer.block() as iteration:
             outer = self._sharder
-            self._sharder = outer.inside(scan, self._options.replicas)
-            self.write(body)
+            self._sharder = outer.inside(loop, self._options.replicas)
+            self.write(loop.body)
             self._sharder = outer
-            afters = list(map(writer.move, body.outputs, map(places.__getitem__, carried)))
-        finals = map(writer.declare, scan.outputs, map(places.__getitem__, carried))
+            afters = list(map(writer.move, loop.roots, map(places.__getitem__, carried)))
+        finals = map(writer.declare, loop.outputs, map(places.__getitem__, carried))
         carries = map(Carry, map(operands.__getitem__, carried), befores, afters, finals)
-        loop = Iterate(scan.length, {("F", 0): tuple(iteration)}, tuple(carries))
-        most = 1 if self._options.schedule == "sequential" else scan.in_flight
-        in_flight = min(scan.in_flight, most)
-        writer.instructions.append(replace(loop, is_while=scan.is_while, in_flight=in_flight))
+        most = 1 if self._options.schedule == "sequential" else loop.in_flight
+        writer.instructions.append(
+            Iterate(
+                loop.length,
+                {("F", 0): tuple(iteration)},
+                tuple(carries),
+                is_while=loop.order is Order.CONDITIONAL,
+                in_flight=min(loop.in_flight, most),
+            )
+        )

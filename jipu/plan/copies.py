@@ -19,9 +19,21 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal, Var
 
+from jipu import compat
 from jipu.ir.convert import emit
 from jipu.ir.cost import has_contraction, size_bytes, total_bytes
-from jipu.ir.ops import Atom, Loop, Op, Stage, inner_code, needed, rewire, substitute, variables
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Op,
+    Stage,
+    dependents,
+    inner_code,
+    needed,
+    rewire,
+    substitute,
+    variables,
+)
 from jipu.ir.primitives import VIEWS
 from jipu.ir.signature import literal_key
 from jipu.mesh.grid import Spec, partition_spec, spec_of
@@ -31,7 +43,7 @@ from jipu.plan.labels import Label
 from jipu.plan.pack import SMALL
 from jipu.plan.restack import restack
 from jipu.plan.sharding import Sharder
-from jipu.plan.unroll import REARRANGING, Unroller
+from jipu.plan.unroll import REARRANGING, Unroller, scan_body
 
 # A layer with fewer bytes of weights is quicker to copy than separate buffers are to dispatch.
 _WORTH_UNROLLING = 16 * SMALL
@@ -64,13 +76,10 @@ class Copier:
     _sources: dict[Var, Var] = field(default_factory=dict)  # the weight behind each outer value
 
     def __call__(self, loop: Loop, passes: Passes) -> Copied:
-        repeats = loop.micro_batches > self.options.replicas
+        repeats = loop.length > self.options.replicas
         roomy = (s.stage for s in passes.stages if repeats and self.has_room(s.stage.ipu))
         chosen = {s.stage for s in passes.stages} if self.options.working_copies else set(roomy)
-        varying, operands = (
-            loop.sliced.union(loop.carries),
-            dict(zip(loop.binders, loop.inputs, strict=True)),
-        )
+        varying, operands = loop.sliced.union(loop.carries), dict(loop.operands)
         weights = {b: x for b, x in operands.items() if b not in varying and isinstance(x, Var)}
         axes = self.sharder.batch_axes(loop) if chosen else frozenset()
 
@@ -92,7 +101,7 @@ class Copier:
                 copying.add(stage.stage)
             stages.append(stage)
         if copying:
-            loop = replace(loop, binders=tuple(operands), inputs=tuple(operands.values()))
+            loop = loop.bound_to(operands)
             passes = replace(passes, stages=tuple(stages)).without_dead_ops()
         return Copied(before, loop, passes, after, frozenset(copying), bool(unroller.stacks))
 
@@ -105,7 +114,8 @@ class Copier:
             return False
         is_large = total_bytes(stacks) >= _WORTH_UNROLLING * scan.params["length"]
         is_split = any(spec_of(self.sharder.spec(w), batch_axes) for w in stacks.values())
-        return (self.options.working_copies or is_large or is_split) and has_contraction(scan)
+        is_worth_it = (is_large or is_split) and _is_a_chain(scan)
+        return (self.options.working_copies or is_worth_it) and has_contraction(scan)
 
     def _hoist(
         self,
@@ -192,6 +202,16 @@ class Copier:
         if name in ("sharding_constraint", "reshard"):
             return self.sharder.spec(op.inputs[0]) != self.sharder.spec(op.outputs[0])
         return name == "dynamic_slice" or (is_large and name not in VIEWS)
+
+
+def _is_a_chain(scan: Op) -> bool:
+    """Returns whether each iteration computes on the result of the last, as layers do.
+
+    A scan over independent pieces, such as that of `jipu.serialized`, is there to save memory.
+    """
+    body, (constants, carried) = scan_body(scan.operation), compat.scan_layout(scan.params)
+    reached = dependents(body.ops, body.inputs[constants:][:carried])
+    return any(has_contraction(op) and not reached.isdisjoint(op.outputs) for op in body.ops)
 
 
 def _reading(stage: StagePasses, names: Mapping[Var, Var]) -> StagePasses:

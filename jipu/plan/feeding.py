@@ -11,14 +11,15 @@ from dataclasses import replace
 import jax
 from jax.extend.core import Var
 
+from jipu.frontend.windows import cut_from
 from jipu.ir.convert import emit
 from jipu.ir.ops import (
-    Atom,
     Loop,
     Node,
     Op,
     Region,
     free_variables,
+    is_pipeline,
     needed,
     rename,
     rewire,
@@ -39,8 +40,7 @@ def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict
     while True:
         axes: dict[Var, int] = {}
         nodes: list[Node] = [
-            _fed(node, made_by, allowed, axes) if isinstance(node, Loop) else node
-            for node in region.ops
+            _fed(node, made_by, allowed, axes) if is_pipeline(node) else node for node in region.ops
         ]
         nodes = needed(nodes, region.outputs)
         fed, whole = set[Var](), set(variables(region.outputs))
@@ -72,19 +72,21 @@ def _is_plain(var: Var) -> bool:
 
 def _fed(loop: Loop, made_by: Mapping[Var, Op], allowed: set[Var], axes: dict[Var, int]) -> Loop:
     """Returns `loop` fed from the `allowed` arguments, and adds its fed binders to `axes`."""
-    operands = dict(zip(loop.binders, loop.inputs, strict=True))
+    operands = dict(loop.operands)
     sliced, ops = set(loop.sliced), list(loop.ops)
     leaving = {*variables(loop.roots), *loop.parameters}
     for binder in (binder for binder in loop.binders if binder in loop.sliced):
         if not isinstance(batch := operands[binder], Var):
             continue
-        batch, axis = _before_cutting(batch, binder, made_by)
+        # `in_axes` reshapes and transposes the batch for an axis other than 0.
+        window = cut_from(batch, made_by) if batch.aval.shape[1:] == binder.aval.shape else None
+        batch, axis = window[:2] if window else (batch, 0)
         if batch in allowed:
             operands[binder], axes[binder] = batch, axis
             continue
-        if binder in leaving or batch.aval.shape[axis] % loop.micro_batches:
+        if binder in leaving or batch.aval.shape[axis] % loop.length:
             continue
-        region, wholes = one_part([(batch, axis)], loop.micro_batches, made_by)
+        region, wholes = one_part([(batch, axis)], loop.length, made_by)
         making, (value,) = list(region.ops), region.outputs
         sources = dict(zip(wholes, region.inputs, strict=False))
         if not making or not sources or any(whole not in allowed for whole, _ in sources):
@@ -102,30 +104,7 @@ def _fed(loop: Loop, made_by: Mapping[Var, Op], allowed: set[Var], axes: dict[Va
         operands |= {inner: whole for (whole, _), inner in sources.items()}
         axes |= {inner: along for (_, along), inner in sources.items()}
         sliced = sliced.union(sources.values()) - {binder}
-    inputs: tuple[Atom, ...] = tuple(operands.values())
-    return replace(
-        loop, inputs=inputs, binders=tuple(operands), sliced=frozenset(sliced), ops=tuple(ops)
-    )
-
-
-def _before_cutting(batch: Var, binder: Var, made_by: Mapping[Var, Op]) -> tuple[Var, int]:
-    """Returns the array behind a loop's operand, and its batch axis.
-
-    It looks through the reshape and transpose that `in_axes` adds for an axis other than 0.
-    """
-    moving = made_by.get(batch)
-    if moving is None or moving.primitive.name != "transpose":
-        return batch, 0
-    axis, *others = moving.params["permutation"]
-    cutting = made_by.get(moving.inputs[0]) if isinstance(moving.inputs[0], Var) else None
-    if cutting is None or cutting.primitive.name != "reshape" or cutting.params["dimensions"]:
-        return batch, 0
-    whole, shape = cutting.inputs[0], list(binder.aval.shape)
-    if others != sorted(others) or tuple(shape) != batch.aval.shape[1:] or axis >= len(shape):
-        return batch, 0
-    shape[axis] *= batch.aval.shape[0]
-    is_cut = isinstance(whole, Var) and whole.aval.shape == tuple(shape)
-    return (whole, axis) if is_cut else (batch, 0)
+    return loop.bound_to(operands, sliced=frozenset(sliced), ops=tuple(ops))
 
 
 def _reshaped(shape: tuple[int, ...], value: jax.Array) -> jax.Array:

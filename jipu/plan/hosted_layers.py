@@ -19,15 +19,14 @@ from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.frontend.unsupported import check_unrollable
-from jipu.ir.convert import emit, from_jaxpr, identity_op
+from jipu.ir.convert import call_or_checkpoint, called_jaxpr, emit, from_jaxpr, identity_op
 from jipu.ir.ops import (
     Atom,
-    Checkpoint,
     Loop,
     Op,
+    Region,
     Stage,
     copy_op,
-    inner_code,
     needed,
     producers,
     substitute,
@@ -53,7 +52,7 @@ def split_hosted_layers(
             return [], loop, []
         stages = {var: op.stage for op in reversed(ops) for var in variables(op.inputs)}
         ops = [new for op in ops for new in _reading_parts(op, tilings)]
-    operands = dict(zip(loop.binders, loop.inputs, strict=True))
+    operands = dict(loop.operands)
     results, before, after = list(loop.results), [], []
     for binder, parts in tilings.items():
         stack = operands.pop(binder)
@@ -74,7 +73,7 @@ def split_hosted_layers(
         var for b in loop.parameters for var in (tilings[b].values() if b in tilings else [b])
     )
     split = replace(loop, ops=tuple(ops), results=tuple(results), parameters=frozenset(moving))
-    return before, replace(split, inputs=tuple(operands.values()), binders=tuple(operands)), after
+    return before, split.bound_to(operands), after
 
 
 def _unrolled(scan: Op, made_by: Mapping[Var, Op], hosted: Collection[Var]) -> list[Op]:
@@ -105,37 +104,30 @@ def _unrolled(scan: Op, made_by: Mapping[Var, Op], hosted: Collection[Var]) -> l
         ops.extend(cutting)
         return value
 
-    body, iterations = from_jaxpr(scan.params["jaxpr"]), range(scan.params["length"])
+    inner = called_jaxpr if scan.checkpoint else call_or_checkpoint
+    body = from_jaxpr(scan.params["jaxpr"], inner, records_checkpoints=True)
+    iterations = range(length)
     fix = "Leave offload_weights off, or use fewer and larger layers."
     check_unrollable(len(iterations), len(body.ops), "its layers are offloaded", fix, scan.origin)
     carry, ys = scan.inputs[constants:][:carried], {}
     for iteration in reversed(iterations) if scan.params["reverse"] else iterations:
         sliced = [source(*each, iteration) for each in stacks]
-        parts = _inlined(layer, [*sliced, *layer.inputs[len(stacks) :]], ops, fields)
+        parts = _copied(layer, [*sliced, *layer.inputs[len(stacks) :]], ops, fields)
         args = *scan.inputs[:constants], *carry, *(add(_entry, [part]) for part in parts)
-        results = _inlined(body, args, ops, fields)
+        results = _copied(body, args, ops, fields)
         carry, ys[iteration] = results[:carried], results[carried:]
     joined = [add(_stacked, entries) for entries in zip(*map(ys.get, iterations), strict=True)]  # type: ignore[call-overload]
     pairs = zip((*carry, *joined), scan.outputs, strict=True)
     return [*ops, *(identity_op(value, var, origin=scan.origin, **fields) for value, var in pairs)]
 
 
-def _inlined(body: Any, args: Sequence[Atom], ops: list[Op], fields: Any) -> tuple[Atom, ...]:
-    """Appends the ops of `body` to `ops`, inlining its checkpoints as is done outside a scan."""
+def _copied(body: Region, args: Sequence[Atom], ops: list[Op], fields: Any) -> tuple[Atom, ...]:
+    """Appends a copy of the ops of `body` to `ops`, with checkpoints of their own."""
     names = dict(zip(body.inputs, args, strict=True))
+    fresh = {op.checkpoint: replace(op.checkpoint) for op in body.ops if op.checkpoint}
     for op in body.ops:
-        is_checkpoint = op.primitive is primitives.remat_p and not op.params["differentiated"]
-        if is_checkpoint and fields["checkpoint"] is None:
-            inner, own = (
-                from_jaxpr(inner_code(op.operation.eqn)[0]),
-                Checkpoint(op.params["policy"]),
-            )
-            results = _inlined(
-                inner, substitute(op.inputs, names), ops, fields | {"checkpoint": own}
-            )
-            names.update(zip(op.outputs, results, strict=True))
-        else:
-            ops.append(copy_op(op, names, **fields))
+        checkpoint = fields["checkpoint"] or fresh.get(op.checkpoint)
+        ops.append(copy_op(op, names, **fields | {"checkpoint": checkpoint}))
     return substitute(body.outputs, names)
 
 

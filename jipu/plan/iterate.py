@@ -13,7 +13,7 @@ from jipu.frontend.loop_primitive import starting_total
 from jipu.ir.convert import emit, identity_op, zeros_ops
 from jipu.ir.cost import size_bytes
 from jipu.ir.ops import Op
-from jipu.plan.accumulators import Total
+from jipu.plan.accumulators import Accumulator
 from jipu.plan.actions import by_lane, waiting_values
 from jipu.plan.drafts import Draft, interfaces
 from jipu.plan.labels import Label
@@ -36,44 +36,42 @@ def write_loop(writer: Writer, loop: DraftedLoop, per_replica: bool) -> None:
         target = writer.declare(part, writer.working_place(part, writer.buffers[source].ipu, True))
         writer.instructions.append(Exchange("scatter", (source,), (target,)))
     by_ipu = defaultdict(list)
-    for total, last in loop.totals.items():
-        by_ipu[total.stage.ipu].append(total)
+    for acc, last in loop.accumulators.items():
+        by_ipu[acc.stage.ipu].append(acc)
         is_hosted = any(
-            writer.is_hosted(term.result.output) for term in total.terms if term.result.is_gradient
+            writer.is_hosted(term.result.output) for term in acc.terms if term.result.is_gradient
         )
-        label = Label(
-            "sum", _name_of(total, loop, writer), memory="host" if is_hosted else "device"
-        )
-        writer.labels.update(dict.fromkeys((*total.values, last), label))
+        label = Label("sum", _name_of(acc, loop, writer), memory="host" if is_hosted else "device")
+        writer.labels.update(dict.fromkeys((*acc.values, last), label))
     groups = []
     for own in by_ipu.values():
-        groups.append([total for total in own if not writer.is_hosted(total.before)])
-        groups += _buckets([total for total in own if writer.is_hosted(total.before)], 0)
+        groups.append([acc for acc in own if not writer.is_hosted(acc.before)])
+        groups += _buckets([acc for acc in own if writer.is_hosted(acc.before)], 0)
     zeroing = [Draft(own[0].stage, "outer", ops) for own in groups if (ops := _starts(own))]
-    writer.run_once(zeroing, {total.before for total in loop.totals}, per_replica)
+    writer.run_once(zeroing, {acc.before for acc in loop.accumulators}, per_replica)
 
     starts = {}
-    for total in loop.totals:
-        if total.is_state:
-            place = writer.working_place(total.before, total.stage.ipu)
-            initial = writer.move(loop.operands[total.before], place)
+    for acc in loop.accumulators:
+        if acc.is_state:
+            place = writer.working_place(acc.before, acc.stage.ipu)
+            initial = writer.move(loop.operands[acc.before], place)
         else:
-            initial = writer.slots[total.before]
+            initial = writer.slots[acc.before]
             place = writer.buffers[initial].placement
-        starts[total] = initial, writer.declare(total.before, place, total.origin)
+        starts[acc] = initial, writer.declare(acc.before, place, acc.origin)
     actions = _write_actions(writer, loop, per_replica)
     carries = {}
-    for total, (initial, before) in starts.items():
-        after = writer.slots[total.after]
-        last = total.after if per_replica else loop.totals[total]
-        final = writer.declare(last, writer.buffers[before].placement, total.origin)
-        carries[total] = Carry(initial, before, after, final)
+    for acc, (initial, before) in starts.items():
+        after = writer.slots[acc.after]
+        last = acc.after if per_replica else loop.accumulators[acc]
+        final = writer.declare(last, writer.buffers[before].placement, acc.origin)
+        carries[acc] = Carry(initial, before, after, final)
     iterations = loop.pipeline.schedule.chain.micro_batches
     relays = tuple((writer.slots[v], c.before) for t, c in carries.items() for v in t.between)
     iterate = Iterate(iterations, actions, tuple(carries.values()), loop.pipeline, relays=relays)
     writer.instructions.append(iterate)
-    for totals in by_ipu.values() if per_replica else ():
-        _combine_replicas(writer, loop, [total for total in totals if total.terms])
+    for accumulators in by_ipu.values() if per_replica else ():
+        _combine_replicas(writer, loop, [acc for acc in accumulators if acc.terms])
 
 
 def _write_actions(
@@ -81,7 +79,7 @@ def _write_actions(
 ) -> dict[Lane, tuple[Instruction, ...]]:
     """Returns each action's instructions: its tasks, then transfers of results to other IPUs."""
     stages = loop.pipeline.stages
-    carried = {new: old for total in loop.totals for old, new in itertools.pairwise(total.values)}
+    carried = {new: old for acc in loop.accumulators for old, new in itertools.pairwise(acc.values)}
     regions = dict(zip(loop.drafts, interfaces(loop.drafts, carried), strict=True))
     turns_at_once = loop.pipeline.schedule.turns_at_once
     waiting = waiting_values(by_lane(loop.drafts), len(stages) - 1, turns_at_once)
@@ -119,56 +117,58 @@ def _write_actions(
     return actions
 
 
-def _combine_replicas(writer: Writer, loop: DraftedLoop, totals: Sequence[Total]) -> None:
-    for total in totals:
-        last, result = loop.totals[total], total.terms[0].result
-        is_gradient = len(total.terms) == 1 and result.is_gradient and total.collect == "sum"
+def _combine_replicas(
+    writer: Writer, loop: DraftedLoop, accumulators: Sequence[Accumulator]
+) -> None:
+    for acc in accumulators:
+        last, result = loop.accumulators[acc], acc.terms[0].result
+        is_gradient = len(acc.terms) == 1 and result.is_gradient and acc.collect == "sum"
         if is_gradient and writer.has_split_state(loop.operands[result.value]):
             writer.labels[last] = replace(writer.labels[last], over_replicas=True)
-    least = 0 if any(writer.is_hosted(total.after) for total in totals) else _SMALLEST_BUCKET
+    least = 0 if any(writer.is_hosted(acc.after) for acc in accumulators) else _SMALLEST_BUCKET
     for how in ("sum", "gather"):
         for bucket in _buckets(
-            [t for t in totals if (t.collect == "sum") == (how == "sum")], least
+            [t for t in accumulators if (t.collect == "sum") == (how == "sum")], least
         ):
-            lasts, ipu = [loop.totals[total] for total in bucket], bucket[0].stage.ipu
-            sources = tuple(writer.locate(total.after, ipu) for total in bucket)
+            lasts, ipu = [loop.accumulators[acc] for acc in bucket], bucket[0].stage.ipu
+            sources = tuple(writer.locate(acc.after, ipu) for acc in bucket)
             targets = tuple(writer.declare(var, writer.working_place(var, ipu)) for var in lasts)
             writer.instructions.append(Exchange(how, sources, targets))
             writer.store(lasts)
 
 
-def _buckets(totals: Sequence[Total], least: int) -> list[list[Total]]:
+def _buckets(accumulators: Sequence[Accumulator], least: int) -> list[list[Accumulator]]:
     """Groups accumulators into buckets. If `least` is 0, none exceeds the largest accumulator."""
-    sizes = [size_bytes(total.after.aval) for total in totals]
+    sizes = [size_bytes(acc.after.aval) for acc in accumulators]
     most = max(least, sum(sizes) // _BUCKETS) if least else max(sizes, default=0)
-    buckets: list[list[Total]] = []
+    buckets: list[list[Accumulator]] = []
     room = 0
-    for total, size in zip(totals, sizes, strict=True):
+    for acc, size in zip(accumulators, sizes, strict=True):
         if size > room or not buckets:
             buckets.append([])
             room = most
-        buckets[-1].append(total)
+        buckets[-1].append(acc)
         room -= size
     return buckets
 
 
-def _starts(totals: Sequence[Total]) -> tuple[Op, ...]:
+def _starts(accumulators: Sequence[Accumulator]) -> tuple[Op, ...]:
     """Returns the ops that initialize each accumulator, except state, which the user gives."""
     ops: list[Op] = []
-    for total in totals:
-        if total.collect == "max":
-            made, (low,) = emit(starting_total, (), ("max", total.before.aval), origin=total.origin)
-            ops += [*made, identity_op(low, total.before, origin=total.origin)]
-        elif not total.is_state:
-            ops += zeros_ops(total.before, origin=total.origin)
+    for acc in accumulators:
+        if acc.collect == "max":
+            made, (low,) = emit(starting_total, (), ("max", acc.before.aval), origin=acc.origin)
+            ops += [*made, identity_op(low, acc.before, origin=acc.origin)]
+        elif not acc.is_state:
+            ops += zeros_ops(acc.before, origin=acc.origin)
     return tuple(ops)
 
 
-def _name_of(total: Total, loop: DraftedLoop, writer: Writer) -> str:
-    if total.is_state:
-        return writer.label(loop.operands[total.before]).name or total.terms[0].result.name
-    result = next((term.result for term in total.terms if term.result.is_gradient), None)
+def _name_of(acc: Accumulator, loop: DraftedLoop, writer: Writer) -> str:
+    if acc.is_state:
+        return writer.label(loop.operands[acc.before]).name or acc.terms[0].result.name
+    result = next((term.result for term in acc.terms if term.result.is_gradient), None)
     if result is None:
         return ""
     name = writer.label(loop.operands.get(result.value)).name or "a computed parameter"
-    return name if len(total.terms) == 1 else f"{name} and {len(total.terms) - 1} more"
+    return name if len(acc.terms) == 1 else f"{name} and {len(acc.terms) - 1} more"

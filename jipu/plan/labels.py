@@ -12,7 +12,7 @@ from jax.extend.core import Var
 
 from jipu.frontend.step import Step
 from jipu.ir.cost import has_contraction
-from jipu.ir.ops import Loop, Op, variables
+from jipu.ir.ops import Loop, Op, is_pipeline, variables
 from jipu.ir.primitives import ELEMENTWISE
 from jipu.ir.stacks import is_stacking
 from jipu.mesh.grid import inner_axes
@@ -42,16 +42,18 @@ def argument_labels(
 
     `binders` are the loop binders that are fed from host memory.
     """
-    loops = (node for node in step.region.ops if isinstance(node, Loop))
-    fed = {x for n in loops for b, x in zip(n.binders, n.inputs, strict=True) if b in binders}
+    loops = filter(is_pipeline, step.region.ops)
+    fed = {x for loop in loops for binder, x in loop.operands.items() if binder in binders}
     offloads = {"state": options.offload_optimizer_state, "weight": options.offload_weights}
     has_replicas = options.replicas > 1
     shares_batch = has_replicas and not inner_axes(options.mesh)
-    dealt = sliced_arguments(step.region, step.arguments).difference(fed) if shares_batch else ()
+    scattered = (
+        sliced_arguments(step.region, step.arguments).difference(fed) if shares_batch else ()
+    )
     labels = {}
     for var, name in zip(step.arguments, step.names, strict=True):
         is_split = roles[var] == "state" and options.shard_optimizer_state and has_replicas
-        is_split |= var in dealt and var.aval.shape[0] % options.replicas == 0
+        is_split |= var in scattered and var.aval.shape[0] % options.replicas == 0
         memory = "host" if offloads.get(roles[var]) or var in fed else "device"
         labels[var] = Label(roles[var], name, is_split, memory)
     for position, argument in successors.items():
@@ -99,7 +101,7 @@ class Hosting:
                     self._neutral.add(var)
 
     def loop(self, loop: Loop) -> None:
-        operands = dict(zip(loop.binders, loop.inputs, strict=True))
+        operands = dict(loop.operands.items())
         for result in loop.results:
             if result.is_gradient and result.collect != "stack" and can_wait_on_host(result.output):
                 weight = operands[result.value]

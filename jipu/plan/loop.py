@@ -21,7 +21,7 @@ from jipu.ir.ops import FIRST_STAGE, Atom, Loop, Op, Stage, free_variables, rewi
 from jipu.machines import modelled_rates
 from jipu.options import Options
 from jipu.passes.differentiate.passes import Passes, StagePasses
-from jipu.plan.accumulators import Accumulator, Total, finish
+from jipu.plan.accumulators import Accumulation, Accumulator, finish
 from jipu.plan.actions import action_drafts, find_stashes, flows, model_costs, split_actions
 from jipu.plan.addends import split_terms
 from jipu.plan.drafts import Draft
@@ -41,7 +41,7 @@ class DraftedLoop:
     pipeline: Pipeline
     micro_batches: int  # over all replicas
     drafts: tuple[Draft, ...]
-    totals: Mapping[Total, Var]  # each accumulator, and the outer variable for its last value
+    accumulators: Mapping[Accumulator, Var]  # each with the outer variable for its last value
     scattered: Mapping[Var, Var]  # outer variables, and each replica's part of them
     before: tuple[Op, ...]
     after: tuple[Op, ...]
@@ -53,7 +53,7 @@ class DraftedLoop:
     def inputs(self) -> tuple[Atom, ...]:
         """Returns the outer values that it reads, without weights that working copies replace."""
         read = {*free_variables(op for draft in self.drafts for op in draft.ops), *self.fed}
-        read.update(total.before for total in self.totals)
+        read.update(acc.before for acc in self.accumulators)
         pairs = ((b, x) for b, x in self.operands.items() if isinstance(x, Var))
         return (*(x for b, x in pairs if b in read or x in read), *self.scattered)
 
@@ -67,7 +67,7 @@ def draft_loop(
     scheduler: Scheduler,
     fed: Mapping[Var, int],
 ) -> DraftedLoop:
-    count = loop.micro_batches // options.replicas
+    count = loop.length // options.replicas
     index = Var(jax.core.ShapedArray((), jnp.int32))
     fed = {binder: fed[binder] for binder in loop.binders if binder in fed}
     operands, scattered, before = _share_out(loop, options.replicas, fed)
@@ -103,21 +103,21 @@ def draft_loop(
     elif options.outlining:
         drafts = outline(drafts, constants)
     packs, rank = may_pack(options.mesh), {lane: i for i, lane in enumerate(schedule.lanes)}
-    accumulate = Accumulator(passes.terms, index, count, options)
+    accumulate = Accumulation(passes.terms, index, count, options)
     drafts, made = accumulate(sorted(drafts, key=lambda draft: rank[draft.lane]))  # type: ignore[index]
-    totals = {total: _last_value(total, options.replicas) for total in made}
-    kept = {var for total in totals for var in total.values}
+    accumulators = {acc: _last_value(acc, options.replicas) for acc in made}
+    kept = {var for acc in accumulators for var in acc.values}
     drafts = pack(drafts, kept | offloaded) if packs else drafts
     if options.offload_stashes:
         offloaded = {var for draft in drafts for op in draft.ops for var in op.outputs} - kept
     return DraftedLoop(
         pipeline=pipeline,
-        micro_batches=loop.micro_batches,
+        micro_batches=loop.length,
         drafts=tuple(drafts),
-        totals=totals,
+        accumulators=accumulators,
         scattered=scattered,
         before=tuple(before),
-        after=tuple(finish(loop, totals, homes, options.replicas)),
+        after=tuple(finish(loop, accumulators, homes, options.replicas)),
         operands=operands,
         fed=fed,
         offloaded=frozenset(filter(can_wait_on_host, offloaded)),
@@ -132,18 +132,18 @@ def _share_out(
     Returns each binder's operand, each replica's part of the scattered values, and the outer ops
     that prepare those values.
     """
-    operands = dict(zip(loop.binders, loop.inputs, strict=True))
+    operands = dict(loop.operands)
     scattered, ops = {}, []
     for binder in loop.binders if replicas > 1 else ():
         if binder in loop.sliced and binder not in fed:
             readers = (op.stage for op in loop.ops if any(x is binder for x in op.inputs))
             stage = next(readers, FIRST_STAGE)  # unrolling a scan may leave an operand unread
-            shape = (loop.micro_batches // replicas, replicas, *binder.aval.shape)
-            scattering, (dealt,) = emit(
+            shape = (loop.length // replicas, replicas, *binder.aval.shape)
+            scattering, (parts,) = emit(
                 _scatter, (operands[binder],), (shape,), origin=loop.origin, stage=stage
             )
             ops += scattering
-            operands[binder] = scattered[dealt] = Var(mapped_aval(replicas, 0, dealt.aval))
+            operands[binder] = scattered[parts] = Var(mapped_aval(replicas, 0, parts.aval))
     return operands, scattered, ops
 
 
@@ -196,9 +196,9 @@ def _bind(
     return StagePasses(passes.stage, tuple(forward), tuple(blocks))
 
 
-def _last_value(total: Total, replicas: int) -> Var:
-    aval = total.before.aval
-    is_gathered = replicas > 1 and total.collect != "sum"
+def _last_value(acc: Accumulator, replicas: int) -> Var:
+    aval = acc.before.aval
+    is_gathered = replicas > 1 and acc.collect != "sum"
     return Var(unmapped_aval(replicas, 0, aval) if is_gathered else aval)
 
 

@@ -113,12 +113,12 @@ def offloaded_after(
 ) -> dict[Draft, list[Var]]:
     """Returns the values to offload after each draft: those that only a later pass reads next."""
     latest: dict[tuple[Var, int], tuple[int, Draft]] = {}
-    parked = defaultdict(list)
+    after = defaultdict(list)
     for number, (draft, region) in enumerate(regions.items() if offloaded else ()):
         for var in (var for var in (*region.inputs, *region.outputs) if var in offloaded):
             since, earlier = latest.get((var, draft.stage.id), (number, draft))
             is_next = earlier.lane == draft.lane and since == number - 1
             if earlier.kind != draft.kind and not is_next:
-                parked[earlier].append(var)
+                after[earlier].append(var)
             latest[var, draft.stage.id] = number, draft
-    return parked
+    return after

@@ -41,14 +41,14 @@ def restack(
     `stacks` has the entries of each stacked value. The new results go into `specs` and `homes`.
     """
     restacker = _Restacker(passes.ops, stacks, specs, homes)
-    operands, terms = dict(zip(loop.binders, loop.inputs, strict=True)), defaultdict(list)
+    terms = defaultdict(list)
     for term in passes.terms:
         terms[term.result].append(term.value)
     replaced = set()
     for result, values in terms.items():
         if result.is_gradient and result.collect == "sum" and restacker.holds_stack(values):
             replaced.add(result)
-            weight = operands[result.value]
+            weight = loop.operands[result.value]
             restacker.replace(
                 result, values, specs.get(weight, ()) if isinstance(weight, Var) else ()
             )

@@ -1,4 +1,4 @@
-"""Propagates shardings within a stage through a step's outer code, scans and loops.
+"""Propagates shardings within a stage through a step's outer code and loops.
 
 Each value gets a spec on the mesh axes that shard one micro-batch. A gradient that needs a
 reduction across devices is accumulated as partial sums, and reduced once after the loop.
@@ -18,7 +18,18 @@ from jax.core import ShapedArray
 from jax.extend.core import Var, primitives
 
 from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Loop, Op, Result, Scan, Stage, dependents, nested_eqns, rename, walk
+from jipu.ir.ops import (
+    Atom,
+    Loop,
+    Op,
+    Result,
+    Stage,
+    dependents,
+    nested_eqns,
+    pipelines,
+    rename,
+    variables,
+)
 from jipu.mesh.grid import (
     Sizes,
     Spec,
@@ -49,15 +60,15 @@ class Sharder:
         if self._sizes:
             spread_specs(ops, self.specs, self._sizes)
 
-    def inside(self, scan: Scan, replicas: int) -> Sharder:
-        """Returns the sharder for the body of `scan`.
+    def inside(self, loop: Loop, replicas: int) -> Sharder:
+        """Returns the sharder for the body of `loop`.
 
         A micro-batch that holds token loops has its rows sharded like the batch, and over replicas.
         """
-        if not scan.in_flight:
+        if not loop.in_flight:
             return self
         sizes = {**({REPLICA_AXIS: replicas} if replicas > 1 else {}), **self._sizes}
-        windows = (op for op in scan.body.ops if isinstance(op, Op) and op.origin is scan.origin)
+        windows = (op for op in loop.ops if isinstance(op, Op) and op.origin is loop.origin)
         for op in (op for op in windows if op.primitive is primitives.dynamic_slice_p):
             whole, shape = op.inputs[0], op.outputs[0].aval.shape
             spec = padded(self.spec(whole), len(shape))
@@ -66,39 +77,31 @@ class Sharder:
             self.specs[op.outputs[0]] = merged(shape, sizes, rows, spec)
         return Sharder(self.specs, self._homes, sizes)
 
-    def scan(self, scan: Scan, made: Collection[Var]) -> None:
-        """Gives each carry of `scan` the spec of its initial value.
+    def outer_loop(self, loop: Loop, made: Collection[Var]) -> None:
+        """Gives each carry of `loop` the spec of its initial value.
 
         The exception is an unsharded initial value in `made`, which the step computes itself, such
         as an empty cache. It takes the spec that the body gives the carry.
         """
-        body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
-        if (
-            self._sizes
-            and not scan.in_flight
-            and not any(isinstance(n, Loop) for n in walk([scan]))
-        ):
+        if self._sizes and not loop.in_flight and not pipelines(loop.ops):
             trial = Sharder(dict(self.specs), self._homes, self._sizes)
-            trial.specs.update(zip(body.inputs, map(self.spec, scan.inputs), strict=True))
-            trial._follow(body.ops)
-            for first, last in zip(scan.inputs[fixed:], body.outputs, strict=True):
+            trial.specs.update((var, self.spec(x)) for var, x in loop.operands.items())
+            trial._follow(loop.ops)
+            for binder, result in loop.carries.items():
+                first = loop.operands[binder]
                 if isinstance(first, Var) and first in made and not self.spec(first):
-                    self.specs[first] = trial.spec(last)
-        given = list(map(self.spec, scan.inputs))
-        self.specs.update(zip(body.inputs, given, strict=True))
-        for inner, outer, spec in zip(
-            body.outputs[::-1], scan.outputs[::-1], given[::-1], strict=False
-        ):
-            self.specs.setdefault(outer, spec)
-            if isinstance(inner, Var):
-                self.specs.setdefault(inner, spec)
+                    self.specs[first] = trial.spec(result.value)
+        self.specs.update({var: self.spec(x) for var, x in loop.operands.items()})
+        for binder, result in reversed(loop.carries.items()):
+            for var in variables([result.output, result.value]):
+                self.specs.setdefault(var, self.specs[binder])
 
     def _follow(self, nodes: Sequence[Any]) -> None:
         for kind, group in itertools.groupby(nodes, type):
             if kind is Op:
                 self.outer(list(group))
-            for scan in group if kind is Scan else ():
-                self.scan(scan, {var for op in nodes if isinstance(op, Op) for var in op.outputs})
+            for loop in group if kind is Loop else ():
+                self.outer_loop(loop, {v for op in nodes if isinstance(op, Op) for v in op.outputs})
 
     def loop(
         self, loop: Loop, passes: Passes, fed: Collection[Var], copying: Collection[Stage]
@@ -110,7 +113,7 @@ class Sharder:
         if not self._sizes:
             return [], loop, passes, []
         before, inputs = [], []
-        for binder, atom in zip(loop.binders, loop.inputs, strict=True):
+        for binder, atom in loop.operands.items():
             self.specs[binder] = self.spec(atom)
             if binder in loop.sliced and self.spec(atom):
                 cutting, cut = self._cut(loop, binder, atom)
@@ -139,11 +142,11 @@ class Sharder:
             binder = next(binder for binder, atom in loop.operands.items() if atom is part)
             self.specs[part] = trimmed([(), *self.spec(binder)])
             self.specs[whole] = trimmed([(), *self.specs[part]])
-        for total, last in loop.totals.items():
-            spec = self.spec(total.terms[0].result.output) if len(total.terms) == 1 else ()
-            self.specs.setdefault(total.before, spec)
-            self.specs.update(dict.fromkeys(total.values, spec := self.specs[total.before]))
-            self.specs[last] = trimmed([*[()] * (last.aval.ndim - total.after.aval.ndim), *spec])
+        for acc, last in loop.accumulators.items():
+            spec = self.spec(acc.terms[0].result.output) if len(acc.terms) == 1 else ()
+            self.specs.setdefault(acc.before, spec)
+            self.specs.update(dict.fromkeys(acc.values, spec := self.specs[acc.before]))
+            self.specs[last] = trimmed([*[()] * (last.aval.ndim - acc.after.aval.ndim), *spec])
         self.outer([*loop.before, *(op for draft in loop.drafts for op in draft.ops), *loop.after])
 
     def spec(self, atom: Atom) -> Spec:
@@ -154,7 +157,7 @@ class Sharder:
 
         If the batch arrives unsharded, the first constraint on a value derived from it decides.
         """
-        pairs = [(b, x) for b, x in zip(loop.binders, loop.inputs, strict=True) if b in loop.sliced]
+        pairs = [(b, x) for b, x in loop.operands.items() if b in loop.sliced]
         rows = [self.spec(x)[: 1 + (b.aval.ndim < x.aval.ndim)] for b, x in pairs]
         if self._sizes and not any(map(any, rows)):
             varying = dependents(loop.ops, loop.sliced)
@@ -173,7 +176,7 @@ class Sharder:
         self.specs[binder] = merged(shape, self._sizes, *guesses)
         stage = next(op.stage for op in loop.ops if any(x is binder for x in op.inputs))
         spec = trimmed([(), *self.specs[binder]])
-        static = (loop.micro_batches, *shape), spec
+        static = (loop.length, *shape), spec
         ops, (cut,) = emit(_reshaped, (batch,), static, origin=loop.origin, stage=stage)
         self.specs[cut] = spec
         return ops, cut
@@ -188,13 +191,13 @@ class Sharder:
             )
             for term in sums
         }
-        passes, shares = as_partial_sums(passes, weights, self.specs, self._sizes)
-        owners = {term.result for term in shares}
+        passes, partials = as_partial_sums(passes, weights, self.specs, self._sizes)
+        owners = {term.result for term in partials}
         terms, addends = [], defaultdict(list)
         for term in passes.terms:
             if term.result in owners:
-                own = shares.get(term)
-                whole, term = term.result, self._in_own_total(term, own)
+                own = partials.get(term)
+                whole, term = term.result, self._in_own_accumulator(term, own)
                 addends[whole].append((term.result, own and own.axis))
             terms.append(term)
         after = []
@@ -208,13 +211,13 @@ class Sharder:
         passes = Passes(passes.stages, tuple(terms)).without_dead_ops()
         return replace(loop, results=results), passes, after
 
-    def _in_own_total(self, term: Term, shares: PartialSums | None) -> Term:
-        value, output = shares.value if shares else term.value, term.result.output
+    def _in_own_accumulator(self, term: Term, partials: PartialSums | None) -> Term:
+        value, output = partials.value if partials else term.value, term.result.output
         own = Var(ShapedArray(value.aval.shape, output.aval.dtype))
-        others = self._sizes.keys() - (shares.over if shares else ())
+        others = self._sizes.keys() - (partials.over if partials else ())
         spec = list(padded(spec_of(self.spec(output), others), output.aval.ndim))
-        if shares:
-            spec.insert(shares.axis, shares.over)
+        if partials:
+            spec.insert(partials.axis, partials.over)
         self.specs[own], self._homes[own] = trimmed(spec), self._homes[output]
         return Term(replace(term.result, output=own), value)
 

@@ -41,7 +41,7 @@ class Writer:
         programs: Programs,
         constants: Mapping[Var, Any],
         labels: Mapping[Var, Label],
-        resting: SpecChooser,
+        chooser: SpecChooser,
         specs: Mapping[Var, Spec],
     ) -> None:
         self.buffers: list[Buffer] = []
@@ -55,7 +55,7 @@ class Writer:
         self.offloaded: dict[tuple[Var, int], int] = {}
         self._fetched: dict[int, int] = {}
         self._programs = programs
-        self._chooser = resting
+        self._chooser = chooser
         self._specs = specs
         self._values = constants
         self._fixed_specs: dict[Var, Spec] = {}
@@ -247,15 +247,15 @@ class Writer:
 
         The stacks that are not stored sharded by layer are resharded together, in one exchange.
         """
-        dealt = [op for op in ops if op.primitive is unstack_p]
-        layered = [_by_layers(op, self._shard_spec(op.outputs[0])) for op in dealt]
+        unstacking = [op for op in ops if op.primitive is unstack_p]
+        layered = [_by_layers(op, self._shard_spec(op.outputs[0])) for op in unstacking]
         stacks = [
             self.move(op.inputs[0], Placement(ipus, spec, memory="host"))
             if self.is_hosted(op.outputs[0])
             else self.locate(op.inputs[0], ipus)
-            for op, spec in zip(dealt, layered, strict=True)
+            for op, spec in zip(unstacking, layered, strict=True)
         ]
-        for op, slot in zip(dealt, self._reshard(stacks, layered), strict=True):
+        for op, slot in zip(unstacking, self._reshard(stacks, layered), strict=True):
             spec = self._shard_spec(op.outputs[0])
             label, memory = self.label(op.inputs[0]), self.buffers[slot].placement.memory
             self.labels.update(dict.fromkeys(op.outputs, replace(label, memory=memory)))

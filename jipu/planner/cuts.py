@@ -19,14 +19,14 @@ import numpy as np
 from jipu.errors import refusal
 from jipu.frontend.step import Step
 from jipu.ir.cost import total_bytes
-from jipu.ir.ops import Loop, Stage, walk
+from jipu.ir.ops import Loop, Stage, pipelines
 from jipu.machines import modelled_rates, timed_on
 from jipu.machines.rates import Rates
 from jipu.options import Options
 from jipu.passes.partition.checks import HOW_TO_LOOP, check_ipus, check_strict, unify_stages
 from jipu.passes.partition.dead_code import eliminate_dead_code
 from jipu.passes.partition.roles import argument_roles
-from jipu.planner.estimate import Doubt, Estimator, Layout, Sighting
+from jipu.planner.estimate import Doubt, Estimator, Layout, Observation
 from jipu.planner.even import EvenCuts
 from jipu.planner.marks import Slots, check_marks, counterparts, find_slots, marked, with_loops
 from jipu.planner.profile import Profile, Profiler
@@ -76,7 +76,7 @@ class Partitioner:
             check_strict(step.region)
         region = eliminate_dead_code(replace(step.region, ops=unify_stages(step.region.ops)))
         region = with_stretches(region)
-        loops = [find_segments(node) for node in walk(region.ops) if isinstance(node, Loop)]
+        loops = list(map(find_segments, pipelines(region.ops)))
         if not loops:
             raise refusal(
                 "auto_partition and explore cut a micro-batch loop, and this step has none.",
@@ -97,7 +97,7 @@ class Partitioner:
 
     def _take(self, options: Options) -> None:
         self._options = replace(options, auto_partition=None, strict_stages=False)
-        self._sightings: dict[Any, list[Sighting]] = defaultdict(list)
+        self._observations: dict[Any, list[Observation]] = defaultdict(list)
         if (axes := tuple(modelled_rates(options).wiring.inner)) not in self._profiles:
             self._profiles[axes] = self._profiler(options)
         self.profile = self._profiles[axes]
@@ -215,9 +215,9 @@ class Partitioner:
 
     def _estimator(self, slots: Slots, options: Options) -> Estimator:
         loop = self.main.loop
-        count = max(1, loop.micro_batches // options.replicas)
-        training, sightings = loop.objective is not None, self._sightings[options.schedule]
-        facts = count, training, options, self.copies, sightings, loop.origin.source
+        count = max(1, loop.length // options.replicas)
+        training, observations = loop.objective is not None, self._observations[options.schedule]
+        facts = count, training, options, self.copies, observations, loop.origin.source
         return Estimator(self.profile, slots.stages, *facts, bool(options.working_copies))
 
     def _proposals(
@@ -267,7 +267,7 @@ def _weight(loop: Loop, rates: Rates) -> tuple[bool, float]:
     A training loop wins, since it needs the most memory. After that, the longest loop does.
     """
     repeats = loop.repeats if isinstance(loop, Stretch) else 1
-    return loop.objective is not None, repeats * loop.micro_batches * rates.ops_seconds(loop.ops)
+    return loop.objective is not None, repeats * loop.length * rates.ops_seconds(loop.ops)
 
 
 def _state_for_each_weight(step: Step) -> float:

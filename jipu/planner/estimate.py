@@ -40,7 +40,7 @@ class Doubt(NamedTuple):
     seen: float = 1.0  # even in a real plan, a stage's peak depends a little on its neighbours
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     """Records how much memory a stage needed in a real plan."""
 
     setting: tuple[int, int]  # the number of stages, and its position among them
@@ -75,7 +75,7 @@ class Estimator:
     training: bool
     options: Options  # with any schedule but "auto"
     copies: float  # bytes held for each byte of weights: the weight and its optimizer state
-    sightings: list[Sighting]
+    observations: list[Observation]
     source: str  # the line of the loop
     has_copies: bool = False  # whether the stages keep working copies
     schedule: Schedule = field(init=False)
@@ -108,7 +108,7 @@ class Estimator:
             span, share = (*layout.cuts[s : s + 2], layout.recomputes[s]), shares[stage.ipu]
             error = share - float(self._raw_share(s, *span))  # type: ignore[arg-type]
             setting = len(self.stages), s
-            self.sightings.append(Sighting(setting, *span, share, error, self.restacks))  # type: ignore[arg-type, call-arg]
+            self.observations.append(Observation(setting, *span, share, error, self.restacks))  # type: ignore[arg-type, call-arg]
 
     def memory(
         self, s: int, start: np.ndarray, stop: np.ndarray, doubt: Doubt
@@ -237,8 +237,10 @@ class Estimator:
         held = held * (not self.options.offload_weights)
         held += self.micro_batches * p.batch[span] + p.working[span]
         if self.restacks:
-            resting = p.stacked[0, -1] / len(self.schedule.rows)
-            held += self.copies * resting - (self.copies - 1) * self._sharing[s] * p.stacked[span]
+            between_steps = p.stacked[0, -1] / len(self.schedule.rows)
+            held += (
+                self.copies * between_steps - (self.copies - 1) * self._sharing[s] * p.stacked[span]
+            )
         mode = "stage" if recomputes else recompute_for(self.options, self.stages[s].id)
         if self.training and mode == "stage":
             held += self._depths[s] * (p.received[span] + p.checkpoints[span])
@@ -260,7 +262,7 @@ class Estimator:
         error, nearest = np.zeros(raw.shape), np.full(raw.shape, np.inf)
         known, at_least = np.full(raw.shape, np.nan), np.zeros(raw.shape)
         first, last = np.min(start), np.max(stop)
-        for seen in self.sightings:
+        for seen in self.observations:
             same_place = seen.setting == (len(self.stages), s)
             is_alike = (seen.recomputes, seen.restacks) == (recomputes, self.restacks)
             if not (is_alike and first < seen.stop and seen.start < last):

@@ -162,7 +162,7 @@ def _guesses(shapes: Sequence[Shape], bar: Bar) -> list[Guess]:
 def _bounded(shape: Shape) -> Iterator[tuple[bool, float, int, Shape]]:
     """Yields (clearly too large, closed-form time, cost to estimate, shape) for each layout."""
     partitioner, depth = shape.partitioner.under(shape.options), shape.options.auto_partition or 1
-    count = max(1, partitioner.main.loop.micro_batches // shape.options.replicas)
+    count = max(1, partitioner.main.loop.length // shape.options.replicas)
     for options in _layouts(shape.options, partitioner):
         seconds, share = _closed_form(partitioner.under(options), options, depth, count)
         size = depth * (count + _SIZE_OF_A_STAGE)

@@ -19,9 +19,9 @@ from jipu.ir.ops import (
     Node,
     Op,
     Region,
-    Scan,
     Stage,
     free_variables,
+    is_outer_loop,
     variables,
     walk,
 )
@@ -151,8 +151,8 @@ def with_loops(region: Region, loops: Mapping[Loop | None, Loop]) -> Region:
     """Returns `region` with these loops replaced. A stretch of a token loop becomes its ops."""
 
     def swapped(node: Node) -> Sequence[Node]:
-        if isinstance(node, Scan):
-            return [replace(node, body=with_loops(node.body, loops))]
+        if is_outer_loop(node):
+            return [node.map_body(lambda body: with_loops(body, loops))]
         new = loops.get(node, node) if isinstance(node, Loop) else node
         return new.ops if isinstance(new, Stretch) else [new]
 
@@ -184,10 +184,9 @@ def _roots(nodes: Iterable[Node], roots: dict[Var, Var]) -> dict[Var, Var]:
     for node in nodes:
         if isinstance(node, Loop):
             bind(node.binders, node.inputs)
-        elif isinstance(node, Scan):
-            bind(node.body.inputs, node.inputs)
-            bind(node.outputs, node.inputs[len(node.inputs) - len(node.outputs) :])
-            _roots(node.body.ops, roots)
+            if is_outer_loop(node):
+                bind(node.outputs, node.carries)
+                _roots(node.ops, roots)
         elif len(node.outputs) == 1:
             (output,) = node.outputs
             known = (var for var in variables(node.inputs) if var in roots)

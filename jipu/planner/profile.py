@@ -19,10 +19,10 @@ from jipu.ir.ops import FIRST_STAGE, Op, Stage, free_variables, holds, needed
 from jipu.mesh.grid import Spec
 from jipu.options import Options
 from jipu.passes.differentiate.passes import differentiate
-from jipu.passes.differentiate.pieces import is_checkpoint
 from jipu.passes.differentiate.scans import prepare_scans
+from jipu.passes.differentiate.segments import is_checkpoint
 from jipu.passes.differentiate.vjp import Differentiator, is_float
-from jipu.planner.programs import Meter, Programs, Sharding
+from jipu.planner.programs import DevicePrograms, Meter, Sharding
 from jipu.planner.segments import Segments
 
 
@@ -89,7 +89,9 @@ class _Passes:
         again = [[op for op in ops if op.phase == "recompute"] for ops in backward]
         awaited = {var for ops in gradients for var in free_variables(ops)}
         late = [_unless_needed(ops, awaited) for ops in gradients]
-        self._programs = programs = Programs(sharding, pins, map(list.__add__, forward, backward))
+        self._programs = programs = DevicePrograms(
+            sharding, pins, map(list.__add__, forward, backward)
+        )
         self._timed = [list(map(programs.add, each)) for each in (forward, gradients, late, again)]
 
         made = {var for ops in forward for op in ops for var in op.outputs}

@@ -18,7 +18,7 @@ from jax.extend.core import Var
 from jipu import machines
 from jipu.frontend.step import Step
 from jipu.ir.cost import Work, size_bytes, work
-from jipu.ir.ops import Node, Op, Region, Scan, free_variables
+from jipu.ir.ops import Node, Op, Region, free_variables, is_outer_loop
 from jipu.machines.flat import Flat, flat_form
 from jipu.machines.memory import Interface
 from jipu.machines.rates import program_of
@@ -51,19 +51,19 @@ def sharding_of(step: Step, segments: Segments, options: Options) -> Sharding:
         for is_op, run in itertools.groupby(before, lambda node: isinstance(node, Op)):
             if is_op:
                 sharder.outer(list(run))  # type: ignore[arg-type]
-            for scan in (node for node in run if isinstance(node, Scan)):
-                sharder.scan(scan, ())
-                follow(scan.body.ops)
+            for outer in filter(is_outer_loop, run):
+                sharder.outer_loop(outer, ())
+                follow(outer.ops)
 
     follow(step.region.ops)
     specs = {}
-    for binder, atom in zip(loop.binders, loop.inputs, strict=True):
+    for binder, atom in loop.operands.items():
         spec, extra = sharder.spec(atom), atom.aval.ndim - binder.aval.ndim
         specs[binder] = merged(binder.aval.shape, sizes, spec[extra:], spec[:1][: binder.aval.ndim])
     return Sharding(sizes, specs, sharder.batch_axes(loop))
 
 
-class Program(NamedTuple):
+class DeviceProgram(NamedTuple):
     """Describes one device's part of some ops."""
 
     flat: Flat
@@ -71,7 +71,7 @@ class Program(NamedTuple):
     passing: frozenset[int]  # the inputs that are live only while it runs
 
 
-class Programs:
+class DevicePrograms:
     """Knows the spec of every value of a model, and partitions each distinct program once."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Programs:
     ) -> None:
         """Takes `segments`, which has each segment's forward and backward ops."""
         self.sharding, self.specs = sharding, {**sharding.specs, **pins}
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, DeviceProgram] = {}
         solved: dict[Hashable, list[Spec]] = {}
         for ops in segments if sharding.sizes else ():
             inputs, made = tuple(free_variables(ops)), tuple(v for op in ops for v in op.outputs)
@@ -92,7 +92,7 @@ class Programs:
                 solved[key] = [specs[value] for value in values]
             self.specs.update(zip(inputs + made, solved[key], strict=True))
 
-    def add(self, ops: Sequence[Op], resident: Collection[Var] | None = None) -> Program:
+    def add(self, ops: Sequence[Op], resident: Collection[Var] | None = None) -> DeviceProgram:
         """Returns the program of `ops`. With `resident` values, it serves only to model a peak."""
         region, passing = program_of(ops), frozenset[int]()
         if resident is not None:
@@ -106,14 +106,14 @@ class Programs:
             flat = flat_form(region)
             if self.sharding.sizes:
                 flat = on_one_device(flat, inputs, outputs, self.sharding.sizes)
-            self._programs[key] = Program(flat, work(ops), passing)
+            self._programs[key] = DeviceProgram(flat, work(ops), passing)
         return self._programs[key]
 
 
 class Meter:
     """Gives times and sizes on the target and the mesh of some options."""
 
-    def __init__(self, programs: Programs, options: Options) -> None:
+    def __init__(self, programs: DevicePrograms, options: Options) -> None:
         self._sharding, self._specs = programs.sharding, programs.specs
         self._sizes, self._rates = inner_axes(options.mesh), machines.modelled_rates(options)
         proportion = float(np.min(options.available_memory_proportion))
@@ -133,7 +133,7 @@ class Meter:
         devices = self._rates.wiring.along(sorted(self._sharding.data_axes))
         return self._rates.collective_seconds("all-reduce", size, devices)
 
-    def _seconds(self, program: Program) -> tuple[float, float, float]:
+    def _seconds(self, program: DeviceProgram) -> tuple[float, float, float]:
         """Returns the time without the weights' collectives, of the gathers, and of the scatters.
 
         They are kept apart because a plan may move those collectives out of the loop.
@@ -148,7 +148,7 @@ class Meter:
         seconds = program_time(flat, Interface(), 1, self._rates).seconds - sum(apart.values())
         return seconds, apart["all_gather"], apart["reduce_scatter"]
 
-    def _peak(self, program: Program) -> int:
+    def _peak(self, program: DeviceProgram) -> int:
         """Returns the modelled peak memory, including the operands that are not resident."""
         if self._options.target is None:
             return 0
@@ -156,6 +156,6 @@ class Meter:
         peak = machine.task_peak(flat, Interface(program.passing), 0, 1)
         return peak.extra + sum(size_bytes(flat.avals[value]) for value in program.passing)
 
-    def _flat(self, program: Program) -> Flat:
+    def _flat(self, program: DeviceProgram) -> Flat:
         old = self._sharding.sizes
         return program.flat if old == self._sizes else resized(program.flat, old, self._sizes)

@@ -21,11 +21,14 @@ from jipu.ir.ops import (
     Loop,
     Node,
     Op,
+    Order,
     Region,
     Result,
-    Scan,
+    carrying_loop,
     dependents,
     free_variables,
+    is_outer_loop,
+    is_pipeline,
 )
 from jipu.passes.partition.dead_code import eliminate_dead_code
 from jipu.planner.layers import is_over_layers
@@ -46,14 +49,14 @@ def with_stretches(region: Region) -> Region:
 def _opened(region: Region) -> Region:
     nodes = []
     for node in region.ops:
-        if isinstance(node, Scan):
-            node = replace(node, body=_opened(node.body))
+        if is_outer_loop(node):
+            node = node.map_body(_opened)
         elif isinstance(node, Loop) and node.objective is None:
             batch, total = dependents(node.ops, node.sliced), sum(map(_flops, node.ops))
             # A loop that is only one of many layers, as in a deep RNN, stays one op.
             loops = {op for op in node.ops if _is_loop(op, batch) and 2 * _flops(op) > total}
             with node.context():
-                ops = [new for op in node.ops for new in (_as_scan(op) if op in loops else [op])]
+                ops = [new for op in node.ops for new in (_as_loop(op) if op in loops else [op])]
             node = replace(node, ops=tuple(ops))
         nodes.append(node)
     return replace(region, ops=tuple(nodes))
@@ -70,7 +73,7 @@ def _flops(op: Op) -> int:
     )
 
 
-def _as_scan(op: Op) -> list[Any]:
+def _as_loop(op: Op) -> list[Any]:
     eqn, is_while = op.operation.eqn, op.primitive is primitives.while_p
     form = whiles if is_while else scans
     fields: dict[str, Any] = {"origin": op.origin, "phase": op.phase}
@@ -79,9 +82,10 @@ def _as_scan(op: Op) -> list[Any]:
     body = replace(body, ops=tuple(replace(each, phase=op.phase) for each in body.ops))
     outputs = tuple(Var(atom.aval) for atom in body.outputs)
     length = op.params.get("length", whiles.ASSUMED_ITERATIONS)
-    scan = Scan((*op.inputs, *state), outputs, body, length, op.origin, is_while)
+    order = Order.CONDITIONAL if is_while else Order.SEQUENTIAL
+    loop = carrying_loop((*op.inputs, *state), body, outputs, length, op.origin, order)
     results = zip(outputs[len(outputs) - len(op.outputs) :], op.outputs, strict=True)
-    return [*before, scan, *(identity_op(value, var, **fields) for value, var in results)]
+    return [*before, loop, *(identity_op(value, var, **fields) for value, var in results)]
 
 
 def _stretched(
@@ -95,9 +99,9 @@ def _stretched(
     varying, nodes = dependents(region.ops, varying), list[Node]()
     for kind, group in itertools.groupby(region.ops, type):
         run: list[Any] = list(group)
-        if kind is Scan:
-            nodes += (_inside(scan, varying, micro_batches, repeats) for scan in run)
-        elif kind is Op and micro_batches and any(map(has_contraction, run)):
+        if kind is Loop:
+            nodes += (_inside(loop, varying, micro_batches, repeats) for loop in run)
+        elif micro_batches and any(map(has_contraction, run)):
             read = free_variables(region.ops[region.ops.index(run[-1]) + 1 :], region.outputs)
             nodes.append(_stretch(run, varying, set(read), micro_batches, repeats))
         else:
@@ -105,13 +109,15 @@ def _stretched(
     return replace(region, ops=tuple(nodes))
 
 
-def _inside(scan: Scan, varying: Collection[Var], micro_batches: int, repeats: int) -> Scan:
-    fixed = len(scan.inputs) - len(scan.outputs)
-    pairs = enumerate(zip(scan.inputs, scan.body.inputs, strict=True))
-    own = {b for at, (x, b) in pairs if at >= fixed or (isinstance(x, Var) and x in varying)}
-    if scan.in_flight:
-        return replace(scan, body=_stretched(scan.body, own, scan.length, repeats))
-    return replace(scan, body=_stretched(scan.body, own, micro_batches, repeats * scan.length))
+def _inside(loop: Loop, varying: Collection[Var], micro_batches: int, repeats: int) -> Loop:
+    if is_pipeline(loop):
+        return loop
+    own = {
+        *loop.carries,
+        *(b for b, x in loop.operands.items() if isinstance(x, Var) and x in varying),
+    }
+    counts = (loop.length, repeats) if loop.in_flight else (micro_batches, repeats * loop.length)
+    return loop.map_body(lambda body: _stretched(body, own, *counts))
 
 
 def _stretch(
@@ -122,5 +128,5 @@ def _stretch(
     sliced = frozenset(var for var in inputs if var in varying)
     origin = ops[0].origin
     return Stretch(
-        inputs, inputs, sliced, tuple(ops), None, results, micro_batches, origin, repeats=repeats
+        inputs, inputs, tuple(ops), results, micro_batches, origin, sliced=sliced, repeats=repeats
     )

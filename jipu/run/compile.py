@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 from jax.stages import Compiled
 from tqdm import TqdmWarning
 
+from jipu import compat
 from jipu.errors import refusal
 from jipu.lower.calls import Lowered, distinct_calls, is_program
 from jipu.lower.devices import Location
@@ -24,6 +25,7 @@ from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.plan.types import Exchange, Placement, Program, Run, Task
 from jipu.probes import core_count
 from jipu.run.devices import sharding_of, struct_of
+from jipu.run.hlo import reads_what_it_overwrites
 from jipu.run.replicas import USE_A_DATA_AXIS, for_each_replica
 
 # In a notebook without ipywidgets this warns, and then draws a text bar, which does as well.
@@ -154,10 +156,20 @@ def compile_units(
     with bar, ThreadPoolExecutor(core_count(), "jipu-compile") as pool:
         futures = {}
         for unit in units:
-            own = {**(_ON_GPUS if unit.devices[0].platform == "gpu" else {}), **(options or {})}
-            futures[unit] = pool.submit(_to_stablehlo(unit).compile, own or None)
+            platform = unit.devices[0].platform
+            futures[unit] = pool.submit(_compile, _to_stablehlo(unit), platform, options or {})
             futures[unit].add_done_callback(lambda _: bar.update())
     return {unit: _result(future, unit, options or {}) for unit, future in futures.items()}
+
+
+def _compile(program: jax.stages.Lowered, platform: str, options: CompilerOptions) -> Compiled:
+    """Compiles `program`, and does so again without fusion if XLA has fused it wrongly."""
+    own = {**(_ON_GPUS if platform == "gpu" else {}), **options}
+    compiled = program.compile(own or None)
+    is_suspect = compat.MISFUSES_UPDATES and platform == "cpu"
+    if is_suspect and reads_what_it_overwrites(compiled.as_text() or ""):
+        return program.compile({**own, "xla_disable_hlo_passes": "fusion"})
+    return compiled
 
 
 def _result(future: Future[Compiled], unit: Unit, options: CompilerOptions) -> Compiled:

@@ -38,7 +38,7 @@ class Executor:
         plan: What to run.
         donated: The arguments whose memory a call may reuse.
         options: XLA's, for every program.
-        joins_loops: Whether several micro-batches may be fused into one call.
+        fuses_loops: Whether several micro-batches may be fused into one call.
     """
 
     def __init__(
@@ -46,11 +46,11 @@ class Executor:
         plan: Plan,
         donated: Collection[int],
         options: CompilerOptions | None = None,
-        joins_loops: bool = True,
+        fuses_loops: bool = True,
     ) -> None:
-        self._unfused = functools.partial(type(self), plan, (), options, joins_loops=False)
+        self._unfused = functools.partial(type(self), plan, (), options, fuses_loops=False)
         devices = local_devices(plan)
-        self.lowered = lower(plan, devices, machines.local(), donated, joins_loops=joins_loops)
+        self.lowered = lower(plan, devices, machines.local(), donated, fuses_loops=fuses_loops)
         self.compiled = self._compile(units_of(self.lowered), options)
         plan = self.lowered.plan
         instructions = [call.instruction for call in distinct_calls(self.lowered.calls)]
@@ -84,7 +84,7 @@ class Executor:
             results = self._run(self.undonated(leaves), watcher)
             if (word := nans.invalid_anywhere(alarms, results)) is None:
                 return results
-            search = nans.Search(word, (unfused := self._unfused()).lowered)
+            search = nans.NanSearch(word, (unfused := self._unfused()).lowered)
             unfused._run(leaves, search.watch)
             raise FloatingPointError(search.message())
 

@@ -93,5 +93,20 @@ def collective_bytes(text: str) -> dict[str, int]:
     return dict(sorted(totals.items()))
 
 
+def reads_what_it_overwrites(text: str) -> bool:
+    """Returns whether a fusion updates a reshaped array in place while it also reads that array.
+
+    XLA makes sure that the two cannot overlap, but some versions do not look behind the reshape.
+    """
+    module = parse(text)
+    for fused in (module[x.callees[0]] for x, _, _ in executed(module) if x.opcode == "fusion"):
+        for update in (x for x in fused.values() if x.opcode == "dynamic-update-slice"):
+            if (view := fused[update.operands[0]]).opcode == "bitcast" and any(
+                view.operands[0] in other.operands for other in fused.values() if other is not view
+            ):
+                return True
+    return False
+
+
 def _size(bits: str, shape: str) -> int:
     return -(-int(bits or 8) * math.prod(map(int, re.findall(r"\d+", shape))) // 8)

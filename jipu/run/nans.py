@@ -48,7 +48,7 @@ def _is_invalid(word: str, values: Sequence[Any]) -> bool:
     return any(_TESTS[word](np.asarray(s.data)).any() for x in floats for s in x.addressable_shards)
 
 
-class Search:
+class NanSearch:
     """Watches a step for the first program, in the host's order, whose results are invalid."""
 
     def __init__(self, word: str, lowered: Lowered) -> None:

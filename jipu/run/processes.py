@@ -43,14 +43,14 @@ class SpreadExecutor(Executor):
         plan: Plan,
         donated: Collection[int],
         options: CompilerOptions | None = None,
-        joins_loops: bool = True,
+        fuses_loops: bool = True,
     ) -> None:
         self._fingerprint = fingerprint(plan)
         cluster.agree(self._fingerprint)
         # Whether this process's part needs another process at all, and whether it needs its data.
         self._communicates = self._receives = False
         self._has_run = False
-        super().__init__(plan, donated, options, joins_loops)
+        super().__init__(plan, donated, options, fuses_loops)
         devices, plan = self.lowered.devices, self.lowered.plan
         used = {slot: sharding for slot, sharding, _ in self._arguments}
         for slot in plan.fed:  # any process may have to feed any row

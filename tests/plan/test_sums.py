@@ -86,8 +86,8 @@ def test_a_serialized_tables_gradient_never_exists_beside_its_sum():
         def step(table, ids):
             return table - jipu.grad(tied(head), micro_batches=4)(table, ids)
 
-        lean = jipu.jit(step, jipu.Options(working_copies=False), donate_argnums=0)
-        return xla_peaks(lean.compile(table, IDS))[0] / (4 * table.size)
+        compiled = jipu.jit(step, donate_argnums=0).compile(table, IDS)
+        return xla_peaks(compiled)[0] / (4 * table.size)
 
     assert peak(by_rows) < 2.5 < 3 <= peak(whole)
 

@@ -145,3 +145,37 @@ def test_ops_on_the_batch_are_not_partitioned_over_the_replicas():
         return jipu.pipeline(jnp.multiply, micro_batches=2)(w, x)
 
     check(step, jnp.ones(4), normal(0, 4, 4, 4), replicas=2)
+
+
+def extrema(x):
+    rows = jnp.arange(len(x)) % 3
+    nested = jax.lax.cond(x.size > 0, jnp.max, jnp.min, x)
+    return x.max(), x.min(0), nested, jnp.zeros(3).at[rows].max(x[:, 0]), x[:, 1].max()
+
+
+@pytest.mark.parametrize("row", [0, 3])
+def test_a_maximum_of_sharded_optimizer_state_keeps_its_nan(row):
+    def step(w, momentum, x):
+        momentum += jipu.grad(lambda w, x: jnp.sum(x @ w), micro_batches=2)(w, x)
+        return w - momentum, momentum, extrema(momentum)
+
+    args = jnp.eye(4), normal(0, 4, 4).at[row, 0].set(jnp.nan), normal(1, 4, 4)
+    results = jipu.jit(step, jipu.Options(replicas=2, shard_optimizer_state=True))(*args)
+
+    assert results[1].addressable_shards[0].data.shape == (2, 4)
+    assert_close(results, jax.jit(step)(*args))
+
+
+@pytest.mark.parametrize("row", [0, 3])
+def test_a_maximum_over_the_rows_of_a_token_loop_keeps_its_nan(row):
+    def decode(w, x):
+        def token(h, _):
+            h = jipu.stage(1)(jnp.sin)(jipu.stage(0)(jnp.multiply)(h, w))
+            return h, extrema(h)
+
+        return jax.lax.scan(token, x, length=2)[1]
+
+    step = jipu.pipeline(decode, micro_batches=2, collect="stack")
+    args = jnp.ones(4), normal(0, 8, 4).at[row, 0].set(jnp.nan)
+
+    assert_close(jipu.jit(step, jipu.Options(replicas=2))(*args), jax.jit(step)(*args))

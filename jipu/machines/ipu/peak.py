@@ -12,7 +12,7 @@ from jipu.ir.cost import size_bytes
 from jipu.ir.primitives import CONTRACTIONS, ELEMENTWISE, NEIGHBOURHOODS, UPDATES, VIEWS
 from jipu.machines.flat import Flat, FlatOp
 from jipu.machines.ipu.kernels import normal_form
-from jipu.machines.ipu.steps import Step, bases_of, steps_of
+from jipu.machines.ipu.supersteps import Superstep, bases_of, steps_of
 from jipu.machines.ipu.tiles import kernel_blocks, spread
 from jipu.machines.memory import (
     Interface,
@@ -109,7 +109,7 @@ def _laid_out_elsewhere(flat: Flat) -> set[int]:
 
 
 def _overwritten(
-    step: Step, dead: Collection[int], bases: Sequence[int], sizes: Sequence[int]
+    step: Superstep, dead: Collection[int], bases: Sequence[int], sizes: Sequence[int]
 ) -> list[tuple[int, int]]:
     """Returns (operand, result) pairs in which a result reuses a `dead` operand's memory."""
     free = [value for value in step.reads if value in dead]
@@ -125,7 +125,7 @@ def _overwritten(
     return taken
 
 
-def _overwritable(node: FlatOp, step: Step) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _overwritable(node: FlatOp, step: Superstep) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Yields each result with the operands that it could overwrite."""
     if node.name in ELEMENTWISE or node.name in VIEWS:
         yield node.outputs[0], step.reads

@@ -72,7 +72,7 @@ def as_partial_sums(
         t.value: _Goal(_free_axes(spec, sizes), t.value.aval.dtype) for t, spec in weights.items()
     }
     splitter.open_scans(wanted)
-    found = {term: splitter.shares(term.value, wanted[term.value]) for term in weights}
+    found = {term: splitter.partials(term.value, wanted[term.value]) for term in weights}
     stages = (
         replace(stage, backward=tuple(tuple(splitter.spliced(block)) for block in stage.backward))
         for stage in passes.stages
@@ -97,7 +97,7 @@ class _Splitter:
     def spliced(self, ops: Sequence[Op]) -> list[Op]:
         return [new for op in ops for new in (self._scans.get(op, op), *self._added.get(op, ()))]
 
-    def shares(self, atom: Atom, goal: _Goal) -> PartialSums | None:
+    def partials(self, atom: Atom, goal: _Goal) -> PartialSums | None:
         if not isinstance(atom, Var) or atom not in self._producers:
             return None
         op = self._producers[atom]
@@ -105,13 +105,13 @@ class _Splitter:
         if atom in self._scanned or op.effects:
             return self._scanned.get(atom)
         if name in _UNCHANGED:
-            return self.shares(op.inputs[0], goal)
+            return self.partials(op.inputs[0], goal)
         if found := self._summed(op, goal.free):
             return found
-        if goal.passes(op) and (inner := self.shares(op.inputs[0], goal)):
+        if goal.passes(op) and (inner := self.partials(op.inputs[0], goal)):
             return self._emit(op, _mapped, (op.operation, inner.axis), [inner.value], inner.over)
         if is_addition(op):
-            sides = [self.shares(x, goal) for x in op.inputs]
+            sides = [self.partials(x, goal) for x in op.inputs]
             if first := next(filter(None, sides), None):
                 sides = [side if side and side.over == first.over else None for side in sides]
                 values = [
@@ -152,7 +152,7 @@ class _Splitter:
         inner = _Splitter(body.ops, specs, self._sizes)
         results, outputs = list(body.outputs), list(scan.outputs)
         for position, var in enumerate(scan.outputs):
-            if var in wanted and (found := inner.shares(results[position], wanted[var])):
+            if var in wanted and (found := inner.partials(results[position], wanted[var])):
                 aval = found.value.aval
                 results[position] = found.value
                 outputs[position] = Var(ShapedArray((var.aval.shape[0], *aval.shape), aval.dtype))
@@ -219,12 +219,12 @@ def _call(operation: Operation, *args: Any) -> Any:
     return rebound(compat.make_jaxpr(inputs, [untyped], outputs))(*args)[0]
 
 
-def _sum(axis: int, shares: Any) -> Any:
-    return jax.lax.reduce_sum(shares, (axis,))
+def _sum(axis: int, partials: Any) -> Any:
+    return jax.lax.reduce_sum(partials, (axis,))
 
 
-def _mapped(operation: Operation, axis: int, shares: Any) -> Any:
-    return jax.vmap(lambda share: _call(operation, share), axis)(shares)
+def _mapped(operation: Operation, axis: int, partials: Any) -> Any:
+    return jax.vmap(lambda partial: _call(operation, partial), axis)(partials)
 
 
 def _by_shard(operation: Operation, along: Any, count: int, *args: Any) -> Any:
@@ -234,19 +234,19 @@ def _by_shard(operation: Operation, along: Any, count: int, *args: Any) -> Any:
         shape = args[side].shape
         operands[side] = args[side].reshape(*shape[:axis], count, -1, *shape[axis + 1 :])
     if 0 not in axes:  # a scatter, whose operand must be counted once
-        operands[0], axes[0] = _first_share(args[0], count), 0
+        operands[0], axes[0] = _first_partial(args[0], count), 0
     in_axes = [axes.get(side) for side in range(len(args))]
     return jax.vmap(lambda *shard: _call(operation, *shard), in_axes)(*operands)
 
 
 def _added(axes: Sequence[int | None], count: int, *values: Any) -> Any:
     first, second = (
-        _first_share(x, count) if axis is None else jnp.moveaxis(x, axis, 0)
+        _first_partial(x, count) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(values, axes, strict=True)
     )
     return first + second
 
 
-def _first_share(value: Any, count: int) -> Any:
+def _first_partial(value: Any, count: int) -> Any:
     is_first = (jnp.arange(count) == 0).reshape(count, *[1] * value.ndim)
     return jnp.where(is_first, value, jnp.zeros((), value.dtype))

@@ -30,9 +30,9 @@ from jipu.ir.ops import (
     variables,
 )
 from jipu.options import Options, Recompute, recompute_for
-from jipu.passes.differentiate.pieces import Piece, cut_pieces
 from jipu.passes.differentiate.recompute import just_in_time, recompute_instead
 from jipu.passes.differentiate.scanned_weights import with_weights_apart
+from jipu.passes.differentiate.segments import Segment, cut_segments
 from jipu.passes.differentiate.vjp import Differentiator, is_float
 from jipu.passes.rewrite.extended import is_extended, with_plain_arrays
 
@@ -41,7 +41,7 @@ from jipu.passes.rewrite.extended import is_extended, with_plain_arrays
 class StagePasses:
     stage: Stage
     forward: tuple[Op, ...]
-    # One block for each piece, with its backward pass and its recomputation.
+    # One block for each segment, with its backward pass and its recomputation.
     backward: tuple[tuple[Op, ...], ...] = ()
 
     @property
@@ -134,8 +134,8 @@ class _Sweep:
     def stage(
         self, stage: Stage, ops: Sequence[Op], mode: Recompute, is_last: bool
     ) -> tuple[StagePasses, set[Var]]:
-        """Returns the stage's passes, and the values between its pieces that are not stashed."""
-        # A print has no derivative, so it need not cut the stage into pieces.
+        """Returns the stage's passes, and the values between its segments that are not stashed."""
+        # A print has no derivative, so it need not cut the stage into segments.
         prints = [
             op for op in ops if not op.outputs and not any(map(compat.is_ordered, op.effects))
         ]
@@ -143,12 +143,12 @@ class _Sweep:
         forward, blocks, not_kept = list(prints), [], set()
         sums: dict[Var, Atom] = {}  # this stage's partial sum of each cotangent
         others = [op for op in ops if op not in prints]
-        for piece in reversed(cut_pieces(others, mode, is_last, self._batched)):
-            piece_forward, block = self._piece(piece, sums)
-            forward[:0] = piece_forward
+        for segment in reversed(cut_segments(others, mode, is_last, self._batched)):
+            segment_forward, block = self._segment(segment, sums)
+            forward[:0] = segment_forward
             blocks.append(block)
-            if mode == "stage" and piece.policy is not None and piece.ops[0].checkpoint is None:
-                not_kept.update(free_variables(piece.ops))
+            if mode == "stage" and segment.policy is not None and segment.ops[0].checkpoint is None:
+                not_kept.update(free_variables(segment.ops))
 
         made = {var for block in blocks for op in block for var in op.outputs}
         for var, value in sums.items():
@@ -169,28 +169,28 @@ class _Sweep:
             value = _add([value, *(term.value for term in later)], block, like)
         self.terms.append(Term(result, value))
 
-    def _piece(self, piece: Piece, sums: dict[Var, Atom]) -> tuple[list[Op], list[Op]]:
-        outputs = [var for op in piece.ops for var in op.outputs if var in self._read_later]
-        self._read_later.update(free_variables(piece.ops))
+    def _segment(self, segment: Segment, sums: dict[Var, Atom]) -> tuple[list[Op], list[Op]]:
+        outputs = [var for op in segment.ops for var in op.outputs if var in self._read_later]
+        self._read_later.update(free_variables(segment.ops))
         backward: list[Op] = []
         seeds = {}
         for var in outputs:
-            shares = self._cotangents.pop(var, []) + ([sums.pop(var)] if var in sums else [])
-            if shares and var in self._active:
-                seeds[var] = _add(shares, backward, piece.ops[-1])
+            addends = self._cotangents.pop(var, []) + ([sums.pop(var)] if var in sums else [])
+            if addends and var in self._active:
+                seeds[var] = _add(addends, backward, segment.ops[-1])
         # Even with no cotangent, JAX runs a custom rule's forward pass in place of its function.
-        moving = (op for op in piece.ops if not self._active.isdisjoint(variables(op.inputs)))
+        moving = (op for op in segment.ops if not self._active.isdisjoint(variables(op.inputs)))
         has_rule = any(has_custom_rule(op.operation.eqn) for op in moving)
         if not seeds and not has_rule:
-            return list(piece.ops), []
+            return list(segment.ops), []
 
         zeros = self._behind_rules.intersection(outputs).difference(seeds) if has_rule else ()
-        derivative = self._vjp(piece, outputs, self._active, seeds, zeros)
-        forward, renamed = _define(outputs, derivative.outputs, derivative.forward, piece.ops[-1])
+        derivative = self._vjp(segment, outputs, self._active, seeds, zeros)
+        forward, renamed = _define(outputs, derivative.outputs, derivative.forward, segment.ops[-1])
         backward += [rewire(op, renamed) for op in just_in_time(derivative.backward)]
         for var, gradient in derivative.gradients.items():
-            shares = [*([sums[var]] if var in sums else []), *substitute([gradient], renamed)]
-            sums[var] = _add(shares, backward, piece.ops[0])
+            addends = [*([sums[var]] if var in sums else []), *substitute([gradient], renamed)]
+            sums[var] = _add(addends, backward, segment.ops[0])
         return forward, backward
 
 
@@ -231,13 +231,13 @@ def _like(op: Op, phase: str = "backward") -> dict[str, Any]:
     return {"origin": op.origin, "stage": op.stage, "phase": phase}
 
 
-def _add(shares: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
-    """Returns the sum of `shares`, and appends the ops that add them to `ops`."""
-    total = shares[0]
-    for share in shares[1:]:
-        add = ad.add_jaxvals if is_extended(share) else jax.lax.add  # it has its own way to add
+def _add(addends: Sequence[Atom], ops: list[Op], like: Op) -> Atom:
+    """Returns the sum of `addends`, and appends the ops that add them to `ops`."""
+    total = addends[0]
+    for addend in addends[1:]:
+        add = ad.add_jaxvals if is_extended(addend) else jax.lax.add  # it has its own way to add
         with like.operation.eqn.ctx.manager:
-            adding, (total,) = emit(add, (total, share), **_like(like))
+            adding, (total,) = emit(add, (total, addend), **_like(like))
         ops += adding
     return total
 

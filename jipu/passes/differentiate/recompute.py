@@ -8,7 +8,7 @@ from jax.extend.core import Var
 
 from jipu.ir.cost import has_contraction
 from jipu.ir.ops import Atom, Op, copy_op, rewire, variables
-from jipu.passes.differentiate.pieces import is_checkpoint
+from jipu.passes.differentiate.segments import is_checkpoint
 
 
 def just_in_time(ops: Sequence[Op]) -> list[Op]:
@@ -30,7 +30,7 @@ def recompute_instead(
     """Makes the backward `blocks` recompute two kinds of value that `jax.checkpoint` would keep.
 
     The first does not vary between micro-batches, like a cast of a weight, yet would be stashed for
-    each of them. The second, `not_kept`, passes between two pieces without being a checkpoint.
+    each of them. The second, `not_kept`, passes between two segments without being a checkpoint.
     """
     pure = [op for op in forward if not op.effects]
     wanted = set(not_kept)

@@ -39,7 +39,7 @@ from jipu.ir.ops import (
 from jipu.ir.primitives import VIEWS
 from jipu.ir.slicing import one_part
 from jipu.options import Options, Recompute, recompute_for
-from jipu.passes.differentiate.pieces import (
+from jipu.passes.differentiate.segments import (
     AS_WRITTEN,
     is_checkpoint,
     policy_for,

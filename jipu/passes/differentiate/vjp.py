@@ -1,4 +1,4 @@
-"""Takes `jax.vjp` of one piece, giving forward and backward ops. Equal pieces are traced once."""
+"""Takes `jax.vjp` of one segment, giving forward and backward ops. Equal ones are traced once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jipu.frontend.effects import with_effects
 from jipu.frontend.rules import has_custom_rule, trace_derivative
 from jipu.ir.convert import as_function, called_jaxpr, context_key, from_jaxpr, struct
 from jipu.ir.ops import Atom, Op, Operation, Region, copy_op, inner_code, substitute
-from jipu.passes.differentiate.pieces import Piece
+from jipu.passes.differentiate.segments import Segment
 from jipu.passes.differentiate.tidy import tidy
 
 _BACKWARD = "jipu.backward"
@@ -27,7 +27,7 @@ _OP_SCOPE = re.compile(r"jipu\.op(\d+)")
 
 @dataclass(frozen=True)
 class Derivative:
-    """Holds a piece's two passes, wired to the values around it."""
+    """Holds a segment's two passes, wired to the values around it."""
 
     forward: list[Op]
     outputs: tuple[Atom, ...]
@@ -45,7 +45,7 @@ class _Template:
 
 
 class Differentiator:
-    """Differentiates pieces, and remembers those that it has traced."""
+    """Differentiates segments, and remembers those that it has traced."""
 
     def __init__(self) -> None:
         self._templates: dict[Hashable, list[tuple[Region, _Template]]] = {}
@@ -53,7 +53,7 @@ class Differentiator:
 
     def __call__(
         self,
-        piece: Piece,
+        segment: Segment,
         outputs: Sequence[Var],
         active: Collection[Var],
         seeds: dict[Var, Atom],
@@ -63,22 +63,22 @@ class Differentiator:
 
         The outputs in `zeros` have no cotangent, yet the rules that make them must run.
         """
-        region, args = _abstract(piece.ops, outputs)
+        region, args = _abstract(segment.ops, outputs)
         moving = tuple(isinstance(arg, Var) and arg in active for arg in args)
         seeded = tuple(var in seeds for var in outputs)
         sunk = tuple(i for i, var in enumerate(outputs) if var in zeros)
-        key = region.key, moving, seeded, sunk, piece.policy, context_key()
+        key = region.key, moving, seeded, sunk, segment.policy, context_key()
         alike = self._templates.setdefault(key, [])
         template = next((t for other, t in alike if self._same_rules(region, other, active)), None)
         if template is None:
-            template = _trace(region, moving, seeded, piece.policy, sunk)
+            template = _trace(region, moving, seeded, segment.policy, sunk)
             alike.append((region, template))
 
         cotangents = [seeds[var] for var in outputs if var in seeds]
         names = dict(zip(template.region.inputs, [*args, *cotangents], strict=True))
         ops = []
         for op, position in zip(template.region.ops, template.sources, strict=True):
-            source = piece.ops[position]
+            source = segment.ops[position]
             fields = {"origin": source.origin, "checkpoint": source.checkpoint}
             ops.append(copy_op(op, names, stage=source.stage, **fields))
         results = substitute(template.region.outputs, names)
@@ -107,7 +107,7 @@ class Differentiator:
             key: Hashable
             try:
                 key = _trace(region, moving, tuple(map(is_float, op.outputs)), None).region.key
-            except Exception:  # if its derivative is needed, tracing the whole piece says why not
+            except Exception:  # if its derivative is needed, tracing the whole segment says why not
                 key = op.operation
             self._rules[rule] = key
         return self._rules[rule]

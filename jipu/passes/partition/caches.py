@@ -23,11 +23,11 @@ from jipu.ir.ops import (
     Op,
     Region,
     Result,
-    Scan,
     Stage,
     dependents,
+    inferred_stages,
+    is_outer_loop,
     producers,
-    variables,
 )
 from jipu.ir.windows import Cut, take_ops, updates_between, written_through
 
@@ -50,10 +50,10 @@ def with_caches_carried(region: Region, shares: bool) -> Region:
     nodes: list[Node] = []
     outdated: set[Op] = set()
     for node in region.ops:
-        if isinstance(node, Scan):
-            node = replace(node, body=with_caches_carried(node.body, shares))
-            for position in range(len(node.outputs)) if shares and node.in_flight else ():
-                node = _shared(node, position)
+        if is_outer_loop(node):
+            node = node.map_body(lambda body: with_caches_carried(body, shares))
+            for binder in node.carries if shares and node.in_flight else ():
+                node = _shared(node, binder)
             nodes.append(node)
         elif isinstance(node, Loop) and node.objective is None:
             with node.context():
@@ -63,59 +63,48 @@ def with_caches_carried(region: Region, shares: bool) -> Region:
     return replace(region, ops=tuple(nodes))
 
 
-def _shared(scan: Scan, position: int) -> Scan:
-    """Returns `scan` with its token loop carrying a whole cache, not a copy of its rows."""
-    body, made_by = scan.body, producers(scan.body.ops)
-    whole, last = body.inputs[position - len(scan.outputs)], body.outputs[position]
-    reading = [node for node in body.ops if any(atom is whole for atom in node.inputs)]
+def _shared(loop: Loop, whole: Var) -> Loop:
+    """Returns `loop` with its token loop carrying the cache `whole`, not a copy of its rows."""
+    result = loop.carries[whole]
+    reading = [node for node in loop.ops if any(atom is whole for atom in node.inputs)]
     names = [
-        isinstance(op, Op) and op.origin is scan.origin and op.primitive.name for op in reading
+        isinstance(op, Op) and op.origin is loop.origin and op.primitive.name for op in reading
     ]
-    if names != ["dynamic_slice", "dynamic_update_slice"] or reading[1].outputs != (last,):
-        return scan
-    (taking, putting), index = reading, body.outputs[0]
+    if names != ["dynamic_slice", "dynamic_update_slice"] or reading[1].outputs != (result.value,):
+        return loop
+    (taking, putting), index = reading, loop.results[0].value
     (old,), new = taking.outputs, putting.inputs[1]
     cut = next((Cut(i, n) for i, n in enumerate(old.aval.shape) if n < whole.aval.shape[i]), None)
-    loops = (
-        [n for n in updates_between(body.ops, old, new, cut) if isinstance(n, Scan)] if cut else []
-    )
-    if cut is None or not isinstance(new, Var) or loops != [made_by.get(new)]:
-        return scan
-    fields = {"origin": scan.origin, "stage": putting.stage, "phase": putting.phase}
-    others = [node for node in body.ops if node is not putting]
+    if cut is None or not isinstance(new, Var):
+        return loop
+    inner = list(filter(is_outer_loop, updates_between(loop.ops, old, new, cut)))
+    if inner != [producers(loop.ops).get(new)]:
+        return loop
+    fields = {"origin": loop.origin, "stage": putting.stage, "phase": putting.phase}
+    others = [node for node in loop.ops if node is not putting]
     ops, value = written_through(others, old, new, cut, whole, index, **fields)
-    outputs = (*body.outputs[:position], value, *body.outputs[position + 1 :])
-    return replace(scan, body=Region(body.inputs, tuple(ops), outputs))
+    results = (replace(each, value=value) if each is result else each for each in loop.results)
+    return replace(loop, ops=tuple(ops), results=tuple(results))
 
 
 def _with_caches(loop: Loop, windows: Windows, outdated: set[Op]) -> list[Node]:
     """Returns `loop` and what must precede it. The outer ops that it replaces become `outdated`."""
     if any(op.transposed for op in loop.ops):
         return [loop]
-    index, stages, given = Var(ShapedArray((), jnp.int32)), _latest_stages(loop.ops), loop
+    index, stages, given = Var(ShapedArray((), jnp.int32)), inferred_stages(loop.ops), loop
     for result, binder in windows.replaced.items():
         taken, joined = windows.taken[binder], windows.given[result]
         if (stage := stages.get(result.value)) is not None:
             part = _Part(stage, binder, result.value, taken.whole, joined.whole)
             if _stays_in_its_stage(part, loop.ops):
-                cut = taken.cut(loop.micro_batches)
+                cut = taken.cut(loop.length)
                 loop = _carrying(_without(loop, binder, result), part, cut, index)
                 outdated.update(joined.joining)
     if loop is given:
         return [loop]
-    counting, numbers = emit(_numbers, (), (loop.micro_batches,), origin=loop.origin)
-    inputs, binders = (*loop.inputs, *numbers), (*loop.binders, index)
-    return [*counting, replace(loop, inputs=inputs, binders=binders, sliced=loop.sliced | {index})]
-
-
-def _latest_stages(ops: Sequence[Op]) -> dict[Var, Stage]:
-    """Returns for each value its op's mark, or else the latest stage among its sources."""
-    stages: dict[Var, Stage] = {}
-    for op in ops:
-        sources = (stages[var] for var in variables(op.inputs) if var in stages)
-        if stage := op.stage or max(sources, default=None):
-            stages.update(dict.fromkeys(op.outputs, stage))
-    return stages
+    counting, numbers = emit(_numbers, (), (loop.length,), origin=loop.origin)
+    operands = {**loop.operands, index: numbers[0]}
+    return [*counting, loop.bound_to(operands, sliced=loop.sliced | {index})]
 
 
 def _stays_in_its_stage(part: _Part, ops: Sequence[Op]) -> bool:
@@ -126,11 +115,8 @@ def _stays_in_its_stage(part: _Part, ops: Sequence[Op]) -> bool:
 
 
 def _without(loop: Loop, binder: Var, result: Result) -> Loop:
-    kept = [i for i, var in enumerate(loop.binders) if var is not binder]
-    return replace(
-        loop,
-        inputs=tuple(loop.inputs[i] for i in kept),
-        binders=tuple(loop.binders[i] for i in kept),
+    return loop.bound_to(
+        {var: atom for var, atom in loop.operands.items() if var is not binder},
         sliced=loop.sliced - {binder},
         results=tuple(other for other in loop.results if other is not result),
     )
@@ -145,10 +131,8 @@ def _carrying(loop: Loop, part: _Part, cut: Cut, index: Var) -> Loop:
     early = dict.fromkeys(op for op in loop.ops[:marked] if reached.isdisjoint(op.outputs))
     later = [op for op in loop.ops if op not in early]
     later, value = written_through(later, part.old, part.new, cut, state, index, **fields)
-    return replace(
-        loop,
-        inputs=(*loop.inputs, part.first),
-        binders=(*loop.binders, state),
+    return loop.bound_to(
+        {**loop.operands, state: part.first},
         ops=(*early, *take_ops(cut, state, index, part.old, **fields), *later),
         results=(*loop.results, Result(value, "last", part.last, replaces=state, name="a cache")),
     )

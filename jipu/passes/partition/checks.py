@@ -10,7 +10,7 @@ from jipu.errors import refusal
 from jipu.frontend.effects import DRAWS
 from jipu.frontend.numbering import check_marked
 from jipu.ir.cost import has_contraction
-from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Scan, Stage, walk
+from jipu.ir.ops import FIRST_STAGE, Loop, Node, Op, Region, Stage, is_outer_loop, is_pipeline, walk
 from jipu.options import STAGE_AXIS, Options
 from jipu.targets import reserved_ipus
 
@@ -23,13 +23,12 @@ HOW_TO_LOOP = (
 def check_strict(region: Region) -> None:
     """Refuses an unmarked op of the model after the first mark."""
     nodes = list(walk(region.ops))
-    models = [node.ops for node in nodes if isinstance(node, Loop)]
-    scans = (node for node in nodes if isinstance(node, Scan))
-    for scan in (scan for scan in scans if scan.in_flight or not models):
+    models = [node.ops for node in nodes if is_pipeline(node)]
+    for loop in (x for x in filter(is_outer_loop, nodes) if x.in_flight or not models):
         # A loop across stages also counts and collects, in ops that the user cannot mark.
-        ops = (op for op in walk(scan.body.ops) if isinstance(op, Op))
+        ops = (op for op in walk(loop.ops) if isinstance(op, Op))
         check_marked(op for op in ops if op.stage or has_contraction(op))
-    if not any(isinstance(node, Loop | Scan) for node in nodes):
+    if not any(isinstance(node, Loop) for node in nodes):
         models = [region.ops]
     for model in models:
         check_marked(model)
@@ -52,9 +51,7 @@ def unify_stages(nodes: Sequence[Node]) -> tuple[Node, ...]:
 
     def unified(node: Node) -> Node:
         if isinstance(node, Loop):
-            return replace(node, ops=unify_stages(node.ops))  # type: ignore[arg-type]
-        if isinstance(node, Scan):
-            return replace(node, body=replace(node.body, ops=unify_stages(node.body.ops)))
+            return replace(node, ops=unify_stages(node.ops))
         stage = node.stage and stages[node.stage.id]
         return node if stage == node.stage else replace(node, stage=stage)
 
@@ -76,7 +73,7 @@ def check_options(region: Region, options: Options, is_initialiser: bool) -> Non
                 f"The stages are {', '.join(map(str, ids))}.",
             )
     if options.replicas > 1:
-        shared_out = {op for node in nodes if isinstance(node, Loop) for op in node.ops}
+        shared_out = {op for node in nodes if is_pipeline(node) for op in node.ops}
         for op in (op for op in ops if op not in shared_out and DRAWS in op.effects):
             raise refusal(
                 "lax.rng_uniform is outside the micro-batch loop or in a token loop, where each "
@@ -126,12 +123,12 @@ def check_ipus(ipus: int, options: Options) -> None:
 
 
 def _check_replicas(nodes: Sequence[Node], options: Options) -> None:
-    loops = [node for node in nodes if isinstance(node, Loop)]
-    generates = any(isinstance(node, Scan) and node.in_flight for node in nodes)
+    loops = [node for node in nodes if is_pipeline(node)]
+    generates = any(isinstance(node, Loop) and node.in_flight for node in nodes)
     for loop in loops:
-        if loop.micro_batches % options.replicas:
+        if loop.length % options.replicas:
             raise refusal(
-                f"{loop.micro_batches} micro-batches cannot be shared equally by "
+                f"{loop.length} micro-batches cannot be shared equally by "
                 f"{options.replicas} replicas.",
                 f"Make micro_batches a multiple of {options.replicas}, or change replicas.",
                 loop.origin.source,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from jax.extend.core import Var
@@ -15,16 +14,18 @@ from jipu.ir.ops import (
     Loop,
     Node,
     Op,
+    Order,
     Region,
     Result,
-    Scan,
     free_variables,
+    is_outer_loop,
     needed,
     variables,
 )
 
 
 def eliminate_dead_code(region: Region) -> Region:
+    """Returns `region` without what no output or effect needs."""
     live = set(variables(region.outputs))
     kept: list[Node] = []
     for node in reversed(region.ops):
@@ -33,8 +34,6 @@ def eliminate_dead_code(region: Region) -> Region:
         if isinstance(node, Loop):
             node, zeros = _live_loop(node, live)
             kept += reversed(zeros)
-        elif isinstance(node, Scan):
-            node = _live_scan(_without_idle_carries(node, live))
         live.update(variables(node.inputs))
         kept.append(node)
     return replace(region, ops=tuple(reversed(kept)))
@@ -45,8 +44,8 @@ def with_batches_in_place(region: Region) -> Region:
     reshaped: dict[Var, Atom] = {}
     nodes: list[Node] = []
     for node in region.ops:
-        if isinstance(node, Scan):
-            node = replace(node, body=with_batches_in_place(node.body))
+        if is_outer_loop(node):
+            node = node.map_body(with_batches_in_place)
         elif isinstance(node, Loop):
             pairs = zip(node.inputs, node.binders, strict=True)
             inputs = (reshaped.get(x, x) if b in node.sliced else x for x, b in pairs)
@@ -61,28 +60,24 @@ def _live_loop(loop: Loop, live: set[Var]) -> tuple[Loop, list[Op]]:
     """Returns `loop` without dead code, and ops that zero the gradients of unread parameters."""
     results = _wanted_results(loop, live)
     # Under differentiation a custom rule replaces its function, and may have effects of its own.
-    has_rule = any(has_custom_rule(op.operation.eqn) for op in loop.ops)
+    has_rule = loop.objective is not None and any(
+        has_custom_rule(op.operation.eqn) for op in loop.ops
+    )
     objective = loop.objective if has_rule or any(r.is_gradient for r in results) else None
-    loop = replace(loop, results=tuple(results), objective=objective)
-    ops = needed(loop.ops, loop.roots)
-    read = {*free_variables(ops, loop.roots), *loop.carries}
+    loop = replace(loop, results=tuple(results), objective=objective).map_body(eliminate_dead_code)
+    read = {*free_variables(loop.ops, loop.roots), *loop.carries}
     unread = [result for result in results if result.is_gradient and result.value not in read]
-    bound = [
-        (x, binder) for x, binder in zip(loop.inputs, loop.binders, strict=True) if binder in read
-    ]
-    live_part = replace(
-        loop,
-        inputs=tuple(x for x, _ in bound),
-        binders=tuple(binder for _, binder in bound),
-        ops=tuple(ops),
+    live_part = loop.bound_to(
+        {binder: x for binder, x in loop.operands.items() if binder in read},
         results=tuple(result for result in results if result not in unread),
     )
     return live_part, [op for r in unread for op in zeros_ops(r.output, origin=loop.origin)]
 
 
 def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
-    """Returns the `live` results, and the state that later micro-batches need for them."""
+    """Returns the `live` results, and the state that later iterations need for them."""
     wanted = {result for result in loop.results if result.output in live}
+    wanted.update(loop.results[:1] if loop.order is Order.CONDITIONAL else ())
     while unwanted := {var: r for var, r in loop.carries.items() if r not in wanted}:
         roots = replace(loop, results=tuple(wanted)).roots
         read = unwanted.keys() & free_variables(needed(loop.ops, roots), roots)
@@ -90,30 +85,3 @@ def _wanted_results(loop: Loop, live: set[Var]) -> list[Result]:
             break
         wanted.update(unwanted[var] for var in read)
     return [result for result in loop.results if result in wanted]
-
-
-def _without_idle_carries(scan: Scan, live: set[Var]) -> Scan:
-    """Keeps the carried values that are `live` afterwards, or that a later iteration needs."""
-    body, fixed = scan.body, len(scan.inputs) - len(scan.outputs)
-    kept = {i for i, var in enumerate(scan.outputs) if var in live or (scan.is_while and not i)}
-    while len(kept) < len(scan.outputs):
-        roots = [body.outputs[i] for i in kept]
-        read = set(free_variables(needed(body.ops, roots), roots))
-        if not (more := {i for i, var in enumerate(body.inputs[fixed:]) if var in read} - kept):
-            break
-        kept |= more
-
-    def chosen(atoms: Sequence[Atom], whole: int = 0) -> tuple[Atom, ...]:
-        return (*atoms[:whole], *(atoms[whole + i] for i in sorted(kept)))
-
-    body = Region(chosen(body.inputs, fixed), body.ops, chosen(body.outputs))
-    return replace(scan, inputs=chosen(scan.inputs, fixed), outputs=chosen(scan.outputs), body=body)
-
-
-def _live_scan(scan: Scan) -> Scan:
-    body = eliminate_dead_code(scan.body)
-    read = set(free_variables(body.ops, body.outputs))
-    fixed = len(body.inputs) - len(body.outputs)
-    kept = [i for i, var in enumerate(body.inputs) if i >= fixed or var in read]
-    body = replace(body, inputs=tuple(body.inputs[i] for i in kept))
-    return replace(scan, inputs=tuple(scan.inputs[i] for i in kept), body=body)

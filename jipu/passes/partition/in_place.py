@@ -15,7 +15,7 @@ from jax.extend.core import Var, primitives
 from jipu import compat
 from jipu.ir.convert import as_function, from_jaxpr, replacing, with_type
 from jipu.ir.lineage import updated_operands
-from jipu.ir.ops import Loop, Node, Op, Operation, Region, Scan
+from jipu.ir.ops import Loop, Node, Op, Operation, Region
 from jipu.ir.windows import Cut, on_whole
 
 
@@ -25,10 +25,8 @@ def with_updates_in_place(region: Region) -> Region:
 
 
 def _in_place(op: Node) -> list[Any]:
-    if isinstance(op, Scan):
-        return [replace(op, body=with_updates_in_place(op.body))]
     if isinstance(op, Loop) and op.objective is None:
-        return [replace(op, ops=tuple(new for each in op.ops for new in _in_place(each)))]
+        return [op.map_body(with_updates_in_place)]
     if not isinstance(op, Op) or op.primitive is not primitives.scan_p or op.stage is None:
         return [op]
     if not (pairs := tuple(updated_operands(op).items())):

@@ -38,7 +38,7 @@ class _Visit(NamedTuple):
     Only the user's own `jax.grad` sends data back.
     """
 
-    lap: int
+    returns: int
     stage: Stage
 
 
@@ -156,11 +156,11 @@ def _follow_operands(ops: Sequence[Op], batch: set[Var]) -> dict[Op, _Visit]:
 def _visit_number(op: Op, stage: Stage, source: Op | None, fixed: dict[Op, _Visit]) -> int:
     if source is None:
         return 0
-    lap, source_stage = fixed[source]
+    returns, source_stage = fixed[source]
     if source_stage <= stage:
-        return lap
+        return returns
     if op.transposed or source.transposed:
-        return lap + 1
+        return returns + 1
     raise refusal(
         f"Data flows from {source_stage} ({source.primitive.name} at {source.origin.source}) "
         f"back to {stage}, but it must go from lower stage ids to higher.",

@@ -16,9 +16,9 @@ from jipu.ir.ops import (
     Node,
     Op,
     Region,
-    Scan,
     Stage,
     free_variables,
+    is_pipeline,
     variables,
 )
 from jipu.ir.primitives import UPDATES
@@ -84,46 +84,40 @@ def partition_outer(
 
 
 def _partition_nested(
-    node: Loop | Scan, homes: dict[Var, Stage], anchors: dict[Var, _Anchor]
+    loop: Loop, homes: dict[Var, Stage], anchors: dict[Var, _Anchor]
 ) -> tuple[Node, list[tuple[Var, _Anchor]]]:
     """Partitions a loop, records where its results are, and says where it wants its operands."""
-    if isinstance(node, Scan):
-        body, inner = partition_outer(node.body)
-        node = replace(node, body=body)
-        binders, weights = body.inputs, set()
-        carried = binders[len(binders) - len(node.outputs) :]
-        inner |= _unread_carries(body, carried)
-        results = [(_Pull.GRADIENT, inner[var]) for var in carried]
-    else:
-        node = partition_loop(node)
-        inner = {}
-        for op in reversed(node.ops):
+    if is_pipeline(loop):
+        loop, inner = partition_loop(loop), {}
+        for op in reversed(loop.ops):
             inner.update(dict.fromkeys([*op.outputs, *variables(op.inputs)], op.stage))
-        binders, weights = node.binders, set(node.binders) - node.sliced
+        weights = set(loop.binders) - loop.sliced
         results = [
-            (_Pull.GRADIENT if result.is_gradient else _Pull.ACTIVATION, inner[result.value])
-            for result in node.results
+            _Anchor(_Pull.GRADIENT if result.is_gradient else _Pull.ACTIVATION, inner[result.value])
+            for result in loop.results
         ]
-    if isinstance(node, Scan):
+    else:
+        body, inner = partition_outer(loop.body)
+        loop, weights = replace(loop, ops=body.ops), set()
+        inner |= _unread_carries(loop)
         homes |= inner
-    for output, (pull, stage) in zip(node.outputs, results, strict=True):
-        homes[output], anchors[output] = stage, _Anchor(pull, stage)
+        results = [_Anchor(_Pull.GRADIENT, inner[binder]) for binder in loop.carries]
+    for output, anchor in zip(loop.outputs, results, strict=True):
+        homes[output], anchors[output] = anchor.stage, anchor
     operands = [
         (atom, _Anchor(_Pull.WEIGHT if binder in weights else _Pull.ACTIVATION, inner[binder]))
-        for atom, binder in zip(node.inputs, binders, strict=True)
+        for binder, atom in loop.operands.items()
         if isinstance(atom, Var)
     ]
-    return node, operands
+    return loop, operands
 
 
-def _unread_carries(body: Region, carried: Sequence[Var]) -> dict[Var, Stage]:
+def _unread_carries(loop: Loop) -> dict[Var, Stage]:
     """Places each carry that no iteration reads, such as a loop's condition, with its producer."""
-    read = set(free_variables(body.ops, body.outputs))
-    made = {v: op.stage for op in body.ops if isinstance(op, Op) and op.stage for v in op.outputs}
-    pairs = zip(carried, body.outputs, strict=True)
-    return {
-        var: made[x] for var, x in pairs if var not in read and isinstance(x, Var) and x in made
-    }
+    read = set(free_variables(loop.ops, loop.roots))
+    made = {v: op.stage for op in loop.ops if isinstance(op, Op) and op.stage for v in op.outputs}
+    nexts = ((var, result.value) for var, result in loop.carries.items() if var not in read)
+    return {var: made[x] for var, x in nexts if isinstance(x, Var) and x in made}
 
 
 def _follow_operands(

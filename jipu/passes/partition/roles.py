@@ -15,8 +15,10 @@ from jipu.ir.ops import (
     Node,
     Op,
     Region,
-    Scan,
     dependents,
+    is_outer_loop,
+    is_pipeline,
+    pipelines,
     readers,
     variables,
     walk,
@@ -30,14 +32,14 @@ def argument_roles(step: Step) -> tuple[dict[Var, str], dict[int, int]]:
     updated, though the model never reads it. The rest is "input".
     """
     pairs = successors(step)
-    has_loop = any(isinstance(node, Loop) for node in walk(step.region.ops))
+    has_loop = bool(pipelines(step.region.ops))
     whole, cut = _read_by_model(step.region, has_loop)
     updated = {step.arguments[position] for position in pairs.values()}
     # With neither a loop nor an update to tell, the batch is the last of several arguments.
     args = step.in_tree.unflatten(step.arguments)[0]
     batch = set(jax.tree.leaves(args[-1:] if len(args) > 1 else ()))
 
-    generates = any(isinstance(node, Scan) and node.in_flight for node in walk(step.region.ops))
+    generates = any(isinstance(node, Loop) and node.in_flight for node in walk(step.region.ops))
     is_training = any(isinstance(op, Op) and op.transposed for op in walk(step.region.ops))
     if not has_loop and not is_training and updated <= batch & whole:
         updated = set()  # a model's result is merely shaped like its input
@@ -72,19 +74,16 @@ def _read_by_model(region: Region, has_loop: bool) -> tuple[set[Var], set[Var]]:
             if not has_loop and has_contraction(node):
                 whole.update(variables(node.inputs))
             continue
-        if isinstance(node, Scan):
-            binders, inner = node.body.inputs, _read_by_model(node.body, has_loop)
-        else:
-            binders, inner = node.binders, (set(node.binders) - node.sliced, set(node.sliced))
+        inner = set(node.binders) - node.sliced, set(node.sliced)
+        inner = inner if is_pipeline(node) else _read_by_model(node.body, has_loop)
         for reached, inside in zip((whole, cut), inner, strict=True):
-            pairs = zip(node.inputs, binders, strict=True)
-            reached.update(variables(atom for atom, binder in pairs if binder in inside))
+            reached.update(variables(x for binder, x in node.operands.items() if binder in inside))
     return whole, cut
 
 
 def _gradients(node: Node) -> list[Var]:
-    if isinstance(node, Scan):
-        return list(node.outputs) if any(map(_gradients, node.body.ops)) else []
+    if is_outer_loop(node):
+        return list(node.outputs) if any(map(_gradients, node.ops)) else []
     return [r.output for r in node.results if r.is_gradient] if isinstance(node, Loop) else []
 
 
@@ -130,10 +129,10 @@ def _nearest(argument: Var, region: Region, read_at: dict[Var, list[int]]) -> li
         for node in (region.ops[at] for var in frontier for at in read_at.get(var, ())):
             if isinstance(node, Op):
                 reached.update(node.outputs)
-            elif isinstance(node, Scan):
-                carried = zip(reversed(node.inputs), reversed(node.outputs), strict=False)
+            elif is_outer_loop(node):
+                carried = ((node.operands[var], r.output) for var, r in node.carries.items())
                 reached.update(
-                    new for old, new in carried if isinstance(old, Var) and old in frontier
+                    new for old, new in carried if frontier.intersection(variables([old]))
                 )
         frontier = reached - seen
         seen |= frontier

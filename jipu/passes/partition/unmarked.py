@@ -11,7 +11,17 @@ from dataclasses import replace
 from jax.extend.core import Var
 
 from jipu.frontend.layers import cut_scan, even_parts, scans_operands, stacks_of
-from jipu.ir.ops import Loop, Node, Op, Region, Scan, Stage, dependents, variables, walk
+from jipu.ir.ops import (
+    Node,
+    Op,
+    Region,
+    Stage,
+    dependents,
+    is_pipeline,
+    pipelines,
+    variables,
+    walk,
+)
 
 Ipus = tuple[int, ...]  # one IPU, or those over which a stack is split
 
@@ -26,7 +36,7 @@ def following_arguments(region: Region, homes: Mapping[Var, Ipus]) -> Region:
     if not any(map(any, homes.values())):
         return region
     marker = _Marker(homes)
-    if any(isinstance(node, Loop) for node in walk(region.ops)):
+    if pipelines(region.ops):
         return replace(region, ops=marker.nodes(region.ops, None))
     # With no loop to tell, the model is everything but the stacks that its scans will split.
     stacks = {var for var, ipus in homes.items() if len(ipus) > 1}
@@ -57,17 +67,11 @@ class _Marker:
             if isinstance(node, Op):
                 done += self._op(node, model)
                 continue
-            binders = node.binders if isinstance(node, Loop) else node.body.inputs
-            for atom, binder in zip(node.inputs, binders, strict=True):
-                is_batch = isinstance(node, Loop) and binder in node.sliced
-                if isinstance(atom, Var) and atom in self._homes and not is_batch:
+            for binder, atom in node.operands.items():
+                if isinstance(atom, Var) and atom in self._homes and binder not in node.sliced:
                     self._homes[binder] = self._homes[atom]
-            if isinstance(node, Scan):
-                done.append(
-                    replace(node, body=replace(node.body, ops=self.nodes(node.body.ops, None)))
-                )
-            else:
-                done.append(replace(node, ops=self.nodes(node.ops, set(node.sliced))))  # type: ignore[arg-type]
+            batch = set(node.sliced) if is_pipeline(node) else None
+            done.append(replace(node, ops=self.nodes(node.ops, batch)))
         return tuple(done)
 
     def _op(self, op: Op, model: set[Var] | None) -> list[Op]:

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from jax.extend.core import Var
 
-from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, variables
+from jipu.ir.ops import Atom, Loop, Node, Op, Region, is_pipeline, variables
 from jipu.passes.rewrite.casts import expand_cast, slice_cast
 from jipu.passes.rewrite.extended import check_plain, with_plain_arrays
 
@@ -35,10 +35,12 @@ def _without_extended_dtypes(region: Region, name: str) -> Region:
     plain: dict[Var, Var] = {}
     nodes = []
     for node in region.ops:
-        if isinstance(node, Loop):
+        if is_pipeline(node):
             check_plain((*node.inputs, *node.outputs), "a micro-batch loop", node.origin.source)
-        elif isinstance(node, Scan):
-            node = replace(node, body=_without_extended_dtypes(node.body, "a scan across stages"))
+        elif isinstance(node, Loop):
+            node = node.map_body(
+                lambda body: _without_extended_dtypes(body, "a scan across stages")
+            )
         else:
             node = with_plain_arrays(node, plain)
         nodes.append(node)
@@ -54,11 +56,7 @@ def _rewritten(
     for node in nodes:
         new: Sequence[Node] = [node]
         if isinstance(node, Loop):
-            new = [replace(node, ops=_rewritten(node.ops, node.roots, rewrites))]  # type: ignore[arg-type]
-        elif isinstance(node, Scan):
-            body = node.body
-            body = replace(body, ops=_rewritten(body.ops, body.outputs, rewrites))
-            new = [replace(node, body=body)]
+            new = [replace(node, ops=_rewritten(node.ops, node.roots, rewrites))]
         elif node.inputs and isinstance(node.inputs[0], Var) and node.inputs[0] in made_by:
             first = made_by[node.inputs[0]]
             if _place(first) == _place(node):

@@ -10,7 +10,7 @@ from jax.extend.core import Var, primitives
 
 from jipu import compat
 from jipu.frontend.layers import cut_scan
-from jipu.ir.ops import Loop, Node, Op, Region, Scan, variables
+from jipu.ir.ops import Node, Op, Region, is_outer_loop, is_pipeline, variables
 from jipu.passes.partition.branches import can_inline, inlined_branches
 from jipu.passes.split.propagate import Propagation
 
@@ -30,11 +30,11 @@ def _opened(region: Region, decided: Propagation) -> Region:
     """Returns `region` itself if there is nothing to open."""
     nodes, narrowed = list[Node](), decided.survey.narrowed
     for node in region.ops:
-        if isinstance(node, Scan) and (body := _opened(node.body, decided)) is not node.body:
-            node = replace(node, body=body)
-        elif isinstance(node, Loop) and not narrowed.keys().isdisjoint(node.ops):
-            ops = (new for op in node.ops for new in narrowed.get(op, [op]))
-            node = replace(node, ops=tuple(ops))
+        if is_outer_loop(node) and (ops := _opened(node.body, decided).ops) != node.ops:
+            node = replace(node, ops=ops)
+        elif is_pipeline(node) and not narrowed.keys().isdisjoint(node.ops):
+            ops = tuple(new for op in node.ops for new in narrowed.get(op, [op]))
+            node = replace(node, ops=ops)
         nodes += (_open(node, decided) if isinstance(node, Op) else None) or [node]
     return region if tuple(nodes) == region.ops else replace(region, ops=tuple(nodes))
 

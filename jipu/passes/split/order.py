@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jax.extend.core import Var
 
-from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, variables
+from jipu.ir.ops import FIRST_STAGE, Loop, Op, Stage, dependents, latest_stage, variables
 
 
 def in_stage_order(loop: Loop, placed: Collection[Op], partials: Collection[Op]) -> Loop:
@@ -26,7 +26,7 @@ def in_stage_order(loop: Loop, placed: Collection[Op], partials: Collection[Op])
     before_first_mark = True
     for op in loop.ops:
         read, stage = variables(op.inputs), op.stage
-        after = max((latest[var] for var in read if var in latest), default=None)
+        after = latest_stage(read, latest)
         if stage and op in placed:
             floats = after is None and varying.isdisjoint(read) and op not in partials
             stage = None if floats or op.transposed else max(stage, after or stage)

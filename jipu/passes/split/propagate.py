@@ -17,7 +17,7 @@ from jax.extend.core import Var
 
 from jipu.ir.axes import Factors, Rule, granularity
 from jipu.ir.cost import has_contraction
-from jipu.ir.ops import Atom, Op, Region, Stage, variables
+from jipu.ir.ops import Atom, Op, Region, Stage, latest_stage, variables
 from jipu.ir.primitives import VIEWS
 from jipu.ir.ranges import Move, Write
 from jipu.ir.stacks import Cuts, Piece, can_split, even_cuts
@@ -109,8 +109,7 @@ class Propagation:
     def _decide(self, op: Op, scope: Scope) -> None:
         """Plans `op`, if an operand is cut or its results are wanted in pieces."""
         read = variables(op.inputs)
-        before = (self._latest[var] for var in read if var in self._latest)
-        if latest := op.stage or max(before, default=None):
+        if latest := op.stage or latest_stage(read, self._latest):
             self._latest.update(dict.fromkeys(op.outputs, latest))
         cut = max((v for v in read if v in self.cuts), key=lambda v: v.aval.size, default=None)
         wanted = next((var for var in op.outputs if self.demands.cuts(var)), None)

@@ -32,8 +32,8 @@ from jipu.ir.ops import (
     Operation,
     Region,
     Result,
-    Scan,
     Stage,
+    is_pipeline,
     like,
     rewire,
     variables,
@@ -103,7 +103,7 @@ class _Block(Pieces):
         for node in nodes:
             if not isinstance(node, Op):
                 self.like = {"origin": node.origin}
-                self.nodes.append(self._scan(node) if isinstance(node, Scan) else self._cut(node))
+                self.nodes.append(self._cut(node))
                 continue
             self.like = like(node)
             del self.like["stage"]
@@ -294,40 +294,24 @@ class _Block(Pieces):
         operands = self.in_pieces(operand, cuts.moved(operand.aval.ndim - binder.aval.ndim))
         yield from zip(inner.receive(binder, cuts), operands, strict=True)
 
-    def _scan(self, scan: Scan) -> Scan:
-        inner, body = _Block(self._decided, self.notes), scan.body
-        pairs = zip(body.inputs, scan.inputs, strict=True)
-        bound = dict(each for pair in pairs for each in self._bound(inner, *pair))
-        inner.write(body.ops)
-        nexts, outputs = list[Atom](), list[Var]()
-        for value, output in zip(body.outputs, scan.outputs, strict=True):
-            cuts = self._decided.cuts.get(output)
-            nexts += inner.in_pieces(value, cuts) if cuts else [inner.whole(value)]
-            outputs += self.receive(output, cuts) if cuts else [output]
-        carried = *body.inputs[len(body.inputs) - len(body.outputs) :], *variables(body.outputs)
-        if scan.in_flight and not inner.rearranged.isdisjoint(carried):
-            scan = replace(scan, in_flight=1)  # another micro-batch could write in the meantime
-        body = Region(tuple(bound), tuple(inner.nodes), tuple(nexts))
-        return replace(scan, inputs=tuple(bound.values()), outputs=tuple(outputs), body=body)
-
     def _cut(self, loop: Loop) -> Loop:
-        inner = _Block(self._decided, self.notes, loop)
-        pairs = zip(loop.binders, loop.inputs, strict=True)
-        parts = {binder: dict(self._bound(inner, binder, operand)) for binder, operand in pairs}
+        inner = _Block(self._decided, self.notes, loop if is_pipeline(loop) else None)
+        parts = {var: dict(self._bound(inner, var, x)) for var, x in loop.operands.items()}
         with loop.context():
             inner.write(loop.ops)
         results = [new for result in loop.results for new in self._collected(inner, result, parts)]
-        loop = replace(
-            loop,
-            inputs=tuple(operand for own in parts.values() for operand in own.values()),
-            binders=tuple(binder for own in parts.values() for binder in own),
+        # While a carry is rearranged, another micro-batch could write to it.
+        is_rearranged = not inner.rearranged.isdisjoint([*loop.carries, *variables(loop.roots)])
+        loop = loop.bound_to(
+            {binder: operand for own in parts.values() for binder, operand in own.items()},
             sliced=frozenset(var for binder in loop.sliced for var in parts.get(binder, ())),
             parameters=frozenset(var for p in loop.parameters for var in parts.get(p, ())),
             objective=None if loop.objective is None else inner.whole(loop.objective),
             results=tuple(results),
-            ops=tuple(op for op in inner.nodes if isinstance(op, Op)),
+            ops=tuple(inner.nodes),
+            in_flight=min(loop.in_flight, 1) if is_rearranged else loop.in_flight,
         )
-        return in_stage_order(loop, inner.placed, inner.partials)
+        return in_stage_order(loop, inner.placed, inner.partials) if is_pipeline(loop) else loop
 
     def _collected(
         self, inner: _Block, result: Result, parts: Mapping[Var, Mapping[Var, Atom]]

@@ -13,7 +13,7 @@ from jipu import compat
 from jipu.ir.axes import Rule
 from jipu.ir.cost import has_contraction
 from jipu.ir.nested import rule_of
-from jipu.ir.ops import Atom, Loop, Node, Op, Region, Scan, dependents, variables, walk
+from jipu.ir.ops import Atom, Loop, Node, Op, Region, dependents, is_pipeline, variables, walk
 from jipu.ir.primitives import COPIES, UPDATES, VIEWS
 from jipu.ir.ranges import moves_of, writes_of
 from jipu.ir.static import evaluate, is_index
@@ -109,23 +109,14 @@ def _steps(nodes: Sequence[Node], scope: Scope) -> Iterator[tuple[Op, Scope] | E
     for node in nodes:
         if isinstance(node, Op):
             yield node, scope
-        elif isinstance(node, Scan):
-            carried = node.body.inputs[len(node.inputs) - len(node.outputs) :]
-            yield from map(Edge, node.inputs, node.body.inputs, ["in"] * len(node.inputs))
-            yield from _steps(node.body.ops, Scope())
-            for value, binder, output in zip(node.body.outputs, carried, node.outputs, strict=True):
-                yield from (Edge(value, binder, "next"), Edge(binder, output, "out"))
-        else:
-            yield from _loop_steps(node)
-
-
-def _loop_steps(loop: Loop) -> Iterator[tuple[Op, Scope] | Edge]:
-    for operand, binder in zip(loop.inputs, loop.binders, strict=True):
-        yield Edge(operand, binder, "sliced" if binder in loop.sliced else "in", loop)
-    batch = frozenset(dependents(loop.ops, [*loop.sliced, *loop.carries]))
-    yield from _steps(loop.ops, Scope(False, loop, batch))
-    for result in loop.results:
-        if result.replaces is not None:
-            yield Edge(result.value, result.replaces, "next", loop)
-        kind = "gradient" if result.is_gradient else "out"
-        yield Edge(result.replaces or result.value, result.output, kind, loop)
+            continue
+        loop = node if is_pipeline(node) else None
+        for binder, operand in node.operands.items():
+            yield Edge(operand, binder, "sliced" if binder in node.sliced else "in", loop)
+        batch = dependents(node.ops, [*node.sliced, *node.carries]) if loop else ()
+        yield from _steps(node.ops, Scope(False, loop, frozenset(batch)))
+        for result in node.results:
+            if result.replaces is not None:
+                yield Edge(result.value, result.replaces, "next", loop)
+            kind = "gradient" if result.is_gradient else "out"
+            yield Edge(result.replaces or result.value, result.output, kind, loop)

@@ -42,7 +42,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowLayout:
     """Lays out a row for each IPU. The more there are, the thinner they get."""
 
     count: int

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from markupsafe import Markup
 
 from jipu.report.html import chart
-from jipu.report.html.chart import Rows, Scale, box, faint, key, label, line
+from jipu.report.html.chart import RowLayout, Scale, box, faint, key, label, line
 from jipu.report.html.markup import code, folded, join, number, remark, section, table, tag
 from jipu.report.html.style import CATEGORY_COLOURS, GREY, HEAT, RED
 from jipu.report.html.tiles import heat_map
@@ -65,7 +65,7 @@ def category_bars(
 ) -> Markup:
     limit = _limit(memories[0])
     shows_limit = 0 < limit <= reach
-    rows = Rows(len(memories), top=18.0 if shows_limit else 2.0)
+    rows = RowLayout(len(memories), top=18.0 if shows_limit else 2.0)
     scale = Scale(reach, chart.LEFT, width - _VALUE_WIDTH)
     worst = max(memories, key=lambda memory: memory.max_tile)
     parts = []
@@ -129,7 +129,7 @@ def liveness(
     if 0 < (limit := _limit(memory)) <= reach:
         parts.append(_limit_line(x.start, y(limit), x.end, y(limit)))
         keys.append(key(RED, "limit"))
-    row = Rows(1 if lane else 0, top=y.start + 4 * bool(lane))
+    row = RowLayout(1 if lane else 0, top=y.start + 4 * bool(lane))
     axis = (
         (chart.time_ticks, row.bottom, "modelled time")
         if is_timed

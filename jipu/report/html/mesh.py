@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from jipu.options import REPLICA_AXIS, STAGE_AXIS
 from jipu.report.html import chart
-from jipu.report.html.chart import Rows, box, clipped, faint, label
+from jipu.report.html.chart import RowLayout, box, clipped, faint, label
 from jipu.report.html.markup import folded, remark, section, table
 from jipu.report.html.style import GREY, HEAT
 from jipu.report.records import MeshRecord
@@ -53,7 +53,7 @@ def _diagram(mesh: MeshRecord, stages: Sequence[Sequence[int]], unit: str) -> Ma
     blocks, shards = len(groups[0]), len(groups[0][0])
     room = chart.FULL_WIDTH - chart.LEFT - _STAGES_WIDTH
     pitch = min(room / blocks, shards * _WIDEST_CELL + _GAP)
-    rows = Rows(len(groups), top=18.0 if blocks > 1 else 2.0)
+    rows = RowLayout(len(groups), top=18.0 if blocks > 1 else 2.0)
     is_fine = not is_merged and len(groups) * blocks * shards <= _MOST_DEVICES
     parts = []
     for number in range(blocks if blocks > 1 else 0):

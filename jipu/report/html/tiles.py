@@ -12,7 +12,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from jipu.report.html import chart
-from jipu.report.html.chart import Rows, Scale, faint, key, label
+from jipu.report.html.chart import RowLayout, Scale, faint, key, label
 from jipu.report.html.markup import join, number, remark, tag
 from jipu.report.html.style import HEAT, RED
 from jipu.report.memory import MemoryRecord
@@ -99,7 +99,7 @@ def _dice(
 def _strips(
     memories: Sequence[MemoryRecord], cells: list[list[_Shade]]
 ) -> tuple[float, list[Markup]]:
-    rows = Rows(len(memories))
+    rows = RowLayout(len(memories))
     scale = Scale(len(memories[0].tiles), chart.LEFT, chart.FULL_WIDTH - chart.RIGHT)
     lines = [(scale.start, rows.y(row) + rows.height / 2, own) for row, own in enumerate(cells)]
     drawn = _lines(lines, (scale.end - scale.start) / len(cells[0]), stroke_width=rows.height)

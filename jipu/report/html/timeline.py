@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from markupsafe import Markup
 
 from jipu.report.html import chart
-from jipu.report.html.chart import Rows, Scale, box, boxes, key, label
+from jipu.report.html.chart import RowLayout, Scale, box, boxes, key, label
 from jipu.report.html.markup import code, fallback, folded, join, remark, section, tag
 from jipu.report.html.style import GREY, INK, TASK_COLOURS
 from jipu.report.records import ScheduleRecord
@@ -66,7 +66,7 @@ def timeline(
     lanes: Lanes, seconds: float, basis: str, unit: str, width: int = chart.FULL_WIDTH
 ) -> Markup:
     """Draws the first `seconds` of `lanes`."""
-    rows, scale = Rows(len(lanes)), Scale(seconds, chart.LEFT, width - chart.RIGHT)
+    rows, scale = RowLayout(len(lanes)), Scale(seconds, chart.LEFT, width - chart.RIGHT)
     return chart.canvas(
         width,
         rows.bottom + chart.AXIS_HEIGHT,
@@ -77,7 +77,7 @@ def timeline(
     )
 
 
-def draw_lanes(lanes: Lanes, rows: Rows, scale: Scale, widens: bool = False) -> Markup:
+def draw_lanes(lanes: Lanes, rows: RowLayout, scale: Scale, widens: bool = False) -> Markup:
     """Draws a bar for each span or, where they would be too thin to see, their mix.
 
     If it `widens`, even the shortest span gets room for its number, as far as the row allows.
@@ -100,7 +100,7 @@ def _legend(timelines: Sequence[Lanes], is_mixed: bool = False) -> Markup:
     if is_mixed:
         kinds |= {"forward_backward"} if "backward" in kinds else set()
     else:
-        if all(Rows(len(lanes)).height >= 12 for lanes in timelines):
+        if all(RowLayout(len(lanes)).height >= 12 for lanes in timelines):
             hint = "Numbers are micro-batches."
         elif sum(len(lane) for lanes in timelines for lane in lanes) > _MOST_WITH_TIPS:
             hint = f"Every {_MARKED}th micro-batch is darker."
@@ -129,7 +129,7 @@ def _with_detail(lanes: Lanes, seconds: float, basis: str, unit: str) -> Markup:
     count = sum(map(len, lanes))
     if not _is_dense(lanes, _ROOM) or count > _MOST_DRAWN:
         return whole
-    rows = Rows(len(lanes))
+    rows = RowLayout(len(lanes))
     busiest = max(sum(span.end - span.start for span in lane) for lane in lanes)
     length = _DETAIL_WIDTH * max(map(len, lanes)) * min(3.0, seconds / (busiest or seconds))
     scale, height = Scale(seconds, 6.0, 6.0 + length), rows.bottom + chart.AXIS_HEIGHT
@@ -146,7 +146,7 @@ def _with_detail(lanes: Lanes, seconds: float, basis: str, unit: str) -> Markup:
     return join(whole, folded(f"All {count:,} actions: scroll sideways", detail, is_open=True))
 
 
-def _tracks(lanes: Lanes, rows: Rows, scale: Scale) -> Markup:
+def _tracks(lanes: Lanes, rows: RowLayout, scale: Scale) -> Markup:
     length = scale.length(min(scale.limit, _end(lanes)))
     tracks = ((scale.start, rows.y(row), length, rows.height) for row in range(len(lanes)))
     return boxes(tracks, fill=GREY, opacity=_IDLE_OPACITY)
@@ -181,7 +181,7 @@ def _edges(lane: Sequence[Span], scale: Scale, least: float) -> list[tuple[float
     return edges
 
 
-def _bars(lanes: Lanes, rows: Rows, scale: Scale, least: float = 1.5) -> Iterator[Markup]:
+def _bars(lanes: Lanes, rows: RowLayout, scale: Scale, least: float = 1.5) -> Iterator[Markup]:
     has_tips = sum(map(len, lanes)) <= _MOST_WITH_TIPS
     plain, labels, needed = defaultdict(list), [], _label_width(lanes)
     for ipu, lane in enumerate(lanes):
@@ -214,7 +214,7 @@ def _label_width(lanes: Lanes) -> float:
     return len(str(last)) * 5.2 + 2
 
 
-def _shades(lanes: Lanes, rows: Rows, scale: Scale) -> Iterator[Markup]:
+def _shades(lanes: Lanes, rows: RowLayout, scale: Scale) -> Iterator[Markup]:
     """Colours each interval of time by its work, more faintly the more of it is idle."""
     # An interval is a whole number of micro-batch periods, or a steady state would look ragged.
     count = len({span.micro_batch for lane in lanes for span in lane} - {None}) or 1

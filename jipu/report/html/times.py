@@ -109,7 +109,7 @@ def _layer_rows(work: Sequence[TimeRecord]) -> Iterator[_Row]:
 
 
 def _bars(report: StepRecord, ipus: Mapping[int, list[TimeRecord]]) -> Markup:
-    rows = chart.Rows(max(ipus) + 1)
+    rows = chart.RowLayout(max(ipus) + 1)
     scale = chart.Scale(report.seconds, chart.LEFT, chart.FULL_WIDTH - chart.RIGHT)
     bars = []
     for ipu, own in ipus.items():

@@ -1,4 +1,4 @@
-"""How many calls a step makes, and that joined calls compute what separate ones do."""
+"""How many calls a step makes, and that fused calls compute what separate ones do."""
 
 import dataclasses
 
@@ -64,7 +64,7 @@ def test_any_number_of_devices_gives_the_same_step(monkeypatch, devices, schedul
 
 
 @pytest.mark.parametrize("machine", [CPU, H100], ids=["CPU", "H100"])
-def test_joining_does_not_undo_a_recomputation(monkeypatch, machine):
+def test_fusing_does_not_undo_a_recomputation(monkeypatch, machine):
     def loss(weights, x):
         for w in weights:
             x = jipu.recomputation_checkpoint(jnp.tanh(jnp.tanh(x @ w) @ w))

@@ -1,4 +1,4 @@
-"""Cuts a stage into the pieces that are differentiated, each under its own checkpoint policy."""
+"""Cuts a stage into the segments that are differentiated, each under its own checkpoint policy."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from jipu.ir.repeats import find_repeats
 from jipu.mesh.grid import tracing_on
 from jipu.options import Recompute
 
-# Layers of at least this many equations become pieces, so that equal ones are traced once.
+# Layers of at least this many equations become segments, so that equal ones are traced once.
 _SMALLEST_LAYER = 24
 # Below this many attention scores, the memory saved is not worth recomputing a matmul.
 _FEWEST_SCORES = 4096
@@ -33,33 +33,33 @@ AS_WRITTEN = "none"
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Segment:
     ops: tuple[Op, ...]
     policy: Callable[..., Any] | None  # what `jax.checkpoint` may keep; None: no recomputation
     is_layer: bool = False
 
 
-def cut_pieces(
+def cut_segments(
     ops: Sequence[Op], mode: Recompute, is_last_stage: bool, batched: Collection[Var]
-) -> list[Piece]:
-    """Returns a stage's pieces in order. `batched` has the values that are made from the batch."""
-    pieces = []
+) -> list[Segment]:
+    """Returns a stage's segments in order. `batched` has the values made from the batch."""
+    segments = []
     # An effect that is recomputed happens twice, so such an op stands alone.
     for owner, group in itertools.groupby(ops, lambda op: op if op.effects else op.checkpoint):
         run = tuple(group)
         if isinstance(owner, Op):
-            pieces.append(Piece(run, None))
+            segments.append(Segment(run, None))
         elif owner is not None:
-            pieces.append(Piece(run, policy_for(owner.policy or "stage")))
+            segments.append(Segment(run, policy_for(owner.policy or "stage")))
         elif mode == "stage":
-            pieces += [Piece(part, policy_for(mode)) for part in _between_checkpoints(run)]
+            segments += [Segment(part, policy_for(mode)) for part in _between_checkpoints(run)]
         elif mode in ("none", "elementwise"):
-            pieces += _layers(run, policy_for(mode, score_signatures(run, batched, mode)))
+            segments += _layers(run, policy_for(mode, score_signatures(run, batched, mode)))
         else:
-            pieces.append(Piece(run, policy_for(mode)))
-    if is_last_stage and pieces and not _recomputing_saves_memory(pieces[-1], mode):
-        pieces[-1] = replace(pieces[-1], policy=None)
-    return pieces
+            segments.append(Segment(run, policy_for(mode)))
+    if is_last_stage and segments and not _recomputing_saves_memory(segments[-1], mode):
+        segments[-1] = replace(segments[-1], policy=None)
+    return segments
 
 
 def is_checkpoint(primitive: Primitive, params: Mapping[str, Any]) -> bool:
@@ -151,18 +151,18 @@ def _between_checkpoints(ops: tuple[Op, ...]) -> list[tuple[Op, ...]]:
     return [ops[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
-def _layers(ops: tuple[Op, ...], policy: Callable[..., Any] | None) -> list[Piece]:
-    pieces, done = [], 0
+def _layers(ops: tuple[Op, ...], policy: Callable[..., Any] | None) -> list[Segment]:
+    segments, done = [], 0
     for repeat in find_repeats(ops, _SMALLEST_LAYER):
-        pieces.append(Piece(ops[done : repeat.start], policy))
+        segments.append(Segment(ops[done : repeat.start], policy))
         for start in range(repeat.start, repeat.stop, repeat.period):
-            pieces.append(Piece(ops[start : start + repeat.period], policy, is_layer=True))
+            segments.append(Segment(ops[start : start + repeat.period], policy, is_layer=True))
         done = repeat.stop
-    return [piece for piece in (*pieces, Piece(ops[done:], policy)) if piece.ops]
+    return [segment for segment in (*segments, Segment(ops[done:], policy)) if segment.ops]
 
 
-def _recomputing_saves_memory(final: Piece, mode: Recompute) -> bool:
-    """Returns whether to recompute the model's final piece, whose backward pass follows at once."""
+def _recomputing_saves_memory(final: Segment, mode: Recompute) -> bool:
+    """Returns whether to recompute the model's last segment, whose backward pass comes at once."""
     if final.is_layer or final.ops[0].checkpoint is not None:
         return True
     return callable(mode) and any(

@@ -28,21 +28,21 @@ _DEEP_LAYERS, _DEEP_OPS = 8, 1024
 _OPS_FOR_A_CALL = 256
 
 
-def join_tasks(plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> Plan:
+def fuse_tasks(plan: Plan, devices: DeviceMap, machine: Machine, fuses_loops: bool) -> Plan:
     """Returns `plan` with its tasks fused.
 
-    With `joins_loops`, one call may also run several of a loop's iterations, or all of them.
+    With `fuses_loops`, one call may also run several of a loop's iterations, or all of them.
     """
-    joiner = _Joiner(plan, devices, machine, joins_loops)
-    instructions = joiner.block(plan.instructions, plan.results)
-    return replace(plan, instructions=instructions, buffers=tuple(joiner.composer.buffers))
+    fuser = _Fuser(plan, devices, machine, fuses_loops)
+    instructions = fuser.block(plan.instructions, plan.results)
+    return replace(plan, instructions=instructions, buffers=tuple(fuser.composer.buffers))
 
 
-class _Joiner:
-    def __init__(self, plan: Plan, devices: DeviceMap, machine: Machine, joins_loops: bool) -> None:
+class _Fuser:
+    def __init__(self, plan: Plan, devices: DeviceMap, machine: Machine, fuses_loops: bool) -> None:
         self._devices = devices
         self._machine = machine
-        self._joins_loops = joins_loops
+        self._fuses_loops = fuses_loops
         self.composer = Composer(plan.buffers)
         self._unrolls = any(loop.unrolls_scans for loop in plan.all_loops())
         # If a step has long loops, its outer code can afford more calls than its own work would.
@@ -60,15 +60,15 @@ class _Joiner:
             runs: list[Any] = list(stretch)
             groups += [[each] for each in runs] if place is None else self._cut(runs)
         needed = set(wanted)
-        joined = []
+        fused = []
         for group in reversed(groups):
-            joined.append(group[0] if len(group) == 1 else self.composer.sequence(group, needed))
-            needed.update(joined[-1].inputs)
-        return tuple(reversed(joined))
+            fused.append(group[0] if len(group) == 1 else self.composer.sequence(group, needed))
+            needed.update(fused[-1].inputs)
+        return tuple(reversed(fused))
 
     def _loop(self, loop: Iterate) -> Iterate | Run:
         afters = [carry.after for carry in loop.carries]
-        if self._joins_loops and loop.pipeline and self._is_one_call(loop):
+        if self._fuses_loops and loop.pipeline and self._is_one_call(loop):
             return self.composer.loop(loop, _spans_ipus(_runs(loop)))
         readers = action_readers(loop.actions)
         actions = {
@@ -76,7 +76,7 @@ class _Joiner:
             for lane, action in loop.actions.items()
         }
         loop = reading_carries(replace(loop, actions=actions))
-        if not self._joins_loops:
+        if not self._fuses_loops:
             return handing_back(loop)
         if not loop.pipeline and self._is_one_call(loop):
             return self.composer.loop(loop, _spans_ipus(_runs(loop)))

@@ -19,7 +19,7 @@ SLICES = frozenset({"slice", "split", "unstack"})
 _STREAMING = ELEMENTWISE | VIEWS | {"random_bits", "dynamic_slice", "dynamic_update_slice"}
 
 
-class Step(NamedTuple):
+class Superstep(NamedTuple):
     """Holds one op, or several that are fused into one elementwise loop."""
 
     nodes: tuple[FlatOp, ...]
@@ -43,7 +43,7 @@ def bases_of(flat: Flat, donatable: Collection[int]) -> list[int]:
     return bases
 
 
-def steps_of(flat: Flat, bases: Sequence[int]) -> list[Step]:
+def steps_of(flat: Flat, bases: Sequence[int]) -> list[Superstep]:
     working = [n for n in flat.nodes if not n.outputs or any(bases[v] == v for v in n.outputs)]
     groups = [group for run in _runs(working, flat, bases) for group in _chains(run, bases)]
     last_read = {bases[v]: t for t, nodes in enumerate(groups) for n in nodes for v in n.inputs}
@@ -53,7 +53,7 @@ def steps_of(flat: Flat, bases: Sequence[int]) -> list[Step]:
         made = dict.fromkeys(v for node in nodes for v in node.outputs if bases[v] == v)
         reads = dict.fromkeys(bases[value] for node in nodes for value in node.inputs)
         writes = (value for value in made if last_read.get(value) != time)
-        steps.append(Step(nodes, tuple(v for v in reads if v not in made), tuple(writes)))
+        steps.append(Superstep(nodes, tuple(v for v in reads if v not in made), tuple(writes)))
     return steps
 
 
