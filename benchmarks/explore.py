@@ -1,6 +1,7 @@
 """`explore`: how long it takes for Llama 3, and whether its first choice is fastest here."""
 
 import argparse
+import functools
 import time
 from dataclasses import replace
 from itertools import pairwise
@@ -40,23 +41,27 @@ def show_llama(name: str) -> None:
     print(f"{name}: {time.perf_counter() - start:.1f} s\n{found}", flush=True)
 
 
-def show_meshes(name: str) -> None:
-    (model, devices, counts), start, used = (
-        ON_MESHES[name],
-        time.perf_counter(),
-        time.process_time(),
-    )
-    step = jipu.jit(
+def show_meshes(name: str, compiles: bool) -> None:
+    (model, devices, counts), start = ON_MESHES[name], time.perf_counter()
+    jit = functools.partial(
+        jipu.jit,
         model.step,
-        jipu.Options(target=jipu.targets.H100),
         donate_argnums=(0, 1),
         static_argnames="micro_batches",
         in_shardings=model.specs(),
     )
     search = {"mesh_axes": ("data", "model"), "vary": {"micro_batches": counts}}
+    step = jit(jipu.Options(target=jipu.targets.H100))
     found = step.explore(*model.arguments(), ipus=devices, **search)
-    wall, used = time.perf_counter() - start, time.process_time() - used
-    print(f"{name}: {wall:.1f} s, {used:.1f} s of CPU\n{found}", flush=True)
+    print(f"{name}: {time.perf_counter() - start:.1f} s\n{found}", flush=True)
+    if compiles:
+        best, start = found[0], time.perf_counter()
+        compiled = jit(best.options).cross_compile(*model.arguments(), **best.arguments)
+        modelled, peak = (max(each.total for each in x.memory) / 2**30 for x in (best, compiled))
+        print(
+            f"The first choice {'fits' if compiled.fits else 'does not fit'}: {peak:.1f} GiB "
+            f"compiled, {modelled:.1f} modelled. That took {time.perf_counter() - start:.0f} s."
+        )
 
 
 def show_auto() -> None:
@@ -111,6 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--layouts", type=int, default=10, help="run this many of the best")
+    parser.add_argument("--cross-compile", action="store_true", help="a mesh's first choice")
     args = parser.parse_args(argv)
     jipu.configure(devices=2)
     print(machine())
@@ -118,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
         if part in LLAMAS:
             show_llama(part)
         elif part in ON_MESHES:
-            show_meshes(part)
+            show_meshes(part, args.cross_compile)
         elif part == "schedules":
             show_schedules()
         elif part == "auto":

@@ -1,4 +1,4 @@
-"""Pipeline parallelism for plain JAX, in the programming model of the IPU."""
+"""Pipelines plain JAX over several devices, in the programming model of the IPU."""
 
 import importlib as _importlib
 import types as _types

@@ -18,7 +18,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Error(Exception):
-    """Raised for whatever jipu refuses. The message names the thing, the source line and the fix.
+    """Reports whatever jipu refuses. The message names the thing, the source line and the fix.
 
     Examples:
         >>> try:
@@ -30,7 +30,7 @@ class Error(Exception):
 
 
 class OutOfMemoryError(Error):
-    """Raised when a step does not fit its target, or the accelerator that is to run it.
+    """Reports a step that does not fit its target, or the accelerator that is to run it.
 
     Attributes:
         report: The `Report` of the step, which says where the memory goes.

@@ -163,7 +163,7 @@ class Target:
 
     @property
     def usable_bytes_per_tile(self) -> int:
-        """The limit that `fits` checks: `memory_fraction` of `bytes_per_tile`."""
+        """Returns the limit that `fits` checks: `memory_fraction` of `bytes_per_tile`."""
         return max(1, int(self.bytes_per_tile * self.memory_fraction))
 
     def unit(self, devices: int = 1) -> str:

@@ -31,7 +31,7 @@ from jipu.run.processes import SpreadExecutor
 
 
 class Executable(ManyPrograms):
-    """A compiled step, from `.compile` or `jipu.load`. Call it without the static arguments.
+    """Runs a step from `.compile` or `jipu.load`. Call it without the static arguments.
 
     Examples:
         >>> import numpy as np
@@ -66,12 +66,12 @@ class Executable(ManyPrograms):
 
     @functools.cached_property
     def report(self) -> Report:
-        """The step's report, with its `programs`. Its memory and times are still modelled."""
+        """Returns the step's report, with its `programs`. Its memory and times are still modelled."""
         return replace(self._report(), programs=self.programs)
 
     @functools.cached_property
     def programs(self) -> tuple[ProgramRecord, ...]:
-        """A record of each XLA program: its text, temporaries and collectives.
+        """Returns a record of each XLA program: its text, temporaries and collectives.
 
         With several processes, each lists the programs that run on its own devices.
 
@@ -106,7 +106,7 @@ class Executable(ManyPrograms):
 
     @property
     def input_shardings(self) -> tuple[Any, ...]:
-        """Where the step wants its arguments: a pytree of shardings for each positional one.
+        """Says where the step wants each positional argument, as a pytree of shardings.
 
         Arguments are accepted from anywhere, but those that are already there are not moved.
         """

@@ -38,7 +38,7 @@ class Windows:
 
 def find_windows(loop: Loop, region: Region) -> Windows:
     """Returns the windows of `loop`, which is one of the ops of `region`."""
-    made_by = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
+    made_by = producers(op for op in region.ops if isinstance(op, Op))
     only_reader = {
         var: region.ops[at[0]]
         for var, at in readers(region.ops).items()

@@ -19,7 +19,7 @@ from jax.extend.core import Literal, Var
 
 from jipu import compat
 from jipu.ir.convert import emit
-from jipu.ir.ops import Atom, Loop, Op, Operation, Region, Stage, variables
+from jipu.ir.ops import Atom, Loop, Op, Operation, Region, Stage, producers, variables
 from jipu.mesh.grid import inner_axes
 from jipu.passes.differentiate.linear import is_addition, is_reshaping, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
@@ -61,7 +61,7 @@ class Addend(NamedTuple):
 def split_terms(passes: Passes) -> Passes:
     """Gives each use of a tied weight its own term, so that no gradient waits for another."""
     ops = passes.ops
-    made_by = {var: op for op in ops if op.phase == "backward" for var in op.outputs}
+    made_by = producers(op for op in ops if op.phase == "backward")
     reads = _reads(ops, [term.value for term in passes.terms])
 
     def parts(var: Any) -> list[Var]:

@@ -21,6 +21,7 @@ from jipu.ir.ops import (
     free_variables,
     is_pipeline,
     needed,
+    producers,
     rename,
     rewire,
     variables,
@@ -35,7 +36,7 @@ def with_feeds(region: Region, arguments: Collection[Var]) -> tuple[Region, dict
     An argument is fed if nothing needs all of it at once. Row-wise ops on it ahead of a loop, such
     as a cast, move into the loop.
     """
-    made_by = {var: op for op in region.ops if isinstance(op, Op) for var in op.outputs}
+    made_by = producers(op for op in region.ops if isinstance(op, Op))
     allowed = {var for var in arguments if _is_plain(var)}
     while True:
         axes: dict[Var, int] = {}

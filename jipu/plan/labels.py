@@ -101,10 +101,9 @@ class Hosting:
                     self._neutral.add(var)
 
     def loop(self, loop: Loop) -> None:
-        operands = dict(loop.operands.items())
         for result in loop.results:
             if result.is_gradient and result.collect != "stack" and can_wait_on_host(result.output):
-                weight = operands[result.value]
+                weight = loop.operands[result.value]
                 name = self._labels.get(weight, Label()).name if isinstance(weight, Var) else ""
                 self._labels.setdefault(result.output, Label("sum", name, memory="host"))
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
 
-from jipu.ir.ops import Atom, Op, Operation, rename, substitute, variables
+from jipu.ir.ops import Atom, Op, Operation, producers, rename, substitute, variables
 from jipu.mesh.grid import Spec, padded
 from jipu.passes.differentiate.linear import is_addition, is_reshaping, is_widening
 from jipu.passes.differentiate.passes import Passes, Term
@@ -26,14 +26,14 @@ _UNCHANGED = ("name", "transpose", "sharding_constraint", "reshard")
 def widen_products(passes: Passes, specs: dict[Var, Spec]) -> Passes:
     """Returns `passes` with float32 results for the bfloat16 matmuls that only a gradient reads."""
     ops = passes.ops
-    producers = {var: op for op in ops if op.phase == "backward" for var in op.outputs}
+    made_by = producers(op for op in ops if op.phase == "backward")
     reads = Counter(
         variables([*(t.value for t in passes.terms), *(x for op in ops for x in op.inputs)])
     )
 
     def narrow(value: Atom) -> list[Var] | None:
         """Returns the values to widen for `value`, or None if a required one cannot be widened."""
-        op = producers.get(value) if isinstance(value, Var) and reads[value] == 1 else None
+        op = made_by.get(value) if isinstance(value, Var) and reads[value] == 1 else None
         found: list[list[Var] | None] = [None]
         if op and _is_local_product(op, specs):
             found = []

@@ -98,7 +98,7 @@ def _with_calls(
 ) -> Segments:
     """Merges each segment of the later `calls` into the matching segment of the first call."""
     loop = main.loop
-    made_by = {var: op for op in itertools.chain(main.ops, *calls) for var in op.outputs}
+    made_by = producers(itertools.chain(main.ops, *calls))
     numbers = {op: k for k in range(main.count) for op in main[k]}
     first = [op for op in main.ops if op in heavy]
     for call in calls:

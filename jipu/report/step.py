@@ -63,13 +63,13 @@ class StepRecord:
 
     @property
     def unit(self) -> str:
-        """What the views call the place where a stage runs, such as "IPU" or "GPU"."""
+        """Says what the views call the place where a stage runs, such as "IPU" or "GPU"."""
         devices = len(self.mesh.groups[0][0]) if self.mesh else 1
         return (self.target or self.timed_on).unit(devices)
 
     @property
     def utilization(self) -> float:
-        """The useful FLOPs, as a share of what all the devices could do in 16 bits meanwhile."""
+        """Returns the useful FLOPs, as a share of what all the devices could do in 16 bits."""
         target = self.target or self.timed_on
         devices = self.ipus * target.thread_gain
         devices = min(devices, target.cores) if target.kind == "cpu" else devices
@@ -77,11 +77,11 @@ class StepRecord:
 
     @property
     def fits(self) -> bool:
-        """Whether every tile holds what it must. With no target, no limit is checked."""
+        """Says whether every tile holds what it must. With no target, no limit is checked."""
         return all(memory.fits for memory in self.memory)
 
     @property
     def schedule(self) -> ScheduleRecord:
-        """The main loop's schedule; an empty one if there is no loop."""
+        """Returns the main loop's schedule, or an empty one if there is no loop."""
         empty = ScheduleRecord("none", 0, (), 0.0, 0.0)
         return max(self.schedules, key=lambda schedule: schedule.modelled_seconds, default=empty)

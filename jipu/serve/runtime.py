@@ -131,7 +131,7 @@ class Runtime:
 
     @property
     def state(self) -> Any:
-        """A copy of the state after all the requests that have been accepted."""
+        """Returns a copy of the state after all the requests that have been accepted."""
         if not self._carries:
             raise refusal("This Runtime keeps no state.", "Create it with carry=True.")
         if not self._engine.is_calling_back:

@@ -23,7 +23,7 @@ from jax.typing import DTypeLike
 from jipu import compat
 from jipu.ir.axes import primitive_rule
 from jipu.ir.convert import as_body, called_jaxpr, emit, from_jaxpr
-from jipu.ir.ops import Atom, Op, Operation, Region, inner_code, needed, rename
+from jipu.ir.ops import Atom, Op, Operation, Region, inner_code, needed, producers, rename
 from jipu.machines.flat import flat_form
 from jipu.mesh.grid import Sizes, Spec, padded, parts_in
 from jipu.mesh.propagate import scan_inputs, spread_specs
@@ -86,7 +86,7 @@ def _free_axes(spec: Spec, sizes: Sizes) -> frozenset[str]:
 
 class _Splitter:
     def __init__(self, ops: Sequence[Op], specs: dict[Var, Spec], sizes: Sizes) -> None:
-        self._producers = {var: op for op in ops if op.phase != "forward" for var in op.outputs}
+        self._producers = producers(op for op in ops if op.phase != "forward")
         self._ops = ops
         self._specs = specs
         self._sizes = sizes

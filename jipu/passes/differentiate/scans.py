@@ -34,6 +34,7 @@ from jipu.ir.ops import (
     holds,
     needed,
     nested_eqns,
+    producers,
     substitute,
 )
 from jipu.ir.primitives import VIEWS
@@ -59,7 +60,7 @@ def prepare_scans(loop: Loop, options: Options) -> Loop:
     fixed = {*loop.binders, *(v for op in loop.ops for v in op.outputs)}
     effectful = (var for op in loop.ops if op.effects for var in op.outputs)
     fixed -= dependents(loop.ops, [*loop.sliced, *effectful])
-    made_by = {var: op for op in loop.ops for var in op.outputs if var in fixed}
+    made_by = producers(op for op in loop.ops if fixed.issuperset(op.outputs))
     rewritten = {}
     with loop.context():
         for op in scans:
