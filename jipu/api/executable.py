@@ -66,7 +66,7 @@ class Executable(ManyPrograms):
 
     @functools.cached_property
     def report(self) -> Report:
-        """Returns the step's report, with its `programs`. Its memory and times are still modelled."""
+        """Returns the report, with its `programs`. Its memory and times are still modelled."""
         return replace(self._report(), programs=self.programs)
 
     @functools.cached_property
