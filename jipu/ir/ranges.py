@@ -93,21 +93,8 @@ def moves_of(op: Op, known: Known) -> list[Move]:
         repeats = enumerate(params["reps"])
         return [taking(axis, *[range(shape[axis])] * n) for axis, n in repeats if n > 1]
     if name == "pad":
-        return [
-            Move(
-                axis,
-                (
-                    Entries(1, range(low), False),
-                    Entries(0, range(n)),
-                    Entries(1, range(high), False),
-                ),
-                axis,
-            )
-            for axis, (n, (low, high, inner)) in enumerate(
-                zip(shape, params["padding_config"], strict=True)
-            )
-            if min(low, high) >= 0 and low + high and not inner
-        ]
+        moves = (_padding(axis, shape[axis], *x) for axis, x in enumerate(params["padding_config"]))
+        return [move for move in moves if move]
     windows = ((axis, window_of(op, axis, known)) for axis in range(len(shape)))
     return [
         Move(axis, (Entries(0, window),), window_axis(op, axis))
@@ -191,6 +178,14 @@ def finish(operation: Operation, move: Move, entries: Any, *others: Any) -> Any:
         start = move.runs[0].entries.start
         return shifted(operation, axis, start, entries, *others, slice_sizes=sizes)
     return entries
+
+
+def _padding(axis: int, size: int, low: int, high: int, inner: int) -> Move | None:
+    """Returns the move of one padded axis. Negative padding, as in a gradient, drops entries."""
+    kept = Entries(0, range(max(-low, 0), size - max(-high, 0)))
+    before, after = (Entries(1, range(max(count, 0)), False) for count in (low, high))
+    is_moved = (low or high) and kept.entries and not inner
+    return Move(axis, (before, kept, after), axis) if is_moved else None
 
 
 def _index_at(operation: Operation, axis: int) -> tuple[int, Any] | None:

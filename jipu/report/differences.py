@@ -15,6 +15,7 @@ from jipu.report.text import (
     format_share,
     fullest,
     has_tiles,
+    memory_basis,
 )
 
 
@@ -66,14 +67,15 @@ def differences(a: StepRecord, b: StepRecord) -> Iterator[Difference]:
         yield cost("measured step time", lambda r: r.measured.seconds, format_seconds)
     if not (a.memory and b.memory):
         return
+    basis = " or ".join(dict.fromkeys(map(memory_basis, (a, b))))
     if a.target and b.target:
         yield from fact("fits", lambda r: "yes" if r.fits else "no")
         yield cost(
-            "modelled fullest tile" if has_tiles(a) else "modelled share of the limit",
+            f"{basis} fullest tile" if has_tiles(a) else f"{basis} share of the limit",
             lambda r: fullest(r).max_tile / (fullest(r).bytes_per_tile or 1),
             format_share,
         )
-    yield cost(f"modelled peak of the fullest {a.unit}", lambda r: fullest(r).total, format_bytes)
+    yield cost(f"{basis} peak of the fullest {a.unit}", lambda r: fullest(r).total, format_bytes)
     for category in CATEGORIES:
         name = f"… of which {category.replace('_', ' ')}"
         part = cost(name, lambda r, c=category: fullest(r).by_category.get(c, 0), format_bytes)  # type: ignore[misc]

@@ -202,7 +202,8 @@ def _stages(report: StepRecord) -> str:
         )
         for stage in report.stages
     ]
-    header = "stage", report.unit, "ops", f"modelled on {modelled_chip(report)}", "stashed", "from"
+    stashed = "stashed by all its devices" if report.mesh else "stashed"
+    header = "stage", report.unit, "ops", f"modelled on {modelled_chip(report)}", stashed, "from"
     return table(header, rows) if rows else ""
 
 

@@ -58,7 +58,7 @@ IN_PLACE = {
     "update": lambda w, k: lax.dynamic_update_slice(w, -w[k - 1 : k + 1, :2], (k - 1, 1, 0)),
     "map": lambda w, k: lax.map(lambda each: each - each.mean(0), w),
     "fori": lambda w, k: lax.fori_loop(0, 2, lambda _, w: w - w @ w / 8, w),
-    "cond": lambda w, k: lax.cond(w.sum() > 0, jnp.sin, lambda w: w.mT, w),
+    "cond": lambda w, k: lax.cond(w.sum() > 0.1, jnp.sin, lambda w: w.mT, w),
     "relu": lambda w, k: jax.nn.relu(w) - jax.nn.softplus(w) / 2,
     "clipped cotangent": with_cotangent(lambda g: g.clip(-1e-3, 1e-3)),
     "checkpoint": lambda w, k: jax.checkpoint(jnp.tanh)(w),

@@ -124,7 +124,7 @@ def _kernels(report: StepRecord) -> Markup | None:
         "modelled",
         remark(
             f"{counted(len(report.kernels), 'kernel')} for {counted(calls, 'call')} of a matmul or "
-            "convolution. Each kernel takes code memory on its IPU."
+            "convolution. On Graphcore's chips, each kernel takes code memory."
         ),
         folded(
             f"{counted(len(rows), 'shape')}, largest first",

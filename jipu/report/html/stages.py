@@ -199,7 +199,8 @@ def _stage_table(report: StepRecord) -> Markup:
         )
         for stage in report.stages
     )
-    header = "stage", report.unit, "ops", "forward", "backward", "stashed", "name", "from"
+    held = "stashed by all its devices" if report.mesh else "stashed"
+    header = "stage", report.unit, "ops", "forward", "backward", held, "name", "from"
     return table(header, rows, numeric=range(6))
 
 
