@@ -37,7 +37,7 @@ _SMALL_RESULT = 1024  # elements
 
 
 class FoundLater(functools.partial[Any]):
-    """Marks an `in_shardings` that is a function of the positional arguments."""
+    """Marks shardings that are a function of the positional arguments, or of the results."""
 
 
 def with_current_mesh(options: Options) -> Options:
@@ -172,7 +172,8 @@ def result_shardings(out_shardings: Any, step: Step, options: Options) -> Sequen
     if out_shardings is None:
         return None
     results = step.out_tree.unflatten(range(step.out_tree.num_leaves))
-    shardings = list(spread_prefix("out_shardings", out_shardings, results))
+    prefix = out_shardings(results) if isinstance(out_shardings, FoundLater) else out_shardings
+    shardings = list(spread_prefix("out_shardings", prefix, results))
     mesh, names = options.mesh, leaf_names({"result": results})
     for position, (name, atom) in enumerate(zip(names, step.region.outputs, strict=True)):
         if mesh is not None and isinstance(given := shardings[position], PartitionSpec):

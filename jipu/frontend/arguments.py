@@ -93,7 +93,8 @@ def spread_prefix(name: str, prefix: Any, tree: Any) -> Sequence[Any]:
         spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda entry: entry is None)
     except (ValueError, TypeError):
         raise refusal(
-            f"{name}={prefix!r} does not match the structure {jax.tree.structure(tree)}.",
+            f"{name}={prefix!r:.300} does not match the structure "
+            f"{jax.tree.structure(tree)!s:.300}.",
             "Give one value for everything, or a prefix of that structure.",
         ) from None
     return jax.tree.structure(tree).flatten_up_to(spread)

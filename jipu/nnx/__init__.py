@@ -38,6 +38,7 @@ def jit(
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
     in_shardings: Any = None,
+    out_shardings: Any = None,
     compiler_options: CompilerOptions | None = None,
     **left_out: Any,
 ) -> Any:
@@ -52,6 +53,8 @@ def jit(
         options: How to lay it out; see `Options`.
         in_shardings: As in `jipu.jit`. For an object, give one spec, an `nnx.StateSharding`, or an
             `nnx.State` of specs.
+        out_shardings: The same for what `f` returns. An initialiser that is given a compiled step's
+            `input_shardings` makes each weight on its own stage.
 
     Returns:
         A function that is called as `f` is, with methods such as `report` and `explore`.
@@ -66,13 +69,13 @@ def jit(
         >>> print(model.bias[...])
         [1. 1.]
     """
-    placing = {"out_shardings": "Leave it out: each array stays on its stage's devices."}
-    _refuse_keywords("jipu.nnx.jit", left_out, LEFT_OUT_OF_JIT | placing)
+    _refuse_keywords("jipu.nnx.jit", left_out, LEFT_OUT_OF_JIT)
 
     def make(function: Callable[..., Any], options: Options) -> NnxJitted:
         donated = select("donate", function, donate_argnums, donate_argnames)
         static = select("static", function, static_argnums, static_argnames)
-        return NnxJitted(function, options, (donated, static, in_shardings, compiler_options))
+        settings = donated, static, in_shardings, out_shardings, compiler_options
+        return NnxJitted(function, options, settings)
 
     return decorator_or_call(f, options, make)
 

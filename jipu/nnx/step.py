@@ -87,7 +87,8 @@ class NnxJitted(Adapter):
 
     def __init__(self, function: Callable[..., Any], options: Options, settings: Any) -> None:
         super().__init__(function, options, settings)
-        donated, self._static, in_shardings, compiler_options = settings
+        donated, self._static, in_shardings, out_shardings, compiler_options = settings
+        traced: list[Any] = []  # `out_shardings` for the arrays of the latest trace
 
         @functools.wraps(function, updated=())
         def on_arrays(*args: Any, **kwargs: Any) -> Any:
@@ -105,12 +106,16 @@ class NnxJitted(Adapter):
                 and len(_variables(held)) == sum(len(flat.values) for flat in after)
                 and not objects_in(result)
             ):
-                return [_Flat(None, flat.values) for flat in after], result
-            return _flattened((objects, result), self)[0]
+                results = [_Flat(None, flat.values) for flat in after], result
+            else:
+                results = _flattened((objects, result), self)[0]
+            traced[:] = [(None, _by_array("out_shardings", out_shardings, results[1]))]
+            return results
 
-        later = None if in_shardings is None else FoundLater(_by_array, in_shardings, {})
+        given = None if in_shardings is None else FoundLater(_for_arguments, in_shardings, {})
+        wanted = None if out_shardings is None else FoundLater(lambda _: traced.pop())
         self._step: Jitted = Jitted(
-            StepCache(on_arrays, options, donated, self._static, None, later, compiler_options)
+            StepCache(on_arrays, options, donated, self._static, wanted, given, compiler_options)
         )
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,8 +170,15 @@ class NnxJitted(Adapter):
         return tuple(fixed.get(i, arg) for i, arg in enumerate(args)), kwargs | named
 
 
-def _by_array(in_shardings: Any, known: dict[Any, Any], args: tuple[Any, ...]) -> Any:
-    """Returns `in_shardings` as a prefix of `args`, whose objects are `_Flat`s."""
+def _for_arguments(in_shardings: Any, known: dict[Any, Any], args: tuple[Any, ...]) -> Any:
+    if (structure := jax.tree.structure(args)) not in known:
+        prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
+        known[structure] = _by_array("in_shardings", prefix, args)
+    return known[structure]
+
+
+def _by_array(name: str, shardings: Any, values: Any) -> Any:
+    """Returns the option `name`, `shardings`, as a prefix of `values`, whose objects are flat."""
 
     def spread(entry: Any, tree: Any) -> Any:
         if isinstance(entry, nnx.State):
@@ -179,22 +191,20 @@ def _by_array(in_shardings: Any, known: dict[Any, Any], args: tuple[Any, ...]) -
             return entry
         if not isinstance(tree, _Flat) or tree.paths is None:
             raise refusal(
-                f"in_shardings has an nnx.{type(entry).__name__} for what is not an NNX object.",
+                f"{name} has an nnx.{type(entry).__name__} for what is not an NNX object.",
                 "Give a PartitionSpec, a sharding or None there.",
             )
         return _Flat(tree.graph, [find(*pair) for pair in tree.paths()])
 
-    if (structure := jax.tree.structure(args)) not in known:
-        prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
-        is_entry = lambda x: x is None or isinstance(x, nnx.State | nnx.StateSharding)  # noqa: E731
-        try:
-            known[structure] = jax.tree.map(spread, prefix, args, is_leaf=is_entry)
-        except ValueError as error:
-            raise refusal(
-                f"in_shardings is not a prefix of the arguments: {error!s:.200}",
-                "Give an entry for each positional argument that is not static.",
-            ) from None
-    return known[structure]
+    is_entry = lambda x: x is None or isinstance(x, nnx.State | nnx.StateSharding)  # noqa: E731
+    try:
+        return jax.tree.map(spread, shardings, values, is_leaf=is_entry)
+    except ValueError as error:
+        noun = "result" if name == "out_shardings" else "argument"
+        raise refusal(
+            f"{name} is not a prefix of the {noun}s: {error!s:.200}",
+            f"Give an entry for each {noun}, except static and keyword arguments.",
+        ) from None
 
 
 def objects_in(tree: Any) -> list[Any]:

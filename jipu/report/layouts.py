@@ -89,7 +89,7 @@ def header(report: StepRecord) -> tuple[str, ...]:
 
 def to_paste(best: StepRecord) -> str:
     """Returns code that makes the mesh and the options of a layout."""
-    options, lines = best.options or Options(), []
+    options, lines = best.options or Options(), ["import dataclasses"]
     if (mesh := options.mesh) is not None:
         types = ", ".join(f"AxisType.{kind.name}" for kind in mesh.axis_types) + ","
         lines += [
@@ -127,9 +127,16 @@ def headline(best: StepRecord) -> str:
     noun = "device" if best.unit == "IPU" else device_noun(best)
     devices = f"{counted(best.ipus, noun)}, modelled on {printable(modelled_chip(best))}"
     if best.fits:
-        return f"Layouts of {devices}, fastest first."
+        return f"Layouts of {devices}, fastest first.{_limit(best)}"
     needs = f"The closest needs {format_share(share_of(best))} of the limit."
     return f"No layout fits {devices}. {needs} {larger_fraction(best)}".rstrip()
+
+
+def _limit(report: StepRecord) -> str:
+    if (chip := report.target) is None or chip.memory_fraction == 1:
+        return ""
+    limit = format_bytes(chip.tiles * chip.usable_bytes_per_tile)
+    return f" The limit is {limit}, {chip.memory_fraction:.0%} of the memory."
 
 
 def footnote(others: Sequence[Unranked]) -> str:

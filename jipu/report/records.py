@@ -134,6 +134,15 @@ class MeasuredStep:
         busy = sum(task.end - task.start for row in self.tasks for task in row)
         return 1 - busy / (self.seconds * len(self.tasks))
 
+    @property
+    def stage_seconds(self) -> dict[int, float]:
+        """Returns the time that each stage spent on its passes, over all the micro-batches."""
+        seconds: dict[int, float] = {}
+        for task in (task for row in self.tasks for task in row if task.kind != "outer"):
+            if task.stage is not None:
+                seconds[task.stage] = seconds.get(task.stage, 0.0) + task.end - task.start
+        return seconds
+
 
 @dataclass(frozen=True)
 class MeshRecord:

@@ -191,20 +191,36 @@ def _shares(report: StepRecord) -> str:
 
 
 def _stages(report: StepRecord) -> str:
+    """Tabulates the stages. Both kinds of time are for one micro-batch."""
+    measured = report.measured.stage_seconds if report.measured else {}
+    count = sum(schedule.micro_batches for schedule in report.schedules) or 1
+    times = {stage: format_seconds(seconds / count) for stage, seconds in measured.items()}
     rows = [
         (
             f"{stage.id} {stage.name}".rstrip(),
             stage.ipu,
             stage.ops,
             format_seconds(stage.modelled_forward_seconds + stage.modelled_backward_seconds),
+            *[times.get(stage.id, "")] * bool(times),
             format_bytes(sum(stash.bytes for stash in report.stashes if stash.stage == stage.id)),
-            short_source(stage.source),
+            beginning,
         )
-        for stage in report.stages
+        for stage, beginning in zip(report.stages, _beginnings(report), strict=True)
     ]
     stashed = "stashed by all its devices" if report.mesh else "stashed"
-    header = "stage", report.unit, "ops", f"modelled on {modelled_chip(report)}", stashed, "from"
-    return table(header, rows) if rows else ""
+    kinds = f"modelled on {modelled_chip(report)}", *["measured"] * bool(times)
+    return table(("stage", report.unit, "ops", *kinds, stashed, "from"), rows) if rows else ""
+
+
+def _beginnings(report: StepRecord) -> list[str]:
+    """Says where each stage begins. Its first scope is added if that tells stages apart."""
+    lines = [short_source(stage.source) for stage in report.stages]
+    firsts = {op.stage: op.scope for op in reversed(report.ops) if op.phase == "forward"}
+    scoped = [
+        f"{line} in {scope}" if (scope := firsts.get(stage.id)) else line
+        for stage, line in zip(report.stages, lines, strict=True)
+    ]
+    return scoped if len(set(scoped)) > len(set(lines)) else lines
 
 
 def _chosen(report: StepRecord) -> str:

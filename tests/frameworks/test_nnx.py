@@ -221,3 +221,22 @@ def test_importing_jipu_imports_neither_framework():
     code = "import jipu, sys; print([m for m in ('flax', 'equinox') if m in sys.modules])"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_an_initialiser_makes_each_array_where_the_step_wants_it():
+    def create():
+        model = Net(nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    def step(model, optimizer, batch):
+        optimizer.update(model, PIPELINED(loss_fn, has_aux=True)(model, batch)[1])
+
+    compiled = jipu.nnx.jit(step).compile(*nnx.eval_shape(create), {"x": X, "label": LABELS})
+    wanted = compiled.input_shardings[:2]
+    made = tuple(map(nnx.state, jipu.nnx.jit(create, out_shardings=wanted)()))
+
+    assert [x.sharding for x in jax.tree.leaves(made)] == jax.tree.leaves(wanted)
+    assert made[0]["last"]["linear"]["kernel"][...].device.id == 1
+    assert_close(made, tuple(map(nnx.state, create())))
+    with pytest.raises(jipu.Error, match="out_shardings is not a prefix of the results"):
+        jipu.nnx.jit(create, out_shardings=wanted[:1])()

@@ -22,4 +22,7 @@ def test_layouts_that_tie_each_get_a_label_and_a_rate():
     assert min(itertools.starmap(math.dist, itertools.combinations(spots, 2))) > 12
     for text in str(found), Page(html).text:
         assert "samples/s" in text and text.count("2,000") == 12
-    assert "<pre><code>options = dataclasses.replace(options, auto_partition=2)" in html
+    assert (
+        "<pre><code>import dataclasses<br>options = dataclasses.replace(options, auto_partition=2)"
+        in html
+    )

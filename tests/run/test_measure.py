@@ -12,6 +12,7 @@ import pytest
 
 import jipu
 from jipu.report.data import from_dict
+from jipu.report.text import format_seconds
 from tests.oracle import assert_close, chain, normal, training_step
 
 
@@ -91,6 +92,11 @@ def test_the_views_keep_measured_and_modelled_apart(tmp_path):
     step, _, args = training()
     report = step.compile(*args).measure(*args)
     assert "Measured step" in str(report)
+    seconds = report.measured.stage_seconds
+    assert sorted(seconds) == [0, 1] and 0 < max(seconds.values()) < report.measured.seconds
+    header, first = str(report).splitlines()[2:4]
+    each = format_seconds(seconds[0] / report.schedule.micro_batches)
+    assert first[header.index("measured") :].startswith(each)
     for view in report, report.compare(report):
         assert "measured time" in view._repr_html_() and "modelled time" in view._repr_html_()
     report.save(tmp_path / "report.json")
