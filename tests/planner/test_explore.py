@@ -69,7 +69,7 @@ def test_it_draws_as_a_table_and_a_chart(tmp_path):
     page = Page((tmp_path / "layouts.html").read_text("utf-8"))
     tags = [tag for tag, _ in page.elements]
 
-    assert len(str(found).splitlines()) == len(found) + 5
+    assert len(str(found).splitlines()) == len(found) + 6
     assert tags.count("tr") == len(found) + 1 and tags.count("circle") >= len(found)
     assert "limit 4.2 GiB" in page.text and "need too much memory" in page.text
 
