@@ -34,6 +34,7 @@ _Result = TypeVar("_Result")
 _MOST_ROUNDS_AHEAD = 16
 _SECONDS_BETWEEN_CHECKS = 0.05  # for failures, while the devices work
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01  # in seconds, while a round is incomplete
+_SECONDS_FOR_THE_SENDER = 10  # to report the failure that it has passed on
 _SECONDS_AT_EXIT = 10
 _FAILURES = "jipu/failures/"
 _RESTART = "Start all the processes again, from the last checkpoint."
@@ -130,7 +131,9 @@ def together(
         _abandon(thread, _describe("", error))
         raise
     if failed := watch() or ((raised := result.exception()) and ("", raised)):
-        _abandon(thread, _describe(*failed))
+        # A direct transfer carries its sender's error, and may arrive before the sender's report.
+        is_passed_on = "Error while transferring" in str(failed[1])
+        _abandon(thread, _describe(*failed), _SECONDS_FOR_THE_SENDER if is_passed_on else 0)
         raise refusal(_failure[0], _RESTART) from failed[1]
     return result.result()
 
@@ -143,11 +146,14 @@ def _describe(place: str, error: BaseException) -> str:
     return f"{process} failed{place and ' in '}{place}, with {type(error).__name__}: {text}"
 
 
-def _abandon(thread: threading.Thread, problem: str) -> None:
-    """Reports a failure to the other processes, unless an earlier reported failure caused it."""
+def _abandon(thread: threading.Thread, problem: str, patience: float = 0) -> None:
+    """Reports a failure to the other processes, unless one does so within `patience` seconds."""
     if not _failure:
         _failure.append(problem)
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # the store has ended too
+            deadline = time.monotonic() + patience
+            while time.monotonic() < deadline and not _store().key_value_dir_get(_FAILURES):
+                time.sleep(_SECONDS_BETWEEN_CHECKS)
             if earlier := _store().key_value_dir_get(_FAILURES):
                 _failure[0] = min(earlier)[1]
             else:

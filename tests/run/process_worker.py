@@ -21,7 +21,7 @@ import numpy as np
 import optax
 
 import jipu
-from jipu.run import collectives, transfers
+from jipu.run import cluster, collectives, transfers
 from tests.frameworks.available import nnx
 from tests.generate import decoder
 from tests.mesh import models as on_mesh
@@ -392,7 +392,11 @@ def caught_failure():
     x = np.ones(4, np.float32)
     float(step(x))
     left_behind = [t.name for t in threading.enumerate() if t.name == "jipu-launch"]
-    return left_behind, errors_of(lambda: step(-x), lambda: step(x), lambda: jipu.device_get(x))
+    # It is slow to say so, and a direct transfer tells the next process first.
+    describe, delay = cluster._describe, float(jax.process_index() == 1)
+    with mock.patch.object(cluster, "_describe", lambda *a: time.sleep(delay) or describe(*a)):
+        calls = lambda: step(-x), lambda: step(x), lambda: jipu.device_get(x)
+        return left_behind, errors_of(*calls)
 
 
 def unbroken_run(steps):
