@@ -73,7 +73,7 @@ class Updates:
                 )
 
 
-def passed_through(jaxpr: Jaxpr) -> dict[Var, Atom]:
+def passed_through(jaxpr: Jaxpr, is_differentiated: bool = True) -> dict[Var, Atom]:
     """Maps each variable that a call or a loop returns unchanged to its original value.
 
     NNX's transforms return all of a module's state, whether or not it has changed. For a scan
@@ -88,7 +88,7 @@ def passed_through(jaxpr: Jaxpr) -> dict[Var, Atom]:
                 order = [first.params["permutation"][axis] for axis in eqn.params["permutation"]]
                 if order == sorted(order):
                     sources[eqn.outvars[0]] = source_of(first.invars[0], sources)
-        for output, position in _unchanged(eqn):
+        for output, position in _unchanged(eqn, is_differentiated):
             sources[eqn.outvars[output]] = source_of(eqn.invars[position], sources)
     return sources
 
@@ -97,18 +97,20 @@ def source_of(atom: Atom, sources: dict[Var, Atom]) -> Atom:
     return sources.get(atom, atom) if isinstance(atom, Var) else atom
 
 
-def _unchanged(eqn: JaxprEqn) -> set[tuple[int, int]]:
+def _unchanged(eqn: JaxprEqn, is_differentiated: bool) -> set[tuple[int, int]]:
     """Returns the positions (result, operand) of each result that equals an operand."""
     name = eqn.primitive.name
     if name not in (*_CALLS, "scan", "cond"):
         return set()
     pairs, bodies = [], list(compat.inner_jaxprs(eqn.params))
-    if is_users_rule(eqn):  # a rule may change what its function hands on
-        bodies += _forward_rule(eqn)
+    # A rule may change what its function hands on. Most rules call that function again, but JAX
+    # does not differentiate such a call, so its rule does not run.
+    if is_differentiated and is_users_rule(eqn):
+        bodies, is_differentiated = bodies + _forward_rule(eqn), False
     for body in bodies:
         skipped = len(eqn.invars) - len(body.jaxpr.invars)  # a cond's index
         positions = {var: skipped + i for i, var in enumerate(body.jaxpr.invars)}
-        sources = passed_through(body)
+        sources = passed_through(body, is_differentiated)
         ends = enumerate(source_of(atom, sources) for atom in body.jaxpr.outvars)
         pairs.append({(o, positions[v]) for o, v in ends if isinstance(v, Var) and v in positions})
     common = set.intersection(*pairs) if pairs else set()
